@@ -1,0 +1,1 @@
+//! GPU times for `tracing` spans.
