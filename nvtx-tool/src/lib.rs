@@ -1,0 +1,1 @@
+//! An NVTX injection library.

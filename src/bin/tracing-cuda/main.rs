@@ -1,0 +1,3 @@
+//! The `tracing-cuda` command.
+
+fn main() {}

@@ -1,0 +1,1 @@
+//! Flattening, bucketing and moving device buffers, as `torch._utils` does.

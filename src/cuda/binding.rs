@@ -1,0 +1,75 @@
+//! Which stream each thread launches on.
+
+use std::cell::{Cell, RefCell};
+use std::marker::PhantomData;
+use std::num::NonZeroU64;
+
+use super::Stream;
+
+thread_local! {
+    static BOUND: RefCell<Vec<(Binding, Stream)>> = const { RefCell::new(Vec::new()) };
+    // The top of `BOUND`, where the hot path can read it with one load.
+    static CURRENT: Cell<Option<Binding>> = const { Cell::new(None) };
+    static BARRIERS: Cell<u64> = const { Cell::new(0) };
+}
+
+/// Names one call of [`Stream::bind`] on this thread. Handles are reused at once; this is not.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Binding(NonZeroU64);
+
+impl Binding {
+    #[inline]
+    pub(crate) fn current() -> Option<Self> {
+        CURRENT.get()
+    }
+}
+
+/// Counts the binds and waits on this thread. Two span boundaries with one between them cannot share an event.
+#[inline]
+pub(crate) fn barriers() -> u64 {
+    BARRIERS.get()
+}
+
+pub(super) fn note_barrier() {
+    BARRIERS.set(BARRIERS.get() + 1);
+}
+
+pub(super) fn bound_stream() -> Option<Stream> {
+    BOUND.try_with(|bound| bound.borrow().last().map(|(_, stream)| stream.clone())).ok().flatten()
+}
+
+/// Keeps a stream bound to this thread. Dropping it brings back the stream that was bound before.
+#[derive(Debug)]
+#[must_use = "the stream is unbound when this guard is dropped"]
+pub struct BindGuard {
+    binding: Binding,
+    _this_thread: PhantomData<*const ()>,
+}
+
+impl BindGuard {
+    pub(super) fn new(stream: Stream) -> Self {
+        note_barrier();
+        let binding = Binding(NonZeroU64::MIN.saturating_add(barriers()));
+        // A thread whose locals are being destroyed stays unbound.
+        let _ = BOUND.try_with(|bound| {
+            bound.borrow_mut().push((binding, stream));
+            CURRENT.set(Some(binding));
+        });
+        Self { binding, _this_thread: PhantomData }
+    }
+}
+
+impl Drop for BindGuard {
+    fn drop(&mut self) {
+        note_barrier();
+        CURRENT.set(None);
+        // The stream is dropped after the borrow ends, since destroying it runs other people's code.
+        let _unbound = BOUND.try_with(|bound| {
+            let mut bound = bound.borrow_mut();
+            let position = bound.iter().rposition(|(binding, _)| *binding == self.binding);
+            let unbound = position.map(|position| bound.remove(position));
+            CURRENT.set(bound.last().map(|(binding, _)| *binding));
+            unbound
+        });
+    }
+}

@@ -1,0 +1,74 @@
+//! Borrowing the program's contexts, and leaving the thread as it was found.
+
+use std::marker::PhantomData;
+
+use super::Device;
+use super::driver::{self, DriverError, DriverResult, Raw};
+
+/// A context that the program made. After the program destroys it, calls in it return errors.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Context(pub(super) Raw);
+
+impl Context {
+    #[inline]
+    pub(crate) fn current() -> DriverResult<Self> {
+        let mut raw = Raw::default();
+        // SAFETY: the call takes no handle.
+        match unsafe { driver::context_current(&mut raw) } {
+            Ok(()) if raw.0 != 0 => Ok(Self(raw)),
+            Err(error) if !error.is_no_context() => Err(error),
+            _ => Err(DriverError::NoContext),
+        }
+    }
+
+    /// Runs `work` with this context current.
+    #[inline]
+    pub(super) fn enter<T>(self, work: impl FnOnce() -> DriverResult<T>) -> DriverResult<T> {
+        if Self::current() == Ok(self) {
+            return work();
+        }
+        // SAFETY: the handle came from the driver.
+        unsafe { driver::context_push(self.0) }?;
+        let result = work();
+        // SAFETY: this pops what was pushed above. If it fails the context is gone, which `result` shows.
+        let _ = unsafe { driver::context_pop(&mut Raw::default()) };
+        result
+    }
+
+    pub(super) fn device(self) -> DriverResult<Device> {
+        let mut ordinal = 0;
+        // SAFETY: the call takes no handle.
+        self.enter(|| unsafe { driver::context_device(&mut ordinal) })?;
+        Ok(Device::new(ordinal.unsigned_abs()))
+    }
+
+    /// Tells this context from an earlier one that had the same handle.
+    pub(super) fn id(self) -> u64 {
+        let mut id = 0;
+        // SAFETY: the handle came from the driver.
+        unsafe { driver::context_id(self.0, &mut id) }.map_or(self.0.0 as u64, |()| id)
+    }
+}
+
+/// While this lives, the thread's calls cannot ruin a graph capture that another thread runs in global mode.
+pub(crate) struct Relaxed {
+    previous: u32,
+    _this_thread: PhantomData<*const ()>,
+}
+
+impl Relaxed {
+    pub(crate) fn enter() -> DriverResult<Self> {
+        const CU_STREAM_CAPTURE_MODE_RELAXED: u32 = 2;
+        let mut mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: the call takes no handle.
+        unsafe { driver::exchange_capture_mode(&mut mode) }?;
+        Ok(Self { previous: mode, _this_thread: PhantomData })
+    }
+}
+
+impl Drop for Relaxed {
+    fn drop(&mut self) {
+        // SAFETY: the call takes no handle.
+        let _ = unsafe { driver::exchange_capture_mode(&mut self.previous) };
+    }
+}

@@ -1,0 +1,168 @@
+//! Devices. Nothing here creates a context.
+
+use std::ffi::{CStr, c_int};
+use std::fmt;
+use std::sync::OnceLock;
+
+use super::Context;
+use super::driver::{self, DriverError, DriverResult, Raw};
+use crate::{Error, Result};
+
+/// A CUDA device, by its index in this process. It shows as `cuda:1`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Device(u32);
+
+/// What a device is.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DeviceProperties {
+    /// The product name, such as `NVIDIA H100 80GB HBM3`.
+    pub name: String,
+    /// `GPU-<uuid>`, as `nvidia-smi` and DCGM spell it. It is the metrics' `hw.id`.
+    pub uuid: String,
+    /// Major and minor.
+    pub compute_capability: (u32, u32),
+    /// In bytes.
+    pub total_memory: usize,
+    /// Streaming multiprocessors.
+    pub multiprocessor_count: u32,
+}
+
+impl Device {
+    /// The device with this index, which need not exist.
+    pub const fn new(index: u32) -> Self {
+        Self(index)
+    }
+
+    /// The index, after `CUDA_VISIBLE_DEVICES` is applied.
+    pub const fn index(self) -> u32 {
+        self.0
+    }
+
+    /// Every device that this process can see: none if the driver finds none, and an error with no driver.
+    pub fn all() -> Result<Vec<Self>> {
+        let mut count = 0;
+        // SAFETY: neither call takes a handle.
+        match unsafe { driver::init(0).and_then(|()| driver::device_count(&mut count)) } {
+            Err(error) if error.code() != Some(driver::NO_DEVICE) => Err(error.into()),
+            _ => Ok((0..count.unsigned_abs()).map(Self).collect()),
+        }
+    }
+
+    /// The device of this thread's current context or, as in PyTorch, the first device if it has none.
+    pub fn current() -> Result<Self> {
+        match Context::current() {
+            Err(DriverError::NoContext) => Self(0).existing(),
+            context => Ok(context?.device()?),
+        }
+    }
+
+    /// The device's name, id and size.
+    pub fn properties(self) -> Result<DeviceProperties> {
+        const MULTIPROCESSOR_COUNT: u32 = 16;
+        const COMPUTE_CAPABILITY_MAJOR: u32 = 75;
+        const COMPUTE_CAPABILITY_MINOR: u32 = 76;
+
+        let Identity { name, uuid, .. } = Identity::read(self.existing()?)?;
+        let handle = self.handle()?;
+        let attribute = |attribute| {
+            let mut value = 0;
+            // SAFETY: the driver checks device numbers.
+            unsafe { driver::device_attribute(&mut value, attribute, handle) }.map(|()| value.unsigned_abs())
+        };
+        let mut total_memory = 0;
+        // SAFETY: the driver checks device numbers.
+        unsafe { driver::device_memory(&mut total_memory, handle) }?;
+        Ok(DeviceProperties {
+            name,
+            uuid,
+            compute_capability: (attribute(COMPUTE_CAPABILITY_MAJOR)?, attribute(COMPUTE_CAPABILITY_MINOR)?),
+            total_memory,
+            multiprocessor_count: attribute(MULTIPROCESSOR_COUNT)?,
+        })
+    }
+
+    fn existing(self) -> Result<Self> {
+        match Self::all()?.len() {
+            count if (self.0 as usize) < count => Ok(self),
+            count => Err(Error::invalid_input(format!("there is no {self}: this process sees {count} GPUs"))),
+        }
+    }
+
+    fn handle(self) -> DriverResult<c_int> {
+        let mut handle = 0;
+        // SAFETY: the driver checks device numbers.
+        unsafe { driver::device_get(&mut handle, self.0.try_into().unwrap_or(c_int::MAX)) }.map(|()| handle)
+    }
+
+    /// Takes a reference to the primary context, if the program has already started it.
+    pub(super) fn retain_active_primary(self) -> Result<Context> {
+        let handle = self.existing()?.handle()?;
+        let (mut active, mut raw) = (0, Raw::default());
+        // SAFETY: the driver checks device numbers.
+        unsafe { driver::primary_state(handle, &mut 0, &mut active) }?;
+        if active == 0 {
+            let advice = "open the device first, for example with cudarc's CudaContext::new";
+            return Err(Error::invalid_input(format!("{self} has no CUDA context: {advice}")));
+        }
+        // SAFETY: as above.
+        unsafe { driver::primary_retain(&mut raw, handle) }?;
+        Ok(Context(raw))
+    }
+
+    /// Runs `work` in the current context if that is on this device, or else in the primary one.
+    pub(super) fn with_context<T>(self, work: impl FnOnce(Context) -> Result<T>) -> Result<T> {
+        if let Some(context) = Context::current().ok().filter(|context| context.device() == Ok(self)) {
+            return work(context);
+        }
+        let result = work(self.retain_active_primary()?);
+        // SAFETY: this gives back the reference taken above.
+        unsafe { driver::primary_release(self.handle()?) }?;
+        result
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "cuda:{}", self.0)
+    }
+}
+
+/// How a device is named in metrics and profiles.
+#[derive(Debug)]
+pub(crate) struct Identity {
+    pub(crate) device: Device,
+    pub(crate) name: String,
+    pub(crate) uuid: String,
+}
+
+impl Identity {
+    const MAX_DEVICES: usize = 256;
+
+    /// Asks the driver once for each device.
+    pub(super) fn of(device: Device) -> DriverResult<&'static Self> {
+        static KNOWN: [OnceLock<Identity>; Identity::MAX_DEVICES] =
+            [const { OnceLock::new() }; Identity::MAX_DEVICES];
+        let slot = KNOWN.get(device.0 as usize).ok_or(DriverError::TooManyDevices)?;
+        if let Some(identity) = slot.get() {
+            return Ok(identity);
+        }
+        let identity = Self::read(device)?;
+        Ok(slot.get_or_init(|| identity))
+    }
+
+    fn read(device: Device) -> DriverResult<Self> {
+        let handle = device.handle()?;
+        let (mut name, mut uuid) = ([0; 256], [0; 16]);
+        // SAFETY: the driver checks device numbers, and writes no more of the name than the length it is given.
+        unsafe {
+            driver::device_name(name.as_mut_ptr(), name.len() as c_int, handle)?;
+            driver::device_uuid(&mut uuid, handle)?;
+        }
+        let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
+        let hex = format!("{:032x}", u128::from_be_bytes(uuid));
+        let uuid =
+            format!("GPU-{}-{}-{}-{}-{}", &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]);
+        Ok(Self { device, name, uuid })
+    }
+}

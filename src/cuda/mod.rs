@@ -1,0 +1,23 @@
+//! The CUDA driver: streams, events and devices.
+
+mod binding;
+mod context;
+mod device;
+mod driver;
+mod event;
+pub(crate) mod process;
+mod raw_event;
+mod stream;
+mod stream_pool;
+
+pub use binding::BindGuard;
+pub(crate) use binding::{Binding, barriers};
+pub(crate) use context::{Context, Relaxed};
+pub(crate) use device::Identity;
+pub use device::{Device, DeviceProperties};
+pub(crate) use driver::{DriverError, check_driver};
+pub use event::{Event, EventOptions, IpcHandle};
+pub(crate) use raw_event::RawEvent;
+pub use stream::Stream;
+pub(crate) use stream::{Location, PrivateStream};
+pub use stream_pool::Priority;

@@ -1,0 +1,88 @@
+//! The two moments at which the driver stops being safe to call: `fork` and exit.
+
+use std::sync::Once;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::time::{Duration, Instant};
+
+/// How long an exiting process waits for a background thread to come out of the driver.
+const EXIT_GRACE: Duration = Duration::from_millis(200);
+
+static FORKS: AtomicU32 = AtomicU32::new(0);
+static EXITING: AtomicBool = AtomicBool::new(false);
+static IN_DRIVER: AtomicU32 = AtomicU32::new(0);
+
+/// The process in which something was made. A forked child inherits handles that the driver still claims
+/// are good, and locks whose owners are gone.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Origin(u32);
+
+impl Origin {
+    pub(crate) fn here() -> Self {
+        #[cfg(unix)]
+        {
+            extern "C" fn in_child() {
+                FORKS.fetch_add(1, Relaxed);
+                IN_DRIVER.store(0, Relaxed);
+            }
+            static WATCH: Once = Once::new();
+            // SAFETY: the handler touches only atomics, which is allowed after `fork`.
+            WATCH.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
+        }
+        Self(FORKS.load(Relaxed))
+    }
+
+    #[inline]
+    pub(crate) fn is_forked(self) -> bool {
+        self.0 != FORKS.load(Relaxed)
+    }
+}
+
+pub(super) fn is_exiting() -> bool {
+    EXITING.load(SeqCst)
+}
+
+/// Leave for a background thread to call the driver. While it is held, exit does not tear the driver down.
+pub(crate) struct DriverAccess(());
+
+impl DriverAccess {
+    /// `None` once the process is exiting.
+    pub(crate) fn acquire() -> Option<Self> {
+        extern "C" fn at_exit() {
+            EXITING.store(true, SeqCst);
+            let start = Instant::now();
+            while IN_DRIVER.load(SeqCst) > 0 && start.elapsed() < EXIT_GRACE {
+                std::thread::sleep(Duration::from_micros(100));
+            }
+        }
+        // Handlers run last first. Access is first wanted once a context exists, so this precedes the driver's.
+        static WATCH: Once = Once::new();
+        // SAFETY: the handler is a plain function that does not unwind.
+        WATCH.call_once(|| _ = unsafe { libc::atexit(at_exit) });
+
+        IN_DRIVER.fetch_add(1, SeqCst);
+        let access = Self(());
+        (!is_exiting()).then_some(access)
+    }
+}
+
+impl Drop for DriverAccess {
+    fn drop(&mut self) {
+        IN_DRIVER.fetch_sub(1, SeqCst);
+    }
+}
+
+/// The id by which the operating system, and so Nsight, knows this thread.
+pub(crate) fn thread_id() -> u64 {
+    #[cfg(target_os = "linux")]
+    {
+        // SAFETY: the call takes no arguments and cannot fail.
+        unsafe { libc::syscall(libc::SYS_gettid) as u64 }
+    }
+    #[cfg(not(target_os = "linux"))]
+    {
+        static NEXT: AtomicU32 = AtomicU32::new(1);
+        thread_local!(static ID: u32 = NEXT.fetch_add(1, Relaxed));
+        ID.with(|id| u64::from(*id))
+    }
+}

@@ -1,0 +1,67 @@
+//! An owned `CUevent`: what both the public `Event` and the layer's pool are made of.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use super::driver::{self, DriverResult, Raw, RawIpcHandle, if_ready};
+use super::process::{self, Origin};
+use super::{Context, Relaxed};
+
+#[derive(Debug)]
+pub(crate) struct RawEvent {
+    pub(super) raw: Raw,
+    origin: Origin,
+    abandoned: AtomicBool,
+}
+
+impl RawEvent {
+    /// An event with timing.
+    pub(crate) fn timed(context: Context) -> DriverResult<Self> {
+        Self::new(context, 0)
+    }
+
+    pub(super) fn new(context: Context, flags: u32) -> DriverResult<Self> {
+        // SAFETY: the call takes no handle.
+        Self::made_by(context, |raw| unsafe { driver::event_create(raw, flags) })
+    }
+
+    pub(super) fn open(context: Context, handle: RawIpcHandle) -> DriverResult<Self> {
+        // SAFETY: the driver checks the bytes of an IPC handle.
+        Self::made_by(context, |raw| unsafe { driver::ipc_open(raw, handle) })
+    }
+
+    fn made_by(context: Context, make: impl FnOnce(&mut Raw) -> DriverResult) -> DriverResult<Self> {
+        let _relaxed = Relaxed::enter();
+        let mut raw = Raw::default();
+        context.enter(|| make(&mut raw))?;
+        Ok(Self { raw, origin: Origin::here(), abandoned: AtomicBool::new(false) })
+    }
+
+    /// Whether the GPU has reached the event. Outside [`Relaxed`], this ruins another thread's capture.
+    pub(crate) fn is_finished(&self) -> DriverResult<bool> {
+        // SAFETY: `self` owns the event.
+        Ok(if_ready(unsafe { driver::event_query(self.raw) })?.is_some())
+    }
+
+    /// Milliseconds from `start` to this event, or `None` until the GPU has reached both.
+    pub(crate) fn ms_since(&self, start: &Self) -> DriverResult<Option<f32>> {
+        let mut ms = 0.0;
+        // SAFETY: `self` and `start` own their events.
+        Ok(if_ready(unsafe { driver::event_elapsed(&mut ms, start.raw, self.raw) })?.map(|()| ms))
+    }
+
+    /// Leaves the event to its dead context, so that dropping it calls nothing.
+    pub(crate) fn abandon(&self) {
+        self.abandoned.store(true, Ordering::Relaxed);
+    }
+}
+
+impl Drop for RawEvent {
+    fn drop(&mut self) {
+        if *self.abandoned.get_mut() || self.origin.is_forked() || process::is_exiting() {
+            return;
+        }
+        let _relaxed = Relaxed::enter();
+        // SAFETY: `self` owns the event. The driver frees a pending one once the GPU has reached it.
+        let _ = unsafe { driver::event_destroy(self.raw) };
+    }
+}

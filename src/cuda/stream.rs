@@ -1,0 +1,309 @@
+//! Streams.
+
+use std::ffi::c_void;
+use std::fmt;
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
+
+use cudarc::driver::CudaStream;
+
+use super::binding::{self, BindGuard};
+use super::driver::{self, DriverResult, Raw, if_ready};
+use super::process::{self, Origin};
+use super::{Context, Device, Event, Identity, Priority, RawEvent, Relaxed, stream_pool};
+use crate::Result;
+
+const LEGACY: Raw = Raw(1);
+const PER_THREAD: Raw = Raw(2);
+
+/// An ordered queue of work on one device, as `torch.cuda.Stream` is.
+///
+/// The layer times a span on the stream that its thread has [bound](Self::bind).
+///
+/// ```
+/// use tracing_cuda::Stream;
+///
+/// let _bound = Stream::per_thread().bind();
+/// assert_eq!(Stream::current(), Stream::per_thread());
+/// ```
+///
+/// Streams are equal when their devices and handles are.
+#[derive(Clone)]
+pub struct Stream {
+    raw: Raw,
+    /// `None` for a default stream of whichever context is current.
+    home: Option<(Context, Device)>,
+    _owner: Option<Arc<CudaStream>>,
+}
+
+/// Which stream a handle means on this thread, now.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Location {
+    pub(crate) context: Context,
+    pub(crate) context_id: u64,
+    pub(crate) stream_id: u64,
+    pub(crate) device: &'static Identity,
+}
+
+impl Stream {
+    /// A non-blocking stream on `device`, or on the current device.
+    ///
+    /// As in PyTorch, streams are handed out in turn from a pool of 32 for each device and priority, and the
+    /// pool keeps the device's primary context alive.
+    ///
+    /// # Errors
+    /// If the program has not yet started the device's primary context: this crate never creates one.
+    pub fn new(device: Option<Device>, priority: Priority) -> Result<Self> {
+        let device = device.map_or_else(Device::current, Ok)?;
+        let (context, raw) = stream_pool::next(device, priority)?;
+        Ok(Self { raw, home: Some((context, device)), _owner: None })
+    }
+
+    /// The calling thread's own default stream in its current context. candle 0.11 launches on it.
+    pub const fn per_thread() -> Self {
+        Self { raw: PER_THREAD, home: None, _owner: None }
+    }
+
+    /// The legacy default stream of the calling thread's current context.
+    pub const fn legacy() -> Self {
+        Self { raw: LEGACY, home: None, _owner: None }
+    }
+
+    /// Borrows a `CUstream` or `cudaStream_t` from any library, as `torch.cuda.ExternalStream` does. It is never
+    /// destroyed. A null handle is the legacy stream.
+    ///
+    /// # Safety
+    /// `handle` must be a stream, and stay one while this value or a clone is in use or bound, and until every
+    /// span that was entered while it was bound has exited.
+    pub unsafe fn from_raw(handle: *mut c_void) -> Self {
+        let raw = if handle.is_null() { LEGACY } else { Raw(handle as usize) };
+        let mut stream = Self { raw, home: None, _owner: None };
+        if !stream.is_default() {
+            stream.home = stream.context().and_then(|context| Ok((context, context.device()?))).ok();
+        }
+        stream
+    }
+
+    /// The stream that this thread has bound, or else the legacy one.
+    pub fn current() -> Self {
+        Self::bound().unwrap_or(Self::legacy())
+    }
+
+    /// Says that this thread launches on this stream until the guard is dropped. Binds nest, and make no CUDA
+    /// call.
+    pub fn bind(&self) -> BindGuard {
+        BindGuard::new(self.clone())
+    }
+
+    /// The `CUstream`.
+    pub fn as_raw(&self) -> *mut c_void {
+        self.raw.as_ptr()
+    }
+
+    /// The device that runs this stream's work.
+    pub fn device(&self) -> Result<Device> {
+        match self.home {
+            Some((_, device)) => Ok(device),
+            None => Ok(self.context()?.device()?),
+        }
+    }
+
+    /// The priority that the stream was created with.
+    pub fn priority(&self) -> Result<Priority> {
+        let mut priority = 0;
+        // SAFETY: `self` is a live stream.
+        self.call(|| unsafe { driver::stream_priority(self.raw, &mut priority) })?;
+        Ok(Priority::from(priority))
+    }
+
+    /// Whether all work submitted so far has finished.
+    pub fn query(&self) -> Result<bool> {
+        // SAFETY: `self` is a live stream.
+        Ok(if_ready(self.call(|| unsafe { driver::stream_query(self.raw) }))?.is_some())
+    }
+
+    /// Blocks until all work submitted so far has finished.
+    pub fn synchronize(&self) -> Result<()> {
+        Ok(self.wait_until_idle()?)
+    }
+
+    /// Records a new default event. [`Event::record_on`] records one that you already have.
+    pub fn record_event(&self) -> Result<Event> {
+        let event = Event::new();
+        event.record_on(self)?;
+        Ok(event)
+    }
+
+    /// Holds back later work on this stream until `event` completes, without blocking the host.
+    pub fn wait_event(&self, event: &Event) -> Result<()> {
+        let Some(event) = event.created() else { return Ok(()) };
+        binding::note_barrier();
+        // SAFETY: `self` is a live stream and `event` owns its handle.
+        Ok(self.call(|| unsafe { driver::stream_wait_event(self.raw, event.raw, 0) })?)
+    }
+
+    /// Holds back later work on this stream until the work now on `other` completes.
+    pub fn wait_stream(&self, other: &Self) -> Result<()> {
+        self.wait_event(&other.record_event()?)
+    }
+
+    pub(crate) fn bound() -> Option<Self> {
+        binding::bound_stream()
+    }
+
+    fn is_default(&self) -> bool {
+        self.raw == LEGACY || self.raw == PER_THREAD
+    }
+
+    /// Whether the handle means another stream once the thread switches context.
+    pub(crate) fn follows_context(&self) -> bool {
+        self.home.is_none() && self.is_default()
+    }
+
+    /// This stream, held to `location` whichever context becomes current.
+    pub(crate) fn pinned_to(self, location: &Location) -> Self {
+        Self { home: Some((location.context, location.device.device)), ..self }
+    }
+
+    pub(super) fn context(&self) -> DriverResult<Context> {
+        match self.home {
+            Some((context, _)) => Ok(context),
+            None if self.is_default() => Context::current(),
+            None => {
+                let mut raw = Raw::default();
+                // SAFETY: `self` is a live stream.
+                unsafe { driver::stream_context(self.raw, &mut raw) }.map(|()| Context(raw))
+            }
+        }
+    }
+
+    /// Default streams are looked up in the current context; others carry their own.
+    #[inline]
+    fn call(&self, call: impl FnOnce() -> DriverResult) -> DriverResult {
+        match self.home {
+            Some((context, _)) if self.is_default() => context.enter(call),
+            _ => call(),
+        }
+    }
+
+    pub(crate) fn wait_until_idle(&self) -> DriverResult {
+        binding::note_barrier();
+        // SAFETY: `self` is a live stream.
+        self.call(|| unsafe { driver::stream_synchronize(self.raw) })
+    }
+
+    /// Whether a record on this stream would join or ruin a graph capture.
+    #[inline]
+    pub(crate) fn is_capturing(&self) -> DriverResult<bool> {
+        let mut status = 0;
+        // SAFETY: `self` is a live stream.
+        match self.call(|| unsafe { driver::stream_is_capturing(self.raw, &mut status) }) {
+            Ok(()) => Ok(status != 0),
+            Err(error) if error.code() == Some(driver::STREAM_CAPTURE_IMPLICIT) => Ok(true),
+            Err(error) => Err(error),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn record(&self, event: &RawEvent) -> DriverResult {
+        // SAFETY: `self` is a live stream and `event` owns its handle.
+        self.call(|| unsafe { driver::event_record(event.raw, self.raw) })
+    }
+
+    /// Unique in the process, and different for each thread's per-thread stream.
+    pub(crate) fn id(&self) -> DriverResult<u64> {
+        let mut id = 0;
+        // SAFETY: `self` is a live stream.
+        self.call(|| unsafe { driver::stream_id(self.raw, &mut id) }).map(|()| id)
+    }
+
+    pub(crate) fn locate(&self) -> DriverResult<Location> {
+        let context = self.context()?;
+        let device = Identity::of(context.device()?)?;
+        Ok(Location { context, context_id: context.id(), stream_id: self.id()?, device })
+    }
+
+    fn key(&self) -> (Option<Device>, Raw) {
+        (self.home.map(|(_, device)| device), self.raw)
+    }
+}
+
+/// Keeps the cudarc stream alive for as long as this one is bound or has an entered span.
+impl From<Arc<CudaStream>> for Stream {
+    fn from(stream: Arc<CudaStream>) -> Self {
+        let context = stream.context();
+        let home = (Context(Raw(context.cu_ctx() as usize)), Device::new(context.ordinal() as u32));
+        let raw = if stream.cu_stream().is_null() { LEGACY } else { Raw(stream.cu_stream() as usize) };
+        Self { raw, home: Some(home), _owner: Some(stream) }
+    }
+}
+
+impl From<&Arc<CudaStream>> for Stream {
+    fn from(stream: &Arc<CudaStream>) -> Self {
+        Self::from(Arc::clone(stream))
+    }
+}
+
+impl PartialEq for Stream {
+    fn eq(&self, other: &Self) -> bool {
+        self.key() == other.key()
+    }
+}
+
+impl Eq for Stream {}
+
+impl Hash for Stream {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.key().hash(state);
+    }
+}
+
+/// PyTorch's text. A default stream of the current context shows its device as `cuda`.
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let device = self.home.map_or("cuda".into(), |(_, device)| device.to_string());
+        write!(f, "<torch.cuda.Stream device={device} cuda_stream={:#x}>", self.raw.0)
+    }
+}
+
+pub(super) fn create(context: Context, priority: Priority) -> DriverResult<Raw> {
+    const CU_STREAM_NON_BLOCKING: u32 = 1;
+    let _relaxed = Relaxed::enter();
+    let mut raw = Raw::default();
+    // SAFETY: the call takes no handle.
+    context.enter(|| unsafe { driver::stream_create(&mut raw, CU_STREAM_NON_BLOCKING, priority.into()) })?;
+    Ok(raw)
+}
+
+/// A stream of the worker's own, which holds back none of the program's.
+#[derive(Debug)]
+pub(crate) struct PrivateStream {
+    raw: Raw,
+    origin: Origin,
+}
+
+impl PrivateStream {
+    pub(crate) fn new(context: Context) -> DriverResult<Self> {
+        Ok(Self { raw: create(context, Priority::High)?, origin: Origin::here() })
+    }
+
+    pub(crate) fn record(&self, event: &RawEvent) -> DriverResult {
+        // SAFETY: `self` and `event` own their handles.
+        unsafe { driver::event_record(event.raw, self.raw) }
+    }
+
+    /// Leaves the stream to its dead context.
+    pub(crate) fn abandon(self) {
+        std::mem::forget(self);
+    }
+}
+
+impl Drop for PrivateStream {
+    fn drop(&mut self) {
+        if !self.origin.is_forked() && !process::is_exiting() {
+            let _relaxed = Relaxed::enter();
+            // SAFETY: `self` owns the stream.
+            let _ = unsafe { driver::stream_destroy(self.raw) };
+        }
+    }
+}

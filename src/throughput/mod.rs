@@ -1,0 +1,1 @@
+//! A throughput benchmark, as `torch.utils.throughput_benchmark` has it.
