@@ -1,0 +1,211 @@
+//! The exported functions. Each has the signature and the safety contract of its namesake in `cuda.h`.
+
+use std::ffi::{CStr, c_char, c_void};
+
+use super::codes::{self, Answer, INVALID_VALUE, NOT_SUPPORTED};
+use super::ipc::IpcHandle;
+use super::memory::{HostAddress, Transfer::*};
+use super::table::Handle;
+use super::{device, entry};
+use crate::DEVICES;
+
+/// A pointer for a result. Only a C caller makes one, so it is null or valid.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+struct Out<T>(*mut T);
+
+impl<T: Copy> Out<T> {
+    fn set(self, value: T) -> Answer {
+        if self.0.is_null() {
+            return Err(INVALID_VALUE);
+        }
+        // SAFETY: see the type.
+        unsafe { self.0.write_unaligned(value) };
+        Ok(())
+    }
+
+    /// For a result that the caller may decline.
+    fn offer(self, value: T) -> Answer {
+        self.set(value).or(Ok(()))
+    }
+}
+
+/// A pointer to an argument that is replaced by a result; likewise null or valid.
+#[repr(transparent)]
+struct InOut(*mut u32);
+
+impl InOut {
+    fn update(&self, change: impl FnOnce(u32) -> Answer<u32>) -> Answer {
+        // SAFETY: see the type.
+        let value = unsafe { self.0.as_mut() }.ok_or(INVALID_VALUE)?;
+        change(*value).map(|changed| *value = changed)
+    }
+}
+
+/// A C string from the caller; likewise null or valid.
+#[repr(transparent)]
+struct Text(*const c_char);
+
+impl Text {
+    fn get(&self) -> Answer<&str> {
+        if self.0.is_null() {
+            return Err(INVALID_VALUE);
+        }
+        // SAFETY: see the type.
+        unsafe { CStr::from_ptr(self.0) }.to_str().map_err(|_| INVALID_VALUE)
+    }
+}
+
+/// Writes as much of `text` as fits in the caller's buffer of `capacity` bytes, and a NUL.
+fn write_text(buffer: Out<u8>, capacity: i32, text: &str) -> Answer {
+    let room = usize::try_from(capacity.saturating_sub(1)).map_err(|_| INVALID_VALUE)?;
+    let mut bytes = text.bytes().take(room).chain([0]).enumerate();
+    bytes.try_for_each(|(index, byte)| Out(buffer.0.wrapping_add(index)).set(byte))
+}
+
+macro_rules! exports {
+    ($driver:ident; $($name:ident($($argument:ident: $type:ty),*) => $body:expr;)*) => {
+        #[derive(Clone, Copy)]
+        #[allow(non_camel_case_types)]
+        pub enum Call { $($name),* }
+
+        /// In the order of [`Call`].
+        pub const SYMBOLS: &[&str] = &[$(stringify!($name)),*];
+
+        $(#[unsafe(no_mangle)]
+        unsafe extern "C" fn $name($($argument: $type),*) -> u32 {
+            entry::enter(Call::$name, |#[allow(unused_variables)] $driver| $body)
+        })*
+    };
+}
+
+exports! { d;
+    cuInit(flags: u32) => d.init(flags);
+    cuDriverGetVersion(out: Out<i32>) => out.set(device::DRIVER_VERSION);
+    cuGetErrorName(code: u32, out: Out<*const c_char>) =>
+        out.set(std::ptr::null()).and_then(|()| out.set(codes::describe(code)?.0.as_ptr()));
+    cuGetErrorString(code: u32, out: Out<*const c_char>) =>
+        out.set(std::ptr::null()).and_then(|()| out.set(codes::describe(code)?.1.as_ptr()));
+
+    cuDeviceGetCount(out: Out<i32>) => out.set(DEVICES as i32);
+    cuDeviceGet(out: Out<i32>, ordinal: i32) => out.set(device::check(ordinal)? as i32);
+    cuDeviceGetName(out: Out<u8>, capacity: i32, dev: i32) =>
+        device::check(dev).and_then(|_| write_text(out, capacity, device::NAME));
+    cuDeviceGetPCIBusId(out: Out<u8>, capacity: i32, dev: i32) =>
+        write_text(out, capacity, &device::pci_bus_id(dev)?);
+    cuDeviceGetUuid(out: Out<[u8; 16]>, dev: i32) => out.set(device::uuid(dev)?);
+    cuDeviceGetUuid_v2(out: Out<[u8; 16]>, dev: i32) => out.set(device::uuid(dev)?);
+    cuDeviceGetAttribute(out: Out<i32>, attribute: u32, dev: i32) => out.set(device::attribute(attribute, dev)?);
+    cuDeviceTotalMem_v2(out: Out<usize>, dev: i32) => device::check(dev).and_then(|_| out.set(device::MEMORY));
+
+    cuDevicePrimaryCtxRetain(out: Out<Handle>, dev: i32) => out.set(d.retain_primary(dev)?);
+    cuDevicePrimaryCtxRelease_v2(dev: i32) => d.release_primary(dev);
+    cuDevicePrimaryCtxReset_v2(dev: i32) => d.reset_primary(dev);
+    cuDevicePrimaryCtxGetState(dev: i32, flags: Out<u32>, active: Out<i32>) =>
+        active.set(d.primary(dev)?.is_some().into()).and(flags.set(0));
+    cuCtxCreate_v2(out: Out<Handle>, _flags: u32, dev: i32) => out.set(d.create_context(dev)?);
+    cuCtxCreate_v3(out: Out<Handle>, _affinity: *const c_void, _count: i32, _flags: u32, dev: i32) =>
+        out.set(d.create_context(dev)?);
+    cuCtxCreate_v4(out: Out<Handle>, _parameters: *const c_void, _flags: u32, dev: i32) =>
+        out.set(d.create_context(dev)?);
+    cuCtxDestroy_v2(context: Handle) => d.destroy_context(context);
+    cuCtxGetCurrent(out: Out<Handle>) => out.set(d.current_handle());
+    cuCtxSetCurrent(context: Handle) => d.set_context(context);
+    cuCtxPushCurrent_v2(context: Handle) => d.push_context(context);
+    cuCtxPopCurrent_v2(out: Out<Handle>) => out.offer(d.pop_context()?);
+    cuCtxGetId(context: Handle, out: Out<u64>) => out.set(d.context(context)?.id);
+    cuCtxGetDevice(out: Out<i32>) => d.context(Handle::NULL).and_then(|owner| out.set(d.device_of(owner)));
+    cuCtxGetDevice_v2(out: Out<i32>, context: Handle) =>
+        d.context(context).and_then(|owner| out.set(d.device_of(owner)));
+    cuCtxGetStreamPriorityRange(least: Out<i32>, greatest: Out<i32>) =>
+        d.current().and_then(|_| least.offer(device::PRIORITIES.0).and(greatest.offer(device::PRIORITIES.1)));
+    cuCtxSetFlags(_flags: u32) => d.current().map(drop);
+    cuCtxSynchronize() => d.synchronize_context(Handle::NULL);
+    cuCtxSynchronize_v2(context: Handle) => d.synchronize_context(context);
+
+    cuStreamCreate(out: Out<Handle>, flags: u32) => out.set(d.create_stream(flags, 0)?);
+    cuStreamCreateWithPriority(out: Out<Handle>, flags: u32, priority: i32) =>
+        out.set(d.create_stream(flags, priority)?);
+    cuStreamDestroy_v2(stream: Handle) => d.destroy_stream(stream);
+    cuStreamGetId(stream: Handle, out: Out<u64>) => out.set(d.stream_id(stream)?);
+    cuStreamGetCtx(stream: Handle, out: Out<Handle>) => out.set(d.inspect_stream(stream)?.context.handle);
+    cuStreamGetFlags(stream: Handle, out: Out<u32>) => out.set(d.inspect_stream(stream)?.flags());
+    cuStreamGetPriority(stream: Handle, out: Out<i32>) => out.set(d.inspect_stream(stream)?.priority);
+    cuStreamQuery(stream: Handle) => d.query_stream(stream);
+    cuStreamSynchronize(stream: Handle) => d.synchronize_stream(stream);
+    cuStreamWaitEvent(stream: Handle, event: Handle, _flags: u32) => d.wait_event(stream, event);
+
+    cuEventCreate(out: Out<Handle>, flags: u32) => out.set(d.create_event(flags)?);
+    cuEventDestroy_v2(event: Handle) => d.destroy_event(event);
+    cuEventRecord(event: Handle, stream: Handle) => d.record_event(event, stream, 0);
+    cuEventRecordWithFlags(event: Handle, stream: Handle, flags: u32) => d.record_event(event, stream, flags);
+    cuEventQuery(event: Handle) => d.query_event(event);
+    cuEventSynchronize(event: Handle) => d.synchronize_event(event);
+    cuEventElapsedTime(out: Out<f32>, start: Handle, end: Handle) => out.set(d.elapsed_millis(start, end)?);
+    cuEventElapsedTime_v2(out: Out<f32>, start: Handle, end: Handle) => out.set(d.elapsed_millis(start, end)?);
+    cuIpcGetEventHandle(out: Out<IpcHandle>, event: Handle) => out.set(d.export_event(event)?);
+    cuIpcOpenEventHandle(out: Out<Handle>, handle: IpcHandle) => out.set(d.import_event(handle)?);
+
+    cuStreamBeginCapture_v2(stream: Handle, mode: u32) => d.begin_capture(stream, mode);
+    cuStreamEndCapture(stream: Handle, out: Out<Handle>) =>
+        out.offer(Handle::NULL).and_then(|()| out.offer(d.end_capture(stream)?));
+    cuStreamIsCapturing(stream: Handle, out: Out<u32>) => out.set(d.capture_status(stream)?);
+    cuThreadExchangeStreamCaptureMode(mode: InOut) => mode.update(|mode| d.exchange_capture_mode(mode));
+    cuGraphGetNodes(graph: Handle, nodes: *mut c_void, count: Out<usize>) =>
+        if nodes.is_null() { count.set(d.graph(graph)?.len()) } else { Err(NOT_SUPPORTED) };
+    cuGraphInstantiateWithFlags(out: Out<Handle>, graph: Handle, _flags: u64) =>
+        out.set(d.instantiate_graph(graph)?);
+    cuGraphUpload(graph: Handle, stream: Handle) => d.graph(graph).and_then(|_| d.stream(stream)).map(drop);
+    cuGraphLaunch(graph: Handle, stream: Handle) => d.launch_graph(graph, stream);
+    cuGraphDestroy(graph: Handle) => d.destroy_graph(graph);
+    cuGraphExecDestroy(graph: Handle) => d.destroy_graph(graph);
+
+    cuModuleLoadData(out: Out<Handle>, ptx: Text) => out.set(d.load_module(ptx.get()?)?);
+    cuModuleUnload(module: Handle) => d.unload_module(module);
+    cuModuleGetFunction(out: Out<Handle>, module: Handle, name: Text) => out.set(d.function(module, name.get()?)?);
+    cuLaunchKernel(
+        function: Handle, grid_x: u32, grid_y: u32, grid_z: u32, block_x: u32, block_y: u32, block_z: u32,
+        _shared_bytes: u32, stream: Handle, parameters: *const *const c_void, _extra: *const c_void
+    ) => if [grid_x, grid_y, grid_z, block_x, block_y, block_z].contains(&0) {
+        Err(INVALID_VALUE)
+    } else {
+        // SAFETY: the caller's promise about `parameters` is the same.
+        unsafe { d.launch(function, stream, parameters) }
+    };
+
+    cuMemGetInfo_v2(free: Out<usize>, total: Out<usize>) =>
+        free.offer(d.free_memory()?).and(total.offer(device::MEMORY));
+    cuMemAlloc_v2(out: Out<u64>, bytes: usize) => out.set(d.allocate(bytes)?);
+    cuMemAllocAsync(out: Out<u64>, bytes: usize, stream: Handle) => out.set(d.allocate_on(bytes, stream)?);
+    cuMemFree_v2(address: u64) => d.free(address);
+    cuMemFreeAsync(address: u64, stream: Handle) => d.free_on(address, stream);
+    cuMemHostAlloc(out: Out<*mut c_void>, bytes: usize, _flags: u32) => out.set(d.allocate_pinned(bytes)?);
+    cuMemAllocHost_v2(out: Out<*mut c_void>, bytes: usize) => out.set(d.allocate_pinned(bytes)?);
+    cuMemFreeHost(address: HostAddress) => d.free_pinned(address);
+    cuMemsetD8_v2(to: u64, value: u8, bytes: usize) => d.transfer(Fill { to, value, bytes });
+    cuMemcpyHtoD_v2(to: u64, from: HostAddress, bytes: usize) => d.transfer(ToDevice { to, from, bytes });
+    cuMemcpyDtoH_v2(to: HostAddress, from: u64, bytes: usize) => d.transfer(ToHost { to, from, bytes });
+    cuMemcpyDtoD_v2(to: u64, from: u64, bytes: usize) => d.transfer(OnDevice { to, from, bytes });
+    cuMemsetD8Async(to: u64, value: u8, bytes: usize, stream: Handle) =>
+        d.transfer_on(Fill { to, value, bytes }, stream);
+    cuMemcpyHtoDAsync_v2(to: u64, from: HostAddress, bytes: usize, stream: Handle) =>
+        d.transfer_on(ToDevice { to, from, bytes }, stream);
+    cuMemcpyDtoHAsync_v2(to: HostAddress, from: u64, bytes: usize, stream: Handle) =>
+        d.transfer_on(ToHost { to, from, bytes }, stream);
+    cuMemcpyDtoDAsync_v2(to: u64, from: u64, bytes: usize, stream: Handle) =>
+        d.transfer_on(OnDevice { to, from, bytes }, stream);
+    cuMemcpyPeerAsync(to: u64, _target: Handle, from: u64, _source: Handle, bytes: usize, stream: Handle) =>
+        d.transfer_on(OnDevice { to, from, bytes }, stream);
+}
+
+/// The positions in [`SYMBOLS`] of a call in all its versions.
+///
+/// # Panics
+/// If there are none, so that a misspelt name cannot make a test pass.
+pub fn versions_of(name: &str) -> Vec<usize> {
+    let unversioned = |symbol: &str| symbol.split("_v").next().unwrap_or(symbol).to_owned();
+    let name = unversioned(name);
+    let found: Vec<_> = (0..SYMBOLS.len()).filter(|&index| unversioned(SYMBOLS[index]) == name).collect();
+    assert!(!found.is_empty(), "the simulated driver has no call named {name}");
+    found
+}

@@ -1,0 +1,53 @@
+//! Where every kernel, copy, fill, allocation and free passes, graph nodes included, as a profiler would see it.
+
+#![expect(dead_code, reason = "the counters use only part of what a profiler's records need")]
+
+use std::time::Duration;
+
+use super::Driver;
+use super::table::Handle;
+use super::timeline::Moment;
+
+pub enum What<'a> {
+    Kernel(&'a str),
+    /// `direction` is `HtoD`, `DtoH` or `DtoD`.
+    Copy {
+        direction: &'static str,
+        bytes: usize,
+    },
+    Fill {
+        bytes: usize,
+    },
+    Alloc {
+        address: u64,
+        bytes: usize,
+    },
+    Free {
+        address: u64,
+        bytes: usize,
+    },
+}
+
+pub struct Activity<'a> {
+    pub what: What<'a>,
+    /// Its entry in `Driver::streams` gives the stream's id and context.
+    pub stream: Handle,
+    /// On the GPU's clock; not known yet if a gate is in the way. The start is `nanos` earlier.
+    pub end: &'a Moment,
+    pub nanos: u64,
+}
+
+impl Driver {
+    /// Runs on the launching thread, inside the call that queues the activity.
+    pub fn observe(&mut self, activity: Activity) {
+        let counters = &mut self.counters;
+        counters.gpu_work = counters.gpu_work.saturating_add(Duration::from_nanos(activity.nanos));
+        *match activity.what {
+            What::Kernel(_) => &mut counters.kernels,
+            What::Copy { .. } => &mut counters.copies,
+            What::Fill { .. } => &mut counters.fills,
+            What::Alloc { .. } => &mut counters.allocations,
+            What::Free { .. } => &mut counters.frees,
+        } += 1;
+    }
+}

@@ -1,0 +1,176 @@
+//! Graph capture, the calls that ruin it, and the graphs that it makes.
+
+use std::sync::Arc;
+
+use super::Driver;
+use super::codes::*;
+use super::context::Owner;
+use super::stream::{Ordering, Stream};
+use super::table::Handle;
+use super::work::Command;
+
+/// `CUstreamCaptureMode`.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Mode {
+    #[default]
+    Global,
+    ThreadLocal,
+    Relaxed,
+}
+
+impl Mode {
+    fn from_raw(mode: u32) -> Answer<Self> {
+        [Self::Global, Self::ThreadLocal, Self::Relaxed].get(mode as usize).copied().ok_or(INVALID_VALUE)
+    }
+}
+
+pub struct Capture {
+    pub id: u64,
+    pub context: Owner,
+    pub origin: Handle,
+    pub nodes: Vec<Command>,
+    mode: Mode,
+    thread: Handle,
+    /// It includes a stream that the legacy stream would have to wait for.
+    blocking: bool,
+    ruined: bool,
+}
+
+/// A graph, instantiated or not. Its nodes run one after the other.
+pub type Graph = Arc<[Command]>;
+
+impl Driver {
+    /// Ruins the captures that `spoiled` picks, and fails with `error` if there were any.
+    pub fn ruin(&mut self, spoiled: impl Fn(&Capture) -> bool, error: Stop) -> Answer {
+        let mut answer = Ok(());
+        for capture in self.captures.iter_mut().filter(|capture| spoiled(capture)) {
+            self.counters.ruined_captures += u64::from(!capture.ruined);
+            capture.ruined = true;
+            answer = Err(error);
+        }
+        answer
+    }
+
+    /// For what CUDA calls "potentially unsafe": queries, waits and allocations outside the capture.
+    pub fn forbid_during_captures(&mut self) -> Answer {
+        let (caller, mode) = (self.caller, self.thread().capture_mode);
+        let forbids = |capture: &Capture| match (mode, capture.mode) {
+            (Mode::Relaxed, _) | (_, Mode::Relaxed) => false,
+            (Mode::Global, Mode::Global) => true,
+            _ => capture.thread == caller,
+        };
+        self.ruin(forbids, STREAM_CAPTURE_UNSUPPORTED)
+    }
+
+    /// For calls that make no sense on a capturing stream.
+    pub fn forbid_if_capturing(&mut self, stream: Handle) -> Answer {
+        let id = self.capture_to_add_to(stream)?.map(|capture| capture.id);
+        self.ruin(|capture| Some(capture.id) == id, STREAM_CAPTURE_UNSUPPORTED)
+    }
+
+    fn capture_of(&mut self, stream: Handle) -> Option<&mut Capture> {
+        let id = self.streams[stream].capture?;
+        self.captures.iter_mut().find(|capture| capture.id == id)
+    }
+
+    /// Picks the captures that `stream` would wait for because it is the legacy stream.
+    fn implicitly_joined(&self, stream: Handle) -> impl Fn(&Capture) -> bool + use<> {
+        let &Stream { context, ordering, .. } = &self.streams[stream];
+        move |capture| ordering == Ordering::Legacy && capture.blocking && capture.context == context
+    }
+
+    /// The capture that a command for `stream` goes into, if any.
+    pub fn capture_to_add_to(&mut self, stream: Handle) -> Answer<Option<&mut Capture>> {
+        if self.captures.is_empty() {
+            return Ok(None);
+        }
+        self.ruin(self.implicitly_joined(stream), STREAM_CAPTURE_IMPLICIT)?;
+        match self.capture_of(stream) {
+            Some(capture) if capture.ruined => Err(STREAM_CAPTURE_INVALIDATED),
+            capture => Ok(capture),
+        }
+    }
+
+    /// A `CUstreamCaptureStatus`.
+    pub fn capture_status(&mut self, stream: Handle) -> Answer<u32> {
+        let stream = self.stream(stream)?;
+        if self.captures.iter().any(self.implicitly_joined(stream)) {
+            return Err(STREAM_CAPTURE_IMPLICIT);
+        }
+        Ok(self.capture_of(stream).map_or(0, |capture| if capture.ruined { 2 } else { 1 }))
+    }
+
+    pub fn exchange_capture_mode(&mut self, mode: u32) -> Answer<u32> {
+        Ok(std::mem::replace(&mut self.thread().capture_mode, Mode::from_raw(mode)?) as u32)
+    }
+
+    pub fn begin_capture(&mut self, stream: Handle, mode: u32) -> Answer {
+        let (origin, mode) = (self.stream(stream)?, Mode::from_raw(mode)?);
+        let &Stream { context, ordering, .. } = &self.streams[origin];
+        if ordering == Ordering::Legacy {
+            return Err(STREAM_CAPTURE_UNSUPPORTED);
+        }
+        if self.capture_of(origin).is_some() {
+            return Err(ILLEGAL_STATE);
+        }
+        let (id, thread, blocking) = (self.next_id(), self.caller, ordering == Ordering::Blocking);
+        self.streams[origin].capture = Some(id);
+        self.captures.push(Capture {
+            id,
+            context,
+            origin,
+            nodes: vec![],
+            mode,
+            thread,
+            blocking,
+            ruined: false,
+        });
+        Ok(())
+    }
+
+    /// A stream that waits for a captured event becomes part of that capture.
+    pub fn join_capture(&mut self, stream: Handle, id: u64) -> Answer {
+        let ordering = self.streams[stream].ordering;
+        if ordering == Ordering::Legacy {
+            self.ruin(|capture| capture.id == id, STREAM_CAPTURE_IMPLICIT)?;
+        }
+        if let Some(own) = self.capture_of(stream).map(|capture| capture.id).filter(|&own| own != id) {
+            return self.ruin(|capture| capture.id == own || capture.id == id, STREAM_CAPTURE_MERGE);
+        }
+        let capture = self.captures.iter_mut().find(|capture| capture.id == id).ok_or(INVALID_VALUE)?;
+        capture.blocking |= ordering == Ordering::Blocking;
+        self.streams[stream].capture = Some(id);
+        Ok(())
+    }
+
+    pub fn end_capture(&mut self, stream: Handle) -> Answer<Handle> {
+        let (stream, caller) = (self.stream(stream)?, self.caller);
+        let capture = self.capture_of(stream).ok_or(ILLEGAL_STATE)?;
+        if capture.origin != stream {
+            return Err(STREAM_CAPTURE_UNMATCHED);
+        }
+        if capture.mode != Mode::Relaxed && capture.thread != caller {
+            return Err(STREAM_CAPTURE_WRONG_THREAD);
+        }
+        let (id, ruined, nodes) = (capture.id, capture.ruined, std::mem::take(&mut capture.nodes));
+        self.captures.retain(|capture| capture.id != id);
+        if ruined { Err(STREAM_CAPTURE_INVALIDATED) } else { Ok(self.graphs.insert(nodes.into())) }
+    }
+
+    pub fn graph(&mut self, handle: Handle) -> Answer<Graph> {
+        self.graphs.get(handle).cloned().ok_or_else(|| self.unknown(handle))
+    }
+
+    pub fn instantiate_graph(&mut self, handle: Handle) -> Answer<Handle> {
+        self.graph(handle).map(|graph| self.graphs.insert(graph))
+    }
+
+    pub fn destroy_graph(&mut self, handle: Handle) -> Answer {
+        self.graphs.remove(handle).map(drop).ok_or_else(|| self.unknown(handle))
+    }
+
+    pub fn launch_graph(&mut self, graph: Handle, stream: Handle) -> Answer {
+        let (graph, stream) = (self.graph(graph)?, self.stream(stream)?);
+        self.submit(stream, Command::Graph(graph))
+    }
+}

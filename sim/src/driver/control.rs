@@ -1,0 +1,80 @@
+//! How the harness steers the loaded library.
+//!
+//! The rlib and the shared library come from one run of the compiler, so they agree on Rust's layouts. They may
+//! have different allocators, so nothing that owns memory crosses.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::codes::Stop;
+use super::costs::StreamCosts;
+use super::entry::{self, BLOCK_ALL_BUT, BLOCKED_CALLS, MEASURED_COSTS, NANOS_INSIDE, lock};
+use super::table::Handle;
+use super::timeline::Moment;
+use crate::counters::{Calls, Counters};
+
+/// See `Sim` for what each does. Handles are passed as numbers, and times as nanoseconds.
+pub struct Control {
+    pub start_session: fn(),
+    pub set_costs: fn(bool),
+    pub set_queue_depth: fn(usize),
+    pub close_gate: fn(stream: u64) -> Option<u64>,
+    pub open_gate: fn(gate: u64),
+    pub block: fn(spare_caller: bool),
+    pub unblock: fn(),
+    pub blocked_calls: fn() -> u64,
+    pub fault: fn(context: u64, code: u32) -> bool,
+    pub fail: fn(symbol: usize, code: Option<u32>),
+    pub skip: fn(u64),
+    pub set_drift: fn(f64),
+    pub next_transfer_takes: fn(u64),
+    pub counters: fn() -> Counters,
+    pub calls: fn(thread_name_prefix: &str) -> Calls,
+    pub my_calls: fn() -> Calls,
+    pub nanos_inside: fn() -> u64,
+}
+
+#[unsafe(no_mangle)]
+static CUDA_SIM_CONTROL: Control = Control {
+    start_session: || {
+        BLOCK_ALL_BUT.store(0, Relaxed);
+        MEASURED_COSTS.store(false, Relaxed);
+        NANOS_INSIDE.set(0);
+        lock().start_session();
+    },
+    set_costs: |measured| cuda_sim_set_costs(measured),
+    set_queue_depth: |depth| lock().queue_depth = depth,
+    close_gate: |stream| lock().close_gate(Handle(stream)).ok().map(|gate| gate.0),
+    open_gate: |gate| lock().open_gate(Handle(gate)),
+    block: |spare_caller| {
+        BLOCK_ALL_BUT.store(if spare_caller { entry::this_thread() } else { u64::MAX }, Relaxed)
+    },
+    unblock: || BLOCK_ALL_BUT.store(0, Relaxed),
+    blocked_calls: || BLOCKED_CALLS.load(Relaxed),
+    fault: |context, code| {
+        let mut driver = lock();
+        let fault = (Moment::at(driver.timeline.now()), Stop::Error(code));
+        driver.contexts.get_mut(Handle(context)).map(|context| context.faults.push(fault)).is_some()
+    },
+    fail: |symbol, code| lock().failing[symbol] = code,
+    skip: |nanos| lock().timeline.skip(nanos),
+    set_drift: |drift| lock().timeline.set_drift(drift),
+    next_transfer_takes: |nanos| lock().thread().next_transfer = Some(nanos),
+    counters,
+    calls: |prefix| lock().threads.calls(prefix),
+    my_calls: || lock().thread().calls,
+    nanos_inside: || NANOS_INSIDE.get(),
+};
+
+/// Also a C function, for examples, which cannot name this crate.
+#[unsafe(no_mangle)]
+extern "C" fn cuda_sim_set_costs(measured: bool) {
+    lock().stream_costs = if measured { StreamCosts::MEASURED } else { StreamCosts::default() };
+    MEASURED_COSTS.store(measured, Relaxed);
+}
+
+fn counters() -> Counters {
+    let driver = lock();
+    let events = driver.events.values().filter(|event| driver.is_alive(event.context));
+    let streams = driver.streams.values().filter(|stream| stream.created && driver.is_alive(stream.context));
+    Counters { live_events: events.count() as u64, live_streams: streams.count() as u64, ..driver.counters }
+}

@@ -1,0 +1,64 @@
+//! What calls cost on an H100 or H200 with driver 580, in nanoseconds.
+
+use super::abi::Call::{self, *};
+
+/// The quickest that any kernel, copy, fill or graph was seen to queue. These calls take this long even with
+/// costs off, because a caller may rightly infer from a shorter interval that nothing was launched in it.
+pub const QUICKEST_LAUNCH: u64 = 830;
+pub const KERNEL_LAUNCH: u64 = 2_100;
+pub const COPY: u64 = 2_800;
+pub const FILL: u64 = QUICKEST_LAUNCH;
+pub const UNTIMED_RECORD: u64 = 135;
+/// Calls that cost at least this hold the one driver lock meanwhile.
+pub const TAKES_THE_LOCK: u64 = 130;
+
+/// How long a call keeps the host busy.
+pub fn host(call: Call, measured: bool) -> u64 {
+    let launch = |cost| if measured { cost } else { QUICKEST_LAUNCH };
+    match call {
+        cuLaunchKernel => launch(KERNEL_LAUNCH),
+        cuGraphLaunch => launch(1_200),
+        cuMemsetD8_v2 | cuMemsetD8Async => launch(FILL),
+        cuMemcpyHtoD_v2 | cuMemcpyDtoH_v2 | cuMemcpyDtoD_v2 | cuMemcpyPeerAsync => launch(COPY),
+        cuMemcpyHtoDAsync_v2 | cuMemcpyDtoHAsync_v2 | cuMemcpyDtoDAsync_v2 => launch(COPY),
+        _ if !measured => 0,
+        cuEventRecord | cuEventRecordWithFlags => 1_000,
+        cuEventCreate => 500,
+        cuStreamWaitEvent => 180,
+        cuEventQuery => 140,
+        cuEventElapsedTime | cuEventElapsedTime_v2 => 120,
+        _ => 0,
+    }
+}
+
+/// What commands cost on their stream.
+#[derive(Clone, Copy, Default)]
+pub struct StreamCosts {
+    /// From the call to the earliest start, fitted so that a pair on an idle stream reads 5 us over its kernel.
+    pub work_latency: u64,
+    pub event_latency: u64,
+    /// Before each kernel, copy or fill, so that a pair on a busy stream reads 3.4 us over its kernel.
+    pub work_gap: u64,
+    pub event_after_work: u64,
+    pub event_after_event: u64,
+}
+
+impl StreamCosts {
+    pub const MEASURED: Self = Self {
+        work_latency: 4_500,
+        event_latency: 2_500,
+        work_gap: 1_400,
+        event_after_work: 2_000,
+        event_after_event: 1_400,
+    };
+}
+
+/// Plausible, not measured: a fixed start, then device memory at 3 TB/s.
+pub fn device_traffic(bytes: u64) -> u64 {
+    900 + bytes / 3_000
+}
+
+/// Plausible, not measured: a fixed start, then the bus at 50 GB/s.
+pub fn bus_traffic(bytes: u64) -> u64 {
+    750 + bytes / 50
+}

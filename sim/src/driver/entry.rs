@@ -1,0 +1,221 @@
+//! What every call goes through: the lock, counting, injected failures, blocking, host costs, fork and exit.
+
+use std::cell::{Cell, RefCell};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use super::abi::Call;
+use super::codes::*;
+use super::context::Owner;
+use super::timeline::{Moment, host_now};
+use super::{Driver, costs};
+
+pub static MEASURED_COSTS: AtomicBool = AtomicBool::new(false);
+/// Zero, or calls block on every thread but the one with this `pthread_t`.
+pub static BLOCK_ALL_BUT: AtomicU64 = AtomicU64::new(0);
+pub static BLOCKED_CALLS: AtomicU64 = AtomicU64::new(0);
+static FORKED: AtomicBool = AtomicBool::new(false);
+static EXITING: AtomicBool = AtomicBool::new(false);
+
+/// Stands for the real driver's lock: held while a cost is paid, so that threads queue up as they do there.
+static COST_LOCK: Mutex<()> = Mutex::new(());
+static DRIVER: LazyLock<Mutex<Driver>> = LazyLock::new(|| {
+    // SAFETY: the handlers are functions of this library, which is never unloaded.
+    unsafe { libc::pthread_atfork(Some(before_fork), Some(after_fork), Some(after_fork_in_child)) };
+    Mutex::new(Driver::new(1))
+});
+
+thread_local! {
+    pub static NANOS_INSIDE: Cell<u64> = const { Cell::new(0) };
+    static HELD_FOR_FORK: RefCell<Option<MutexGuard<'static, Driver>>> = const { RefCell::new(None) };
+}
+
+const POLL: Duration = Duration::from_micros(50);
+
+#[derive(Default)]
+pub struct Epilogue {
+    /// Block until then, or until the context dies.
+    wait: Option<(Owner, Moment)>,
+    /// Replaces the call's usual host cost.
+    pub cost: Option<u64>,
+    /// This is a second attempt at the call.
+    pub retrying: bool,
+}
+
+impl Driver {
+    pub fn init(&mut self, flags: u32) -> Answer {
+        if flags != 0 {
+            return Err(INVALID_VALUE);
+        }
+        if !std::mem::replace(&mut self.initialised, true) {
+            // SAFETY: the handler is a function of this library, which is never unloaded.
+            unsafe { libc::atexit(at_exit) };
+        }
+        Ok(())
+    }
+
+    /// Makes this a synchronising call, which returns at `moment`.
+    pub fn return_at(&mut self, context: Owner, moment: Moment) {
+        self.thread().calls.synchronising += 1;
+        self.epilogue.wait = Some((context, moment));
+    }
+}
+
+pub fn lock_state() -> MutexGuard<'static, Driver> {
+    DRIVER.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Locks the driver on behalf of the calling thread.
+pub fn lock() -> MutexGuard<'static, Driver> {
+    let mut driver = lock_state();
+    driver.caller = driver.threads.calling();
+    driver
+}
+
+pub fn this_thread() -> u64 {
+    // SAFETY: no preconditions.
+    unsafe { libc::pthread_self() as u64 }
+}
+
+/// Makes one call and gives its `CUresult`.
+pub fn enter(call: Call, mut body: impl FnMut(&mut Driver) -> Answer) -> u32 {
+    let answer = run(call, &mut body);
+    match answer.map_err(|stop| if stop == Stop::Stale { CONTEXT_IS_DESTROYED } else { stop }) {
+        Ok(()) => 0,
+        Err(Stop::Error(code)) => code,
+        Err(stop) => unreachable!("{stop:?} is handled inside the driver"),
+    }
+}
+
+fn run(call: Call, body: &mut dyn FnMut(&mut Driver) -> Answer) -> Answer {
+    if matches!(call, Call::cuGetErrorName | Call::cuGetErrorString) {
+        // Mere table look-ups: they work at any time, and are not counted.
+        return body(&mut lock_state());
+    }
+    wait_while_blocked();
+    let measured = MEASURED_COSTS.load(Relaxed);
+    let cost = costs::host(call, measured);
+    let began = if measured || cost > 0 { host_now() } else { 0 };
+
+    let (mut answer, epilogue) = attempt(call, body);
+    if let Some((context, moment)) = &epilogue.wait {
+        answer = wait(*context, moment);
+    }
+
+    if FORKED.load(Relaxed) {
+        // Some thread of the parent may have held `COST_LOCK`.
+    } else if measured {
+        pay(epilogue.cost.unwrap_or(cost), began, true);
+        NANOS_INSIDE.set(NANOS_INSIDE.get() + (host_now() - began));
+    } else {
+        pay(cost, began, false);
+    }
+    answer
+}
+
+fn attempt(call: Call, body: &mut dyn FnMut(&mut Driver) -> Answer) -> (Answer, Epilogue) {
+    let mut retrying = false;
+    loop {
+        let mut driver = lock();
+        driver.epilogue.retrying = retrying;
+        let answer = preempt(&driver, call).unwrap_or_else(|| body(&mut driver));
+        if !retrying && answer != Err(Stop::Stale) {
+            driver.thread().calls.by_symbol[call as usize] += 1;
+        }
+        let epilogue = std::mem::take(&mut driver.epilogue);
+        if answer != Err(Stop::Retry) {
+            return (answer, epilogue);
+        }
+        drop(driver);
+        retrying = true;
+        std::thread::sleep(POLL);
+    }
+}
+
+/// The answer, where the state of the process settles it before the call is looked at.
+fn preempt(driver: &Driver, call: Call) -> Option<Answer> {
+    if EXITING.load(Relaxed) {
+        Some(Err(DEINITIALIZED))
+    } else if FORKED.load(Relaxed) {
+        let pretends =
+            matches!(call, Call::cuEventQuery | Call::cuEventRecord | Call::cuEventRecordWithFlags);
+        Some(if pretends { Ok(()) } else { Err(NOT_INITIALIZED) })
+    } else if let Some(code) = driver.failing[call as usize] {
+        Some(Err(Stop::Error(code)))
+    } else if !driver.initialised && !matches!(call, Call::cuInit | Call::cuDriverGetVersion) {
+        Some(Err(NOT_INITIALIZED))
+    } else {
+        None
+    }
+}
+
+fn wait_while_blocked() {
+    let blocked = || {
+        let exempt = BLOCK_ALL_BUT.load(Relaxed);
+        exempt != 0 && exempt != this_thread()
+    };
+    if blocked() {
+        BLOCKED_CALLS.fetch_add(1, Relaxed);
+        while blocked() {
+            std::thread::sleep(POLL);
+        }
+        BLOCKED_CALLS.fetch_sub(1, Relaxed);
+    }
+}
+
+fn wait(context: Owner, moment: &Moment) -> Answer {
+    // A sleep overshoots, so the last stretch is spun.
+    const SPIN: u64 = 150_000;
+    loop {
+        let driver = lock_state();
+        let now = driver.timeline.now();
+        driver.health(context)?;
+        let left = moment.time().saturating_sub(now);
+        drop(driver);
+        match left {
+            0 => return Ok(()),
+            1..=SPIN => spin_until(host_now() + left),
+            _ => std::thread::sleep(Duration::from_nanos((left - SPIN).min(500_000))),
+        }
+    }
+}
+
+/// Keeps the thread busy for what is left of `cost`.
+fn pay(cost: u64, began: u64, contended: bool) {
+    if cost == 0 {
+        return;
+    }
+    if contended && cost >= costs::TAKES_THE_LOCK {
+        let left = cost.saturating_sub(host_now() - began);
+        let _held = COST_LOCK.lock().unwrap_or_else(PoisonError::into_inner);
+        spin_until(host_now() + left);
+    } else {
+        spin_until(began + cost);
+    }
+}
+
+fn spin_until(host_time: u64) {
+    while host_now() < host_time {}
+}
+
+extern "C" fn at_exit() {
+    EXITING.store(true, Relaxed);
+}
+
+// The forking thread takes the lock, so that the child never inherits it from a thread that it does not have.
+extern "C" fn before_fork() {
+    let _ = HELD_FOR_FORK.try_with(|held| held.replace(Some(lock_state())));
+}
+
+extern "C" fn after_fork() {
+    let _ = HELD_FOR_FORK.try_with(RefCell::take);
+}
+
+extern "C" fn after_fork_in_child() {
+    if let Ok(Some(driver)) = HELD_FOR_FORK.try_with(RefCell::take) {
+        // A child forked before `cuInit` can use the driver.
+        FORKED.store(driver.initialised, Relaxed);
+    }
+    BLOCK_ALL_BUT.store(0, Relaxed);
+}

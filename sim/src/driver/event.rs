@@ -1,0 +1,165 @@
+//! Events.
+
+use super::codes::*;
+use super::context::Owner;
+use super::ipc::Shared;
+use super::table::Handle;
+use super::timeline::Moment;
+use super::work::Command;
+use super::{Driver, costs};
+
+const BLOCKING_SYNC: u32 = 1;
+const DISABLE_TIMING: u32 = 2;
+const INTERPROCESS: u32 = 4;
+const RECORD_EXTERNAL: u32 = 1;
+
+#[derive(Clone)]
+pub enum Record {
+    None,
+    At(Moment),
+    /// In the capture with this id, which may be over.
+    Captured(u64),
+}
+
+pub struct Event {
+    pub context: Owner,
+    pub timed: bool,
+    pub record: Record,
+    pub shared: Option<Shared>,
+}
+
+impl Driver {
+    pub fn create_event(&mut self, flags: u32) -> Answer<Handle> {
+        let context = self.current()?;
+        let (timed, interprocess) = (flags & DISABLE_TIMING == 0, flags & INTERPROCESS != 0);
+        if flags & !(BLOCKING_SYNC | DISABLE_TIMING | INTERPROCESS) != 0 || (timed && interprocess) {
+            return Err(INVALID_VALUE);
+        }
+        let shared = interprocess.then(Shared::create).transpose()?;
+        self.counters.events_created += 1;
+        Ok(self.events.insert(Event { context, timed, record: Record::None, shared }))
+    }
+
+    /// The event, fit for use.
+    pub fn event(&mut self, handle: Handle) -> Answer<&Event> {
+        let Some(event) = self.events.get(handle) else { return Err(self.unknown(handle)) };
+        self.usable(event.context)?;
+        Ok(&self.events[handle])
+    }
+
+    pub fn destroy_event(&mut self, handle: Handle) -> Answer {
+        self.event(handle)?;
+        self.events.remove(handle);
+        Ok(())
+    }
+
+    pub fn record_event(&mut self, event: Handle, stream: Handle, flags: u32) -> Answer {
+        let &Event { context, timed, .. } = self.event(event)?;
+        let stream = self.stream(stream)?;
+        if context != self.streams[stream].context {
+            return Err(INVALID_HANDLE);
+        }
+        if !timed {
+            self.epilogue.cost = Some(costs::UNTIMED_RECORD);
+        }
+        match (self.capture_to_add_to(stream)?.map(|capture| capture.id), flags) {
+            (None, 0) => self.submit(stream, Command::Record(event)),
+            (None, RECORD_EXTERNAL) => Err(ILLEGAL_STATE),
+            (Some(capture), 0) => {
+                self.events[event].record = Record::Captured(capture);
+                Ok(())
+            }
+            (Some(_), RECORD_EXTERNAL) => self.submit(stream, Command::Record(event)),
+            _ => Err(INVALID_VALUE),
+        }
+    }
+
+    /// Puts a record on the timeline, and says whether the event is a timed one.
+    pub fn stamp(&mut self, handle: Handle, stream: Handle, now: u64) -> bool {
+        // A graph can outlive an event that it records.
+        let Some(&Event { timed, .. }) = self.events.get(handle) else { return false };
+        let costs = self.stream_costs;
+        let duration = match (timed, self.streams[stream].last_was_event) {
+            (false, _) => 0,
+            (true, false) => costs.event_after_work,
+            (true, true) => costs.event_after_event,
+        };
+        self.streams[stream].last_was_event |= timed;
+        let end = self.schedule(stream, &Moment::at(now + costs.event_latency), duration);
+        let event = &mut self.events[handle];
+        if let Some(shared) = &event.shared {
+            shared.publish(&end, now);
+        }
+        event.record = Record::At(end);
+        timed
+    }
+
+    /// When the event completes; `None` if it was never recorded. Asking is an error for a captured event.
+    fn completion(&mut self, handle: Handle) -> Answer<Option<Moment>> {
+        let event = &self.events[handle];
+        match (&event.record, &event.shared) {
+            (&Record::Captured(id), _) => {
+                self.ruin(|capture| capture.id == id, CAPTURED_EVENT)?;
+                Err(INVALID_VALUE)
+            }
+            (_, Some(shared)) if shared.was_last_recorded_elsewhere() => {
+                Ok(Some(shared.read(self.timeline.now())))
+            }
+            (Record::At(moment), _) => Ok(Some(moment.clone())),
+            (Record::None, _) => Ok(None),
+        }
+    }
+
+    /// As [`Self::completion`], for a wait. Behind another process's gate, it blocks until that opens.
+    fn awaited(&mut self, handle: Handle) -> Answer<Option<Moment>> {
+        if self.events[handle].shared.as_ref().is_some_and(Shared::is_held_elsewhere) {
+            return Err(Stop::Retry);
+        }
+        self.completion(handle)
+    }
+
+    pub fn query_event(&mut self, handle: Handle) -> Answer {
+        self.event(handle)?;
+        let completion = self.completion(handle)?;
+        self.forbid_during_captures()?;
+        match completion {
+            Some(moment) if moment.time() > self.timeline.now() => Err(NOT_READY),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn synchronize_event(&mut self, handle: Handle) -> Answer {
+        let context = self.event(handle)?.context;
+        let completion = self.awaited(handle)?;
+        self.forbid_during_captures()?;
+        self.return_at(context, completion.unwrap_or_default());
+        Ok(())
+    }
+
+    pub fn elapsed_millis(&mut self, start: Handle, end: Handle) -> Answer<f32> {
+        let &Event { context, timed, .. } = self.event(start)?;
+        let other = self.event(end)?;
+        if !timed || !other.timed || context != other.context {
+            return Err(INVALID_HANDLE);
+        }
+        let (start, end) = self.completion(start)?.zip(self.completion(end)?).ok_or(INVALID_HANDLE)?;
+        let (start, end) = (start.time(), end.time());
+        if start.max(end) > self.timeline.now() {
+            return Err(NOT_READY);
+        }
+        Ok((end.wrapping_sub(start) as i64 as f64 / 1e6) as f32)
+    }
+
+    pub fn wait_event(&mut self, stream: Handle, event: Handle) -> Answer {
+        let record = self.event(event)?.record.clone();
+        let stream = self.stream(stream)?;
+        if let Record::Captured(id) = record {
+            return self.join_capture(stream, id);
+        }
+        let Some(completion) = self.awaited(event)? else { return Ok(()) };
+        if let Some(id) = self.capture_to_add_to(stream)?.map(|capture| capture.id) {
+            return self.ruin(|capture| capture.id == id, STREAM_CAPTURE_ISOLATION);
+        }
+        self.submit(stream, Command::Wait(completion))
+    }
+}

@@ -1,0 +1,8 @@
+//! What tests call. It reaches a driver only through cudarc and the loaded library's control table.
+
+pub mod event;
+pub mod gpu;
+pub mod library;
+pub mod session;
+pub mod subprocess;
+pub mod workload;

@@ -1,0 +1,157 @@
+//! A test's exclusive use of the simulated driver.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use cudarc::driver::{CudaContext, CudaStream};
+
+use super::gpu::{Gpu, nanos};
+use super::library;
+use crate::driver::abi::versions_of;
+use crate::driver::control::Control;
+use crate::{CUresult, Calls, Counters};
+
+static TURN: Mutex<()> = Mutex::new(());
+
+/// A session with the simulated driver. Other tests in the process wait for it to end.
+///
+/// It starts with no contexts, faults, counts or costs. Calls with an earlier session's handles, as from a thread
+/// that outlived its test, give `CONTEXT_IS_DESTROYED` and are not counted.
+pub struct Sim {
+    control: &'static Control,
+    _turn: MutexGuard<'static, ()>,
+}
+
+impl Sim {
+    /// Loads the driver, waits for any other session to end, and resets it.
+    pub fn start() -> Self {
+        let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+        let control = library::load();
+        (control.start_session)();
+        Self { control, _turn: turn }
+    }
+
+    /// Opens device 0 or 1, and makes its primary context current on this thread.
+    pub fn gpu(&self, ordinal: usize) -> Gpu {
+        Gpu::open(ordinal)
+    }
+
+    /// Makes calls and commands cost what they do on an H100, with threads queueing for one lock.
+    ///
+    /// Without, they cost nothing on the stream and as little as possible on the host, except that a kernel,
+    /// copy, fill or graph always takes 830 ns to queue, since no real one is quicker.
+    pub fn set_measured_costs(&self, on: bool) {
+        (self.control.set_costs)(on);
+    }
+
+    /// How long this thread has spent inside the driver while costs were on, waits included.
+    pub fn time_in_driver(&self) -> Duration {
+        Duration::from_nanos((self.control.nanos_inside)())
+    }
+
+    /// Holds back what is queued on `stream` from now on, like a kernel that runs until the gate is opened.
+    ///
+    /// The per-thread stream is that of the calling thread. The stream's context becomes current.
+    pub fn gate(&self, stream: &CudaStream) -> Gate {
+        Gate::close(stream)
+    }
+
+    /// Changes how many unfinished commands a stream holds, for a test that queues more than 1,020 behind a gate.
+    pub fn set_queue_depth(&self, commands: usize) {
+        (self.control.set_queue_depth)(commands);
+    }
+
+    /// Blocks every driver call, from any thread, until the guard is dropped.
+    pub fn block_calls(&self) -> Undo {
+        (self.control.block)(false);
+        Undo(Box::new(self.control.unblock))
+    }
+
+    /// Blocks driver calls from all threads but this one until the guard is dropped.
+    pub fn block_other_threads(&self) -> Undo {
+        (self.control.block)(true);
+        Undo(Box::new(self.control.unblock))
+    }
+
+    /// How many calls are blocked in either way right now.
+    pub fn blocked_calls(&self) -> u64 {
+        (self.control.blocked_calls)()
+    }
+
+    /// Gives a context a sticky error, at once. For one that a kernel causes, see [`Gpu::fail_assert`].
+    pub fn fault(&self, context: &CudaContext, error: CUresult) {
+        assert!((self.control.fault)(context.cu_ctx() as u64, error as u32), "not a context of this session");
+    }
+
+    /// Makes a call such as `"cuEventCreate"`, in all its `_v` versions, fail until the guard is dropped.
+    pub fn fail(&self, call: &str, error: CUresult) -> Undo {
+        let (fail, symbols) = (self.control.fail, versions_of(call));
+        symbols.iter().for_each(|&symbol| fail(symbol, Some(error as u32)));
+        Undo(Box::new(move || symbols.iter().for_each(|&symbol| fail(symbol, None))))
+    }
+
+    /// Moves the GPU's clock ahead of the host's. Queued work makes that much progress; an idle stream has a gap.
+    pub fn skip(&self, time: Duration) {
+        (self.control.skip)(nanos(time));
+    }
+
+    /// Makes the GPU's clock gain this many microseconds a second, or lose them if negative. 0.75 was measured.
+    pub fn set_drift(&self, micros_per_second: f64) {
+        assert!(micros_per_second > -1e6, "the GPU's clock must go forwards");
+        (self.control.set_drift)(micros_per_second / 1e6);
+    }
+
+    /// Harm done, objects made and work queued.
+    pub fn counters(&self) -> Counters {
+        (self.control.counters)()
+    }
+
+    /// The calls of all threads.
+    pub fn calls(&self) -> Calls {
+        self.calls_on("")
+    }
+
+    /// The calls of this thread.
+    pub fn my_calls(&self) -> Calls {
+        (self.control.my_calls)()
+    }
+
+    /// The calls of the threads, live or ended, whose names start with `prefix`.
+    ///
+    /// Only 15 bytes of a name count, and an unnamed thread has the name of the one that spawned it.
+    pub fn calls_on(&self, prefix: &str) -> Calls {
+        (self.control.calls)(prefix)
+    }
+}
+
+/// Holds a stream back. Dropping it opens it; `mem::forget` makes a kernel that never ends.
+#[must_use = "a gate opens when it is dropped"]
+pub struct Gate(u64);
+
+impl Gate {
+    /// [`Sim::gate`], for a thread that does not have the session at hand.
+    pub fn close(stream: &CudaStream) -> Self {
+        let control = library::loaded().expect("gates need the simulated driver");
+        stream.context().bind_to_thread().expect("the context is alive");
+        Self((control.close_gate)(stream.cu_stream() as u64).expect("the stream is alive"))
+    }
+
+    /// Lets the stream go on.
+    pub fn open(self) {}
+}
+
+impl Drop for Gate {
+    fn drop(&mut self) {
+        (library::load().open_gate)(self.0);
+    }
+}
+
+/// Ends a staged fault when dropped.
+#[must_use = "the fault ends when this is dropped"]
+pub struct Undo(Box<dyn Fn() + Send + Sync>);
+
+impl Drop for Undo {
+    fn drop(&mut self) {
+        (self.0)();
+    }
+}
