@@ -4,6 +4,8 @@ use std::num::NonZeroU64;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use serde::{Deserialize, Serialize};
+
 use super::{Fields, Untimed, Value};
 
 /// Tells the entries of one process apart. Unlike `span::Id`, it is never reused.
@@ -26,7 +28,7 @@ pub struct Entry {
 }
 
 /// Where a span is written.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Site {
     pub(crate) name: String,
     pub(crate) target: String,
@@ -34,7 +36,7 @@ pub(crate) struct Site {
     pub(crate) line: Option<u32>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Thread {
     /// The operating system's id.
     pub(crate) id: u64,
@@ -42,13 +44,20 @@ pub(crate) struct Thread {
 }
 
 /// A stream, and the device that it is on.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Track {
     pub(crate) stream_id: u64,
     pub(crate) device_index: u32,
     pub(crate) device_name: String,
     /// `GPU-<uuid>`.
     pub(crate) device_id: String,
+}
+
+impl Track {
+    /// Tells the streams of one process apart.
+    pub(crate) fn key(&self) -> (u32, u64) {
+        (self.device_index, self.stream_id)
+    }
 }
 
 /// What an entry's two events showed.
@@ -62,6 +71,12 @@ pub(crate) struct GpuTime {
     pub(crate) self_ns: u64,
     /// `None` if the GPU's clock could not be tied to the host's. `start_ns` is then only a lower bound.
     pub(crate) lag: Option<Lag>,
+}
+
+impl GpuTime {
+    pub(crate) fn end_ns(&self) -> u64 {
+        self.start_ns.saturating_add(self.total_ns)
+    }
 }
 
 /// How long after the host recorded each event the GPU reached it.
@@ -161,6 +176,10 @@ impl Entry {
     /// `GPU-<uuid>` of the device that the entry was timed on.
     pub fn device_id(&self) -> Option<&str> {
         self.timed().map(|gpu| gpu.track.device_id.as_str())
+    }
+
+    pub(crate) fn host_end_ns(&self) -> u64 {
+        self.host_start_ns.saturating_add(self.host_ns)
     }
 
     pub(crate) fn timed(&self) -> Option<&GpuTime> {

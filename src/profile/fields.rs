@@ -63,6 +63,13 @@ impl Fields {
         }
     }
 
+    /// Gives back the room for more fields.
+    pub(crate) fn shrink(&mut self) {
+        if let Some(fields) = self.0.as_mut().and_then(Arc::get_mut) {
+            fields.shrink_to_fit();
+        }
+    }
+
     /// Roughly how much memory the fields hold.
     pub(crate) fn heap_size(&self) -> usize {
         let size = |value: &Value| if let Value::Text(text) = value { text.len() } else { 0 };

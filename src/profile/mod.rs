@@ -1,21 +1,41 @@
 //! Profiles and their reports. This is plain data: it knows neither CUDA nor `tracing`.
 
+mod activity;
 mod entry;
+mod escape;
 mod fields;
+mod file;
+pub(crate) mod format;
+pub(crate) mod grid;
+mod measure;
+mod process;
+pub mod pytorch;
+mod report;
+mod table;
+mod trace;
 mod untimed;
+mod verdict;
 
+pub(crate) use activity::{Activity, ActivityKind};
 pub use entry::Entry;
 pub(crate) use entry::{EntryId, GpuTime, Lag, Site, Thread, Track};
 pub(crate) use fields::Fields;
 pub use fields::Value;
+pub(crate) use file::write_whole;
+pub use measure::Measure;
+pub use process::Process;
+pub use report::{GroupBy, Order, Report, Row, Times};
 pub use untimed::Untimed;
 pub(crate) use untimed::UntimedCounts;
+pub use verdict::Verdict;
 
-/// The entries of a recording.
+/// The entries of a recording. It prints as PyTorch's profiler table; [`Profile::report`] has the other views.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Profile {
     entries: Vec<Entry>,
+    activities: Vec<Activity>,
     coverage: Coverage,
+    process: Process,
 }
 
 /// What a profile lacks, and why. Entries that it holds without a GPU time carry their own reason.
@@ -33,10 +53,29 @@ pub(crate) struct Coverage {
 
 impl Profile {
     /// A profile of this process. `entries` may be in any order.
-    pub(crate) fn recorded(mut entries: Vec<Entry>, coverage: Coverage) -> Self {
+    pub(crate) fn recorded(entries: Vec<Entry>, coverage: Coverage) -> Self {
+        Self::new(entries, coverage, Process::current())
+    }
+
+    fn new(mut entries: Vec<Entry>, coverage: Coverage, process: Process) -> Self {
         // A thread's ids rise in the order of entering, so parents come before their children.
         entries.sort_unstable_by_key(|entry| (entry.host_start_ns, entry.id));
-        Self { entries, coverage }
+        Self { entries, activities: Vec::new(), coverage, process }
+    }
+
+    /// Adds the kernels, copies and fills, in any order.
+    pub(crate) fn with_activities(mut self, mut activities: Vec<Activity>) -> Self {
+        fn key(activity: &Activity) -> impl Ord {
+            (activity.start_ns, activity.duration_ns, activity.track.key(), activity.entry, &activity.name)
+        }
+        activities.sort_unstable_by(|a, b| key(a).cmp(&key(b)));
+        self.activities = activities;
+        self
+    }
+
+    /// The process that was recorded.
+    pub fn process(&self) -> &Process {
+        &self.process
     }
 
     /// Every entry, in the order of entering.
@@ -46,6 +85,6 @@ impl Profile {
 
     /// How many entries were left out because a limit was reached.
     pub fn dropped(&self) -> u64 {
-        self.coverage.over_limit + self.coverage.lost.total()
+        self.coverage.over_limit.saturating_add(self.coverage.lost.total())
     }
 }

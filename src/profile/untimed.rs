@@ -43,6 +43,13 @@ reasons! {
     ContextLost "context_lost" "the CUDA context faulted or was destroyed",
     DriverError "driver_error" "a driver call failed",
     Pending "pending" "the GPU had not finished when the report was made",
+    Imported "imported" "read from the trace of another profiler",
+}
+
+impl Untimed {
+    pub(crate) fn from_label(label: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|reason| reason.label() == label)
+    }
 }
 
 /// A count for each [`Untimed`] reason.
@@ -59,7 +66,7 @@ impl UntimedCounts {
     }
 
     pub(crate) fn total(&self) -> u64 {
-        self.0.iter().sum()
+        self.0.iter().fold(0, |sum, &count| sum.saturating_add(count))
     }
 
     /// The reasons that occurred.

@@ -1,0 +1,36 @@
+//! Work that ran on the GPU.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::{EntryId, Track};
+
+/// One run of a kernel, copy or fill.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Activity {
+    pub(crate) name: Arc<str>,
+    pub(crate) kind: ActivityKind,
+    /// The innermost entry around the launch. A profile need not hold it.
+    pub(crate) entry: Option<EntryId>,
+    pub(crate) track: Arc<Track>,
+    /// On the host's clock, like [`Entry::host_start_ns`](super::Entry::host_start_ns).
+    pub(crate) start_ns: u64,
+    pub(crate) duration_ns: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum ActivityKind {
+    Kernel,
+    Copy,
+    Fill,
+    /// A range that torch.profiler draws over kernels. It gets a row, but is no work and is in no total.
+    Annotation,
+}
+
+impl ActivityKind {
+    pub(crate) fn is_work(self) -> bool {
+        self != Self::Annotation
+    }
+}

@@ -1,0 +1,27 @@
+//! Keeps users' text from acting on a terminal or a spreadsheet.
+
+use std::borrow::Cow;
+use std::fmt::{self, Write};
+
+/// Shows text on one line, with control characters written as escapes.
+pub(crate) struct Printable<'a>(pub(crate) &'a str);
+
+impl fmt::Display for Printable<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // Line separators, direction overrides, and the two characters that XML forbids.
+        let disturbs =
+            |c| matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{fffe}' | '\u{ffff}');
+        self.0.chars().try_for_each(|c| match c.is_control() || disturbs(c) {
+            true => write!(f, "{}", c.escape_default()),
+            false => f.write_char(c),
+        })
+    }
+}
+
+/// Puts an apostrophe before text that a spreadsheet would run as a formula.
+pub(crate) fn spreadsheet_text(text: &str) -> Cow<'_, str> {
+    match text.trim_start().starts_with(['=', '+', '-', '@']) || text.starts_with(['\t', '\r']) {
+        true => format!("'{text}").into(),
+        false => text.into(),
+    }
+}

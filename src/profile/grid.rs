@@ -1,0 +1,70 @@
+//! Text in columns, ruled as PyTorch rules it.
+
+use std::fmt::{self, Display, Write};
+
+pub(crate) struct Column {
+    pub(crate) title: String,
+    pub(crate) width: usize,
+    pub(crate) left_aligned: bool,
+}
+
+/// Columns of fixed widths. A cell that is too long overflows.
+pub(crate) struct Grid(pub(crate) Vec<Column>);
+
+impl Grid {
+    /// Writes a whole table whose columns fit their cells. The first column is left-aligned.
+    pub(crate) fn write_fitted(out: &mut impl Write, titles: &[&str], rows: &[Vec<String>]) -> fmt::Result {
+        let column = |(index, title): (usize, &&str)| Column {
+            title: (*title).to_owned(),
+            width: rows.iter().map(|row| width(&row[index])).fold(width(title), usize::max),
+            left_aligned: index == 0,
+        };
+        let grid = Self(titles.iter().enumerate().map(column).collect());
+        grid.head(out)?;
+        rows.iter().try_for_each(|row| grid.row(out, row))?;
+        grid.rule(out)
+    }
+
+    /// Missing cells at the end are blank.
+    pub(crate) fn row(&self, out: &mut impl Write, cells: &[impl AsRef<str>]) -> fmt::Result {
+        for (index, column) in self.0.iter().enumerate() {
+            let cell = cells.get(index).map_or("", AsRef::as_ref);
+            let padding = Repeat(' ', column.width.saturating_sub(width(cell)));
+            match column.left_aligned {
+                true => write!(out, "{cell}{padding}  ")?,
+                false => write!(out, "{padding}{cell}  ")?,
+            }
+        }
+        writeln!(out)
+    }
+
+    pub(crate) fn head(&self, out: &mut impl Write) -> fmt::Result {
+        self.rule(out)?;
+        self.row(out, &self.0.iter().map(|column| &column.title).collect::<Vec<_>>())?;
+        self.rule(out)
+    }
+
+    pub(crate) fn rule(&self, out: &mut impl Write) -> fmt::Result {
+        self.0.iter().try_for_each(|column| write!(out, "{}  ", Repeat('-', column.width)))?;
+        writeln!(out)
+    }
+
+    pub(crate) fn banner(&self, out: &mut impl Write, text: &str) -> fmt::Result {
+        let length: usize = self.0.iter().map(|column| column.width + 2).sum();
+        writeln!(out, "{}\n{text}", Repeat('=', length - 2))
+    }
+}
+
+/// PyTorch counts code points.
+pub(crate) fn width(text: &str) -> usize {
+    text.chars().count()
+}
+
+/// Padding by a format width would panic past 65,535.
+struct Repeat(char, usize);
+
+impl Display for Repeat {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        (0..self.1).try_for_each(|_| f.write_char(self.0))
+    }
+}

@@ -1,0 +1,188 @@
+//! The three kinds of time, for every entry of a profile.
+
+use std::fmt;
+
+use foldhash::HashMap;
+
+use super::{Entry, Profile};
+
+/// A kind of time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Measure {
+    /// Enter to exit on the host.
+    Host,
+    /// Between an entry's two events on its stream, idle gaps included.
+    Gpu,
+    /// The summed kernels, copies and fills that an entry launched.
+    Kernel,
+}
+
+impl Measure {
+    pub(crate) const ALL: [Self; 3] = [Self::Host, Self::Gpu, Self::Kernel];
+}
+
+impl fmt::Display for Measure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Host => "host time",
+            Self::Gpu => "GPU time",
+            Self::Kernel => "kernel time",
+        })
+    }
+}
+
+impl Profile {
+    /// Whether anything in the profile has this kind of time.
+    pub fn has(&self, measure: Measure) -> bool {
+        match measure {
+            Measure::Host => !self.entries.is_empty(),
+            Measure::Gpu => self.entries.iter().any(|entry| entry.gpu.is_ok()),
+            Measure::Kernel => !self.activities.is_empty(),
+        }
+    }
+
+    /// What reports lead with: GPU time if there is any, else kernel time, else host time.
+    pub fn main_measure(&self) -> Measure {
+        [Measure::Gpu, Measure::Kernel]
+            .into_iter()
+            .find(|&measure| self.has(measure))
+            .unwrap_or(Measure::Host)
+    }
+}
+
+/// One entry's time, with and without its children's.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Time {
+    pub(crate) total_ns: u64,
+    pub(crate) self_ns: u64,
+}
+
+/// A profile's entries as a tree, with their times. Entries go by their position in the profile.
+pub(crate) struct Tree<'a> {
+    pub(crate) profile: &'a Profile,
+    /// A parent always comes before its children.
+    parents: Vec<Option<u32>>,
+    /// The entry that launched each activity.
+    launchers: Vec<Option<u32>>,
+    host_self_ns: Vec<u64>,
+    /// Empty in a profile without activities.
+    kernels: Vec<Time>,
+}
+
+impl<'a> Tree<'a> {
+    pub(crate) fn new(profile: &'a Profile) -> Self {
+        let entries = &profile.entries;
+        let mut ids: Vec<_> = entries.iter().map(|entry| entry.id).zip(0u32..).collect();
+        ids.sort_unstable();
+        let position = |id| Some(ids[ids.binary_search_by_key(&id, |&(id, _)| id).ok()?].1);
+        let parents: Vec<_> = (entries.iter().zip(0..))
+            .map(|(entry, own)| position(entry.parent?).filter(|&parent| parent < own))
+            .collect();
+        let launchers: Vec<_> = profile.activities.iter().map(|activity| position(activity.entry?)).collect();
+        drop(ids);
+
+        let mut kernels = vec![Time::default(); if launchers.is_empty() { 0 } else { entries.len() }];
+        for (activity, launcher) in profile.activities.iter().zip(&launchers) {
+            if let Some(launcher) = launcher.filter(|_| activity.kind.is_work()) {
+                add(&mut kernels[launcher as usize].self_ns, activity.duration_ns);
+            }
+        }
+        for index in (0..kernels.len()).rev() {
+            let total_ns = kernels[index].total_ns.saturating_add(kernels[index].self_ns);
+            kernels[index].total_ns = total_ns;
+            if let Some(parent) = parents[index] {
+                add(&mut kernels[parent as usize].total_ns, total_ns);
+            }
+        }
+        Self { profile, parents, launchers, host_self_ns: host_self_times(entries), kernels }
+    }
+
+    pub(crate) fn parent(&self, entry: usize) -> Option<usize> {
+        self.parents[entry].map(|parent| parent as usize)
+    }
+
+    pub(crate) fn launcher(&self, activity: usize) -> Option<usize> {
+        self.launchers[activity].map(|entry| entry as usize)
+    }
+
+    pub(crate) fn time(&self, index: usize, measure: Measure) -> Option<Time> {
+        let entry = &self.profile.entries[index];
+        match measure {
+            Measure::Host => Some(Time { total_ns: entry.host_ns, self_ns: self.host_self_ns[index] }),
+            Measure::Gpu => entry.timed().map(|gpu| Time { total_ns: gpu.total_ns, self_ns: gpu.self_ns }),
+            Measure::Kernel => self.kernels.get(index).copied(),
+        }
+    }
+
+    /// For each entry, whether its time is already inside that of an ancestor in the same group.
+    /// `group` gives `None` for an entry that has no time.
+    pub(crate) fn repeats<G: Copy + Eq + std::hash::Hash>(
+        &self,
+        group: impl Fn(usize) -> Option<G>,
+    ) -> Vec<bool> {
+        let mut repeats = vec![false; self.parents.len()];
+        let mut open = foldhash::HashSet::default();
+        let mut path: Vec<(usize, Option<G>)> = Vec::new();
+        for index in self.depth_first() {
+            while let Some((_, closed)) = path.pop_if(|(top, _)| Some(*top) != self.parent(index)) {
+                closed.map(|closed| open.remove(&closed));
+            }
+            let own = group(index);
+            repeats[index] = own.is_some_and(|own| !open.insert(own));
+            path.push((index, own.filter(|_| !repeats[index])));
+        }
+        repeats
+    }
+
+    /// Every entry, each followed by its descendants.
+    fn depth_first(&self) -> impl Iterator<Item = usize> + use<> {
+        let count = self.parents.len();
+        let mut sizes = vec![1u32; count];
+        for index in (0..count).rev() {
+            if let Some(parent) = self.parent(index) {
+                sizes[parent] += sizes[index];
+            }
+        }
+        // Once an entry is placed, its slot in `sizes` holds the place of its next child.
+        let (mut order, mut next_root) = (vec![0u32; count], 0);
+        for index in 0..count {
+            let size = sizes[index];
+            let next = self.parent(index).map_or(&mut next_root, |parent| &mut sizes[parent]);
+            let place = std::mem::replace(next, *next + size);
+            order[place as usize] = index as u32;
+            sizes[index] = place + 1;
+        }
+        order.into_iter().map(|index| index as usize)
+    }
+}
+
+/// Sums come from files too, so they saturate.
+pub(crate) fn add(sum: &mut u64, more: u64) {
+    *sum = sum.saturating_add(more);
+}
+
+/// How long each entry was its thread's innermost. Unlike subtracting children, this holds after crossed exits.
+fn host_self_times(entries: &[Entry]) -> Vec<u64> {
+    let mut self_ns = vec![0; entries.len()];
+    let mut advance = |(now, open): &mut (u64, Vec<usize>), until: u64| {
+        while let Some(&top) = open.last() {
+            let end = entries[top].host_end_ns();
+            let reached = end.min(until).max(*now);
+            self_ns[top] += reached - std::mem::replace(now, reached);
+            if end > until {
+                break;
+            }
+            open.pop();
+        }
+        *now = until;
+    };
+    let mut threads: HashMap<u64, (u64, Vec<usize>)> = HashMap::default();
+    for (index, entry) in entries.iter().enumerate() {
+        let thread = threads.entry(entry.thread.id).or_default();
+        advance(thread, entry.host_start_ns);
+        thread.1.push(index);
+    }
+    threads.values_mut().for_each(|thread| advance(thread, u64::MAX));
+    self_ns
+}

@@ -1,0 +1,103 @@
+//! What a table's times mean, and what is missing from them.
+
+use std::fmt::{self, Formatter};
+
+use super::Report;
+use super::row::NOISE_FLOOR_NS;
+use super::text::Detail;
+use crate::profile::escape::Printable;
+use crate::profile::format::count_entries;
+use crate::profile::{Entry, Measure, Profile, Untimed, UntimedCounts, Verdict};
+
+/// The most step or span names that the footer lists.
+const MAX_NAMES: usize = 5;
+
+impl Report<'_> {
+    pub(super) fn write_footer(&self, f: &mut Formatter<'_>, detail: Detail) -> fmt::Result {
+        let meaning = match self.measure {
+            Measure::Gpu => "GPU time (the CUDA columns) is elapsed stream time: it includes idle gaps.",
+            Measure::Kernel => {
+                "The CUDA columns are kernel time: summed kernels, copies and fills, without gaps."
+            }
+            Measure::Host if self.rows.is_empty() => "The profile is empty: it holds no entry of any span.",
+            Measure::Host => "Host times only: nothing was timed on a GPU.",
+        };
+        writeln!(f, "{meaning}")?;
+        write_verdicts(f, self.profile)?;
+        self.write_noise(f, detail)?;
+        self.profile.caveats().iter().try_for_each(|caveat| writeln!(f, "{caveat}"))
+    }
+
+    fn write_noise(&self, f: &mut Formatter<'_>, detail: Detail) -> fmt::Result {
+        let noisy: Vec<_> = self.rows().filter(|row| row.near_noise_floor()).collect();
+        if noisy.is_empty() {
+            return Ok(());
+        }
+        write!(
+            f,
+            "Near the noise floor (under {}us a call, of which events add up to 5us): ",
+            NOISE_FLOOR_NS / 1000
+        )?;
+        if detail == Detail::Full {
+            return writeln!(f, "marked ~.");
+        }
+        let names: Vec<_> =
+            noisy.iter().take(MAX_NAMES).map(|row| Printable(row.name()).to_string()).collect();
+        match noisy.len() - names.len() {
+            0 => writeln!(f, "{}.", names.join(", ")),
+            more => writeln!(f, "{} and {more} more.", names.join(", ")),
+        }
+    }
+}
+
+/// A line for each of the step names with the most GPU time.
+fn write_verdicts(f: &mut Formatter<'_>, profile: &Profile) -> fmt::Result {
+    const VERDICTS: [(Verdict, &str); 3] = [
+        (Verdict::HostBound, "host-bound (the GPU was waiting for the host)"),
+        (Verdict::GpuBound, "GPU-bound"),
+        (Verdict::CannotTell, "cannot tell what held it up"),
+    ];
+    let mut steps: foldhash::HashMap<&str, (u128, [u64; VERDICTS.len()])> = Default::default();
+    for (step, verdict) in profile.verdicts() {
+        if let Some(gpu) = step.timed() {
+            let (time_ns, counts) = steps.entry(step.name()).or_default();
+            *time_ns += u128::from(gpu.total_ns);
+            counts[verdict as usize] += 1;
+        }
+    }
+    let mut steps: Vec<_> = steps.into_iter().collect();
+    steps.sort_unstable_by_key(|&(name, (time_ns, _))| (std::cmp::Reverse(time_ns), name));
+    for (name, (_, counts)) in steps.into_iter().take(MAX_NAMES) {
+        let all: u64 = counts.iter().sum();
+        let parts = VERDICTS.iter().map(|&(verdict, text)| (text, counts[verdict as usize]));
+        let parts: Vec<_> =
+            parts.filter(|part| part.1 > 0).map(|(text, n)| format!("{text} in {n} of {all}")).collect();
+        writeln!(f, "Step {}: {}.", Printable(name), parts.join("; "))?;
+    }
+    Ok(())
+}
+
+impl Profile {
+    /// What is missing from the profile and why, a sentence each, as at the foot of its table.
+    pub fn caveats(&self) -> Vec<String> {
+        let mut untimed = UntimedCounts::default();
+        self.entries.iter().filter_map(Entry::untimed).for_each(|reason| untimed.add(reason, 1));
+        let coverage = &self.coverage;
+        let mut caveats = Vec::new();
+        let mut say = |what: &str, count: u64, why: &dyn fmt::Display| {
+            caveats.extend((count > 0).then(|| format!("{what}: {} ({why}).", count_entries(count))));
+        };
+        for (reason, count) in untimed.iter() {
+            match reason {
+                Untimed::Imported => {}
+                Untimed::Pending => say("Still pending", count, &reason),
+                _ => say("Left untimed", count, &reason),
+            }
+        }
+        coverage.lost.iter().for_each(|(reason, count)| say("Entirely dropped", count, &reason));
+        say("Entirely dropped", coverage.over_limit, &"the recording had reached its memory limit");
+        say("Still open", coverage.open, &"not exited when the profile ended, so left out");
+        caveats.extend(coverage.notes.iter().map(|note| Printable(note).to_string()));
+        caveats
+    }
+}

@@ -1,0 +1,206 @@
+//! JSON text read a value at a time, so that a trace is never in memory whole.
+
+use std::io::{self, Read};
+
+use flate2::read::MultiGzDecoder;
+use serde::Deserialize;
+
+const CHUNK_BYTES: usize = 1 << 20;
+/// The most that one event, or one value beside the events, may take.
+const MAX_VALUE_BYTES: usize = 128 << 20;
+
+/// Why reading ended early.
+#[derive(Debug)]
+pub(super) enum Stop {
+    /// The text ends in the middle.
+    CutShort,
+    /// What is wrong at the input's [place](Input::place).
+    Invalid(String),
+    Io(io::Error),
+}
+
+pub(super) struct Input<'a> {
+    source: Box<dyn Read + 'a>,
+    gzip: bool,
+    buffer: Vec<u8>,
+    position: usize,
+    ended: bool,
+    /// The compressed stream broke off, though the text may look whole.
+    pub(super) cut_short: bool,
+    /// Where `buffer` starts, counting from 0.
+    line: usize,
+    column: usize,
+}
+
+impl<'a> Input<'a> {
+    /// Looks through gzip and a byte-order mark.
+    pub(super) fn new(mut source: impl Read + 'a) -> Result<Self, Stop> {
+        let mut magic = Vec::new();
+        source.by_ref().take(2).read_to_end(&mut magic).map_err(Stop::Io)?;
+        let gzip = magic == [0x1f, 0x8b];
+        let source = io::Cursor::new(magic).chain(source);
+        let source: Box<dyn Read> =
+            if gzip { Box::new(MultiGzDecoder::new(source)) } else { Box::new(source) };
+        let mut input = Self {
+            source,
+            gzip,
+            buffer: Vec::new(),
+            position: 0,
+            ended: false,
+            cut_short: false,
+            line: 0,
+            column: 0,
+        };
+        input.refill()?;
+        match input.buffer[..] {
+            [0xef, 0xbb, 0xbf, ..] => drop(input.buffer.drain(..3)),
+            [0xff, 0xfe, ..] | [0xfe, 0xff, ..] | [b'{' | b'[', 0, 1..=255, 0, ..] | [0, b'{' | b'[', ..] => {
+                return Err(Stop::Invalid("the text is UTF-16; save it as UTF-8".to_owned()));
+            }
+            _ => {}
+        }
+        Ok(input)
+    }
+
+    /// The next byte that is not white space, or `None` at the end.
+    pub(super) fn peek(&mut self) -> Result<Option<u8>, Stop> {
+        loop {
+            match self.buffer.get(self.position) {
+                Some(b' ' | b'\t' | b'\r' | b'\n') => self.position += 1,
+                None if !self.ended => self.refill()?,
+                next => return Ok(next.copied()),
+            }
+        }
+    }
+
+    /// Passes `byte` if it is next.
+    pub(super) fn skip(&mut self, byte: u8) -> Result<bool, Stop> {
+        let found = self.peek()?.ok_or(Stop::CutShort)? == byte;
+        self.position += usize::from(found);
+        Ok(found)
+    }
+
+    /// Passes `byte`, which has to be next.
+    pub(super) fn expect(&mut self, byte: u8, expected: &str) -> Result<(), Stop> {
+        if self.skip(byte)? { Ok(()) } else { Err(Stop::Invalid(format!("expected {expected}"))) }
+    }
+
+    /// Reads the next value with `read`, which borrows from the text and is tried again if that is too short.
+    pub(super) fn value<T>(
+        &mut self,
+        mut read: impl FnMut(&mut Text<'_>) -> Result<T, Failure>,
+    ) -> Result<T, Stop> {
+        self.peek()?.ok_or(Stop::CutShort)?;
+        loop {
+            let rest = &self.buffer[self.position..];
+            let mut text = Text { bytes: rest, used: 0 };
+            match read(&mut text) {
+                // A number may go on in the next chunk.
+                Ok(_) if text.used == rest.len() && rest.last().is_some_and(u8::is_ascii_digit) => {}
+                Ok(value) => {
+                    self.position += text.used;
+                    return Ok(value);
+                }
+                Err(Failure::Json(error)) if error.is_eof() => {}
+                Err(Failure::Json(error)) => {
+                    let lines =
+                        rest.split_inclusive(|&byte| byte == b'\n').take(error.line().saturating_sub(1));
+                    let offset = lines.map(<[u8]>::len).sum::<usize>() + error.column().saturating_sub(1);
+                    self.position += offset.min(rest.len());
+                    return Err(Stop::Invalid(cause(&error)));
+                }
+                Err(Failure::Content(cause)) => return Err(Stop::Invalid(cause)),
+            }
+            if self.ended {
+                return Err(Stop::CutShort);
+            }
+            if rest.len() >= MAX_VALUE_BYTES {
+                return Err(Stop::Invalid(format!("one value is longer than {} MiB", MAX_VALUE_BYTES >> 20)));
+            }
+            self.refill()?;
+        }
+    }
+
+    /// `line 3, column 14`, in bytes and counting from 1.
+    pub(super) fn place(&self) -> String {
+        let (line, column) = self.line_and_column();
+        format!("line {}, column {}", line + 1, column + 1)
+    }
+
+    fn line_and_column(&self) -> (usize, usize) {
+        let passed = &self.buffer[..self.position];
+        let column =
+            memchr::memrchr(b'\n', passed).map_or(self.column + passed.len(), |at| passed.len() - at - 1);
+        (self.line + memchr::memchr_iter(b'\n', passed).count(), column)
+    }
+
+    /// At least doubles what is unread, so that a long value is tried only a few times.
+    fn refill(&mut self) -> Result<(), Stop> {
+        (self.line, self.column) = self.line_and_column();
+        self.buffer.drain(..std::mem::take(&mut self.position));
+        let wanted = self.buffer.len().max(CHUNK_BYTES);
+        self.buffer.reserve(wanted);
+        match self.source.by_ref().take(wanted as u64).read_to_end(&mut self.buffer) {
+            Ok(read) => self.ended = read < wanted,
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
+                (self.ended, self.cut_short) = (true, true)
+            }
+            Err(error) if self.gzip && error.kind() == io::ErrorKind::InvalidInput => {
+                self.position = self.buffer.len();
+                return Err(Stop::Invalid(format!("the gzip data is damaged ({error})")));
+            }
+            Err(error) => return Err(Stop::Io(error)),
+        }
+        // After a crash, file systems fill what was never written with zeros.
+        if self.buffer.last() == Some(&0) {
+            self.end_at_zeros();
+        }
+        Ok(())
+    }
+
+    fn end_at_zeros(&mut self) {
+        let text = self.buffer.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1);
+        let mut chunk = [0; 8192];
+        while let Ok(read @ 1..) = self.source.read(&mut chunk) {
+            // Something follows, so the zeros stay for the parser to object to.
+            if chunk[..read].iter().any(|&byte| byte != 0) {
+                return;
+            }
+        }
+        self.buffer.truncate(text);
+        self.ended = true;
+    }
+}
+
+/// Text that starts with a value.
+pub(super) struct Text<'a> {
+    bytes: &'a [u8],
+    used: usize,
+}
+
+impl<'a> Text<'a> {
+    pub(super) fn parse<T: Deserialize<'a>>(&mut self) -> Result<T, Failure> {
+        let mut values = serde_json::Deserializer::from_slice(self.bytes).into_iter();
+        let value = values.next().ok_or("expected a value")?.map_err(Failure::Json)?;
+        self.used = values.byte_offset();
+        Ok(value)
+    }
+}
+
+pub(super) enum Failure {
+    Json(serde_json::Error),
+    /// The value is JSON, but makes no sense.
+    Content(String),
+}
+
+impl<T: Into<String>> From<T> for Failure {
+    fn from(cause: T) -> Self {
+        Self::Content(cause.into())
+    }
+}
+
+/// The error's text, less a position that is not the file's.
+pub(super) fn cause(error: &serde_json::Error) -> String {
+    let text = error.to_string();
+    crate::text::bounded(text.rsplit_once(" at line ").map_or(text.as_str(), |(cause, _)| cause))
+}

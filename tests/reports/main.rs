@@ -1,0 +1,12 @@
+//! What is made of a profile: tables, data, timelines, flame graphs, comparisons and verdicts.
+
+mod made_up;
+mod table;
+mod timeline;
+mod verdicts;
+
+use proptest::test_runner::{Config, RngSeed};
+
+fn seeded(cases: u32) -> Config {
+    Config { cases, rng_seed: RngSeed::Fixed(4), failure_persistence: None, ..Config::default() }
+}

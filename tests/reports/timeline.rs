@@ -1,0 +1,158 @@
+use std::collections::HashMap;
+use std::fs;
+
+use proptest::prelude::*;
+use serde_json::{Value, json};
+use tracing_cuda::{ErrorKind, Profile};
+
+use crate::made_up::{Span, profile, profile_with, span};
+
+pub fn events(profile: &Profile) -> Vec<Value> {
+    let mut text = Vec::new();
+    profile.write_chrome_trace(&mut text).unwrap();
+    serde_json::from_slice::<Value>(&text).unwrap()["traceEvents"].as_array().unwrap().clone()
+}
+
+/// Each track's slices as start and end in nanoseconds, read through an f64 as a viewer does.
+fn tracks(events: &[Value]) -> HashMap<u64, Vec<(i64, i64)>> {
+    let ns = |micros: &Value| (micros.as_f64().unwrap() * 1e3).round() as i64;
+    let mut tracks: HashMap<_, Vec<_>> = HashMap::new();
+    for slice in events.iter().filter(|event| event["ph"] == "X") {
+        let start = ns(&slice["ts"]);
+        tracks.entry(slice["tid"].as_u64().unwrap()).or_default().push((start, start + ns(&slice["dur"])));
+    }
+    tracks
+}
+
+pub fn assert_slices_nest(events: &[Value]) {
+    for (tid, mut slices) in tracks(events) {
+        slices.sort_by_key(|&(start, end)| (start, -end));
+        let mut open = Vec::new();
+        for (start, end) in slices {
+            while open.pop_if(|outer| *outer <= start).is_some() {}
+            assert!(open.last().is_none_or(|&outer| end <= outer), "{start}..{end} crosses a slice on {tid}");
+            open.push(end);
+        }
+    }
+}
+
+fn reloaded(profile: &Profile) -> Profile {
+    let mut text = Vec::new();
+    profile.write_chrome_trace(&mut text).unwrap();
+    Profile::read_all(&text[..], "saved").unwrap().remove(0)
+}
+
+#[test]
+fn a_timeline_has_named_tracks_and_an_arrow_to_each_gpu_slice() {
+    let events = events(&profile(&[
+        span("step", 0, 100).gpu(5, 300, 295).field("batch", 8),
+        span("copy", 10, 20).inside(1).gpu(15, 40, 25).on_stream(1),
+        span("log", 30, 40).on_thread(1),
+    ]));
+    let all = |phase: &'static str| events.iter().filter(move |event| event["ph"] == phase);
+    let names: Vec<_> = all("M").filter_map(|event| event["args"]["name"].as_str()).collect();
+    let streams = ["GPU 0 (H100) stream 7", "GPU 0 (H100) stream 8"];
+    assert_eq!(names, ["serve (pid 4711, on node3)", "main", "thread 4712", streams[0], streams[1]]);
+    assert_eq!(all("X").count(), 5);
+
+    let [host, gpu] = all("X").filter(|slice| slice["name"] == "step").collect::<Vec<_>>()[..] else {
+        panic!()
+    };
+    assert_eq!((&host["args"], &gpu["args"]), (&json!({ "batch": 8 }), &json!({ "batch": 8 })));
+    assert_eq!(gpu["ts"].as_f64().unwrap() - host["ts"].as_f64().unwrap(), 5.0);
+    let at =
+        |phase, slice: &Value| all(phase).find(|end| end["tid"] == slice["tid"] && end["ts"] == slice["ts"]);
+    assert_eq!(at("s", host).unwrap()["id"], at("f", gpu).unwrap()["id"]);
+}
+
+#[test]
+fn threads_that_share_a_stream_are_not_drawn_inside_each_other() {
+    let shared = [span("a", 0, 50).gpu(0, 100, 100), span("b", 10, 20).on_thread(1).gpu(10, 20, 10)];
+    assert!(tracks(&events(&profile(&shared))).values().all(|slices| slices.len() == 1));
+}
+
+#[test]
+fn a_thousand_slices_that_all_cross_stay_on_few_tracks_and_lose_nothing() {
+    let profile = profile(&(0..1000).map(|n| span("a", n, 5000 + n).gpu(n, 6000 + n, 1)).collect::<Vec<_>>());
+    let events = events(&profile);
+    assert_slices_nest(&events);
+    assert_eq!(tracks(&events).len(), 2 * 256);
+    assert_eq!(reloaded(&profile), profile);
+}
+
+fn any_span() -> impl Strategy<Value = Span> {
+    let value = prop_oneof![
+        any::<bool>().prop_map(Value::from),
+        any::<i64>().prop_map(Value::from),
+        (-1e300..1e300).prop_map(Value::from),
+        Just(json!(1.0)),
+        Just(json!({ "float": "-inf" })),
+        "(?s).{0,9}".prop_map(Value::from),
+    ];
+    let times = || (0..30u64, 0..30u64);
+    let gpu = proptest::option::of((times(), 0..2usize));
+    ("(?s).{0,4}", times(), 0..2usize, 1..40usize, gpu, value).prop_map(
+        |(name, host, thread, parent, gpu, value)| {
+            let span =
+                span(&name, host.0, host.0 + host.1).on_thread(thread).inside(parent).field(&name, value);
+            match gpu {
+                Some(((start, length), stream)) => {
+                    span.gpu(start, start + length, length / 2).on_stream(stream)
+                }
+                None => span,
+            }
+        },
+    )
+}
+
+proptest! {
+    #![proptest_config(crate::seeded(64))]
+
+    #[test]
+    fn any_profile_is_drawn_once_per_track_nests_and_loads_unchanged(
+        spans in proptest::collection::vec(any_span(), 0..30),
+    ) {
+        let profile = profile_with(&spans, json!({ "open": 3, "lost": { "backlog": 1 }, "notes": ["\"\n"] }));
+        let events = events(&profile);
+        assert_slices_nest(&events);
+        let count = |category| events.iter().filter(|event| event["ph"] == "X" && event["cat"] == category).count();
+        prop_assert_eq!(count("host"), spans.len());
+        prop_assert_eq!(count("gpu"), profile.entries().iter().filter_map(|entry| entry.gpu_time()).count());
+        prop_assert_eq!(reloaded(&profile), profile);
+    }
+}
+
+#[test]
+fn a_nan_field_is_valid_json_and_loads_as_nan() {
+    let profile = reloaded(&profile(&[span("a", 0, 1).field("loss", json!({ "float": "NaN" }))]));
+    assert!(profile.entries()[0].field("loss").unwrap().as_f64().unwrap().is_nan());
+}
+
+#[test]
+fn paths_name_the_process_and_choose_gzip() {
+    let folder = tempfile::tempdir().unwrap();
+    let process = json!({ "process": { "pid": 12, "host": "../node", "rank": 3 } });
+    let profile = profile_with(&[span("a", 0, 1)], process);
+    profile.export_chrome_trace(folder.path().join("%h-%r-%p-%%p-%s%.json.gz")).unwrap();
+    let [file] = &fs::read_dir(&folder).unwrap().map(|file| file.unwrap().path()).collect::<Vec<_>>()[..]
+    else {
+        panic!("not one file")
+    };
+    assert_eq!(file.file_name().unwrap(), ".._node-3-12-%p-%s%.json.gz");
+    assert_eq!(fs::read(file).unwrap()[..2], [0x1f, 0x8b]);
+    assert_eq!(Profile::load(file).unwrap(), profile);
+}
+
+#[test]
+fn a_failed_write_is_returned_and_leaves_no_file() {
+    let (folder, profile) = (tempfile::tempdir().unwrap(), profile(&[span("a", 0, 1)]));
+    // The last one fails only at the rename, when all has been written.
+    for name in ["missing/trace.json", ".", &"long".repeat(100)] {
+        let error = profile.export_chrome_trace(folder.path().join(name)).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Io);
+        assert!(error.to_string().contains(name), "{error}");
+        assert_eq!(fs::read_dir(&folder).unwrap().count(), 0);
+    }
+    let mut nearly_full = [0; 100];
+    assert!(profile.write_chrome_trace(&mut nearly_full[..]).is_err());
+}
