@@ -103,13 +103,12 @@ fn run(call: Call, body: &mut dyn FnMut(&mut Driver) -> Answer) -> Answer {
         answer = wait(*context, moment);
     }
 
-    if FORKED.load(Relaxed) {
-        // Some thread of the parent may have held `COST_LOCK`.
-    } else if measured {
-        pay(epilogue.cost.unwrap_or(cost), began, true);
-        NANOS_INSIDE.set(NANOS_INSIDE.get() + (host_now() - began));
-    } else {
-        pay(cost, began, false);
+    // In a forked child, some thread of the parent may have held `COST_LOCK`.
+    if measured && !FORKED.load(Relaxed) {
+        let ended = pay(epilogue.cost.unwrap_or(cost), began);
+        NANOS_INSIDE.set(NANOS_INSIDE.get() + (ended - began));
+    } else if cost > 0 {
+        spin_until(began + cost);
     }
     answer
 }
@@ -175,28 +174,32 @@ fn wait(context: Owner, moment: &Moment) -> Answer {
         drop(driver);
         match left {
             0 => return Ok(()),
-            1..=SPIN => spin_until(host_now() + left),
+            1..=SPIN => _ = spin_until(host_now() + left),
             _ => std::thread::sleep(Duration::from_nanos((left - SPIN).min(500_000))),
         }
     }
 }
 
-/// Keeps the thread busy for what is left of `cost`.
-fn pay(cost: u64, began: u64, contended: bool) {
-    if cost == 0 {
-        return;
+/// Keeps the thread busy until the call has taken `cost`, not counting any wait for the lock. Gives the time then.
+fn pay(cost: u64, began: u64) -> u64 {
+    if cost < costs::TAKES_THE_LOCK {
+        return spin_until(began + cost);
     }
-    if contended && cost >= costs::TAKES_THE_LOCK {
-        let left = cost.saturating_sub(host_now() - began);
-        let _held = COST_LOCK.lock().unwrap_or_else(PoisonError::into_inner);
-        spin_until(host_now() + left);
-    } else {
-        spin_until(began + cost);
+    if let Ok(_held) = COST_LOCK.try_lock() {
+        return spin_until(began + cost);
     }
+    let left = cost.saturating_sub(host_now() - began);
+    let _held = COST_LOCK.lock().unwrap_or_else(PoisonError::into_inner);
+    spin_until(host_now() + left)
 }
 
-fn spin_until(host_time: u64) {
-    while host_now() < host_time {}
+fn spin_until(host_time: u64) -> u64 {
+    loop {
+        let now = host_now();
+        if now >= host_time {
+            return now;
+        }
+    }
 }
 
 extern "C" fn at_exit() {

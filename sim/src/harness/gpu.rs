@@ -55,7 +55,24 @@ impl Gpu {
         Self::in_context(CudaContext::new(ordinal).expect("the device opens"))
     }
 
-    /// Uses a given context, such as `CudaContext::new_non_primary`, and turns off cudarc's event tracking in it.
+    /// Creates a context that is not the primary one. It is destroyed with the last `Gpu` or stream that holds it.
+    pub fn with_own_context(ordinal: usize) -> Self {
+        type Create = unsafe extern "C" fn(*mut sys::CUcontext, u32, sys::CUdevice) -> sys::CUresult;
+        let device =
+            result::init().and_then(|()| result::device::get(ordinal as i32)).expect("the device exists");
+        let mut raw = std::ptr::null_mut();
+        // SAFETY: this is the function's signature. cudarc's own binding changes with the CUDA version.
+        let create = unsafe { sys::culib().get::<Create>(b"cuCtxCreate_v2") }.expect("every driver has it");
+        // SAFETY: `raw` is valid for writing, and nothing else owns the context that it receives.
+        let context = unsafe {
+            create(&mut raw, 0, device)
+                .result()
+                .and_then(|()| CudaContext::from_raw_context(ordinal, device, raw))
+        };
+        Self::in_context(context.expect("cuCtxCreate"))
+    }
+
+    /// Uses a given context, and turns off cudarc's event tracking in it.
     pub fn in_context(context: Arc<CudaContext>) -> Self {
         context.bind_to_thread().expect("the context is alive");
         // SAFETY: tests order their own use of slices across streams; tracking would add events to their counts.
