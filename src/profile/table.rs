@@ -42,6 +42,7 @@ pub(crate) struct Micros {
     pub(crate) mean: f64,
 }
 
+#[derive(Clone, Debug)]
 pub(crate) struct Layout<'a> {
     pub(crate) header: Option<&'a str>,
     pub(crate) row_limit: usize,

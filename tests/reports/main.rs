@@ -1,5 +1,6 @@
 //! What is made of a profile: tables, data, timelines, flame graphs, comparisons and verdicts.
 
+mod event_lists;
 mod made_up;
 mod table;
 mod timeline;
