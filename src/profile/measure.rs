@@ -1,6 +1,7 @@
 //! The three kinds of time, for every entry of a profile.
 
 use std::fmt;
+use std::hash::Hash;
 
 use foldhash::HashMap;
 
@@ -115,18 +116,36 @@ impl<'a> Tree<'a> {
         }
     }
 
+    /// Each entry's step: the nearest of itself and its ancestors that is one, or else the outermost.
+    pub(crate) fn steps(&self) -> Vec<u32> {
+        let mut steps = Vec::with_capacity(self.parents.len());
+        for (index, entry) in self.profile.entries.iter().enumerate() {
+            steps.push(
+                self.parent(index).filter(|_| !entry.is_step).map_or(index as u32, |parent| steps[parent]),
+            );
+        }
+        steps
+    }
+
     /// For each entry, whether its time is already inside that of an ancestor in the same group.
-    /// `group` gives `None` for an entry that has no time.
-    pub(crate) fn repeats<G: Copy + Eq + std::hash::Hash>(
+    pub(crate) fn repeats<G: Copy + Eq + Hash>(
         &self,
-        group: impl Fn(usize) -> Option<G>,
+        measure: Measure,
+        group: impl Fn(usize) -> G,
     ) -> Vec<bool> {
+        // An untimed entry covers nothing, and time on one stream does not cover that on another.
+        let group = |index: usize| match measure {
+            Measure::Gpu => Some((group(index), self.profile.entries[index].timed()?.track.key())),
+            Measure::Host | Measure::Kernel => Some((group(index), Default::default())),
+        };
         let mut repeats = vec![false; self.parents.len()];
         let mut open = foldhash::HashSet::default();
-        let mut path: Vec<(usize, Option<G>)> = Vec::new();
+        let mut path: Vec<(usize, Option<_>)> = Vec::new();
         for index in self.depth_first() {
             while let Some((_, closed)) = path.pop_if(|(top, _)| Some(*top) != self.parent(index)) {
-                closed.map(|closed| open.remove(&closed));
+                if let Some(closed) = closed {
+                    open.remove(&closed);
+                }
             }
             let own = group(index);
             repeats[index] = own.is_some_and(|own| !open.insert(own));

@@ -1,15 +1,18 @@
 //! Profiles and their reports. This is plain data: it knows neither CUDA nor `tracing`.
 
 mod activity;
+mod diff;
 mod entry;
 mod escape;
 mod fields;
 mod file;
+mod flame;
 pub(crate) mod format;
 pub(crate) mod grid;
 mod measure;
 mod process;
 pub mod pytorch;
+mod ranks;
 mod report;
 mod table;
 mod trace;
@@ -17,6 +20,7 @@ mod untimed;
 mod verdict;
 
 pub(crate) use activity::{Activity, ActivityKind};
+pub use diff::{Change, Diff, DiffRow};
 pub use entry::Entry;
 pub(crate) use entry::{EntryId, GpuTime, Lag, Site, Thread, Track};
 pub(crate) use fields::Fields;
@@ -24,6 +28,7 @@ pub use fields::Value;
 pub(crate) use file::write_whole;
 pub use measure::Measure;
 pub use process::Process;
+pub use ranks::Ranks;
 pub use report::{GroupBy, Order, Report, Row, Times};
 pub use untimed::Untimed;
 pub(crate) use untimed::UntimedCounts;

@@ -226,3 +226,9 @@ pub(crate) fn tail(text: &str, max_width: usize) -> String {
     let dots = if excess > 0 && max_width > 3 { "..." } else { "" };
     dots.chars().chain(text.chars().skip(excess + dots.len())).collect()
 }
+
+/// A name or path that fits a line, with its middle left out if need be.
+pub(crate) fn shortened(text: &str) -> String {
+    const KEPT: usize = 40;
+    if width(text) <= 2 * KEPT { text.to_owned() } else { head(text, KEPT) + &tail(text, KEPT) }
+}

@@ -1,7 +1,11 @@
 //! What is made of a profile: tables, data, timelines, flame graphs, comparisons and verdicts.
 
+mod diff;
 mod event_lists;
+mod flame;
+mod groups;
 mod made_up;
+mod ranks;
 mod table;
 mod timeline;
 mod verdicts;

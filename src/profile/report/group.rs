@@ -8,9 +8,10 @@ use foldhash::HashMap;
 use crate::profile::escape::Printable;
 use crate::profile::measure::Tree;
 use crate::profile::{Entry, Site, Value};
+use crate::text::MAX_TEXT;
 
-/// The most frames that tell stacks apart, and the most names shown of a path.
-pub(crate) const MAX_FRAMES: usize = 64;
+/// The most frames that tell stacks apart.
+const MAX_FRAMES: usize = 64;
 
 /// What the entries of one row have in common.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -146,11 +147,18 @@ fn frame(site: &Site) -> Arc<str> {
     }
 }
 
-/// A group's name after those of its ancestors. `group` looks one up.
+/// A group's name after those of its ancestors, as many as fit in [`MAX_TEXT`]. `group` looks one up.
 pub(crate) fn path<'a>(own: &'a Group, group: impl Fn(usize) -> &'a Group) -> String {
-    let mut ancestors = std::iter::successors(Some(own), |child| child.parent.map(&group));
-    let mut names: Vec<&str> = ancestors.by_ref().take(MAX_FRAMES).map(|group| group.name.as_str()).collect();
-    names.extend(ancestors.next().map(|_| "…"));
+    let mut names = vec![own.name.as_str()];
+    let mut bytes = own.name.len();
+    for ancestor in std::iter::successors(own.parent.map(&group), |child| child.parent.map(&group)) {
+        bytes += ancestor.name.len() + 1;
+        if bytes > MAX_TEXT {
+            names.push("…");
+            break;
+        }
+        names.push(&ancestor.name);
+    }
     names.reverse();
     names.join("/")
 }

@@ -43,7 +43,7 @@ impl Row {
         &self.group.name
     }
 
-    /// The names from the outermost entry down, joined by `/`, or the last 64 of them.
+    /// The names from the outermost entry down, joined by `/`, or the last kilobyte of them.
     /// Unless the report is grouped by path or instance, this is the name.
     pub fn path(&self) -> &str {
         self.path.as_deref().unwrap_or(self.name())

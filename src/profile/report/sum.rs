@@ -22,7 +22,8 @@ pub(super) fn rows(profile: &Profile, by: &GroupBy) -> Vec<Row> {
     }
     for measure in Measure::ALL.into_iter().filter(|&measure| profile.has(measure)) {
         let mut sums = vec![Sum::default(); rows.len()];
-        for (index, repeats) in groups.repeats(&tree, measure).into_iter().enumerate() {
+        let repeats = tree.repeats(measure, |index| groups.of_entry[index]);
+        for (index, repeats) in repeats.into_iter().enumerate() {
             if let Some(time) = tree.time(index, measure) {
                 sums[groups.of_entry[index] as usize].add(time, repeats);
             }
@@ -61,20 +62,6 @@ fn kernel_rows(tree: &Tree<'_>, under: Option<&Groups>) -> impl Iterator<Item = 
         row.times[Measure::Kernel as usize] = sum.finish();
         row
     })
-}
-
-impl Groups {
-    /// For each entry, whether an entry of its group around it already covers its time.
-    pub(crate) fn repeats(&self, tree: &Tree<'_>, measure: Measure) -> Vec<bool> {
-        tree.repeats(|index| {
-            // Time on another stream is not inside this one's.
-            let stream = match measure {
-                Measure::Gpu => tree.profile.entries[index].timed()?.track.key(),
-                Measure::Host | Measure::Kernel => Default::default(),
-            };
-            Some((self.of_entry[index], stream))
-        })
-    }
 }
 
 impl Row {

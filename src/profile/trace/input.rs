@@ -106,8 +106,11 @@ impl<'a> Input<'a> {
                     let lines =
                         rest.split_inclusive(|&byte| byte == b'\n').take(error.line().saturating_sub(1));
                     let offset = lines.map(<[u8]>::len).sum::<usize>() + error.column().saturating_sub(1);
-                    self.position += offset.min(rest.len());
-                    return Err(Stop::Invalid(cause(&error)));
+                    // serde_json calls a number that stops at its sign, point or exponent invalid, not unfinished.
+                    if !matches!(rest.get(offset..), Some([b'-' | b'+' | b'.' | b'e' | b'E'])) {
+                        self.position += offset.min(rest.len());
+                        return Err(Stop::Invalid(cause(&error)));
+                    }
                 }
                 Err(Failure::Content(cause)) => return Err(Stop::Invalid(cause)),
             }
@@ -164,7 +167,7 @@ impl<'a> Input<'a> {
         while let Ok(read @ 1..) = self.source.read(&mut chunk) {
             // Something follows, so the zeros stay for the parser to object to.
             if chunk[..read].iter().any(|&byte| byte != 0) {
-                return;
+                return self.buffer.extend_from_slice(&chunk[..read]);
             }
         }
         self.buffer.truncate(text);

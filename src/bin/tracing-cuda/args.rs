@@ -1,0 +1,180 @@
+//! The command line.
+
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use tracing_cuda::profile::{GroupBy, Measure, Order};
+
+/// Reports on profiles saved by tracing-cuda, traces from torch.profiler, and other Chrome traces.
+///
+/// Files may be gzipped, and `-` is standard input. The exit code is 0 on success, 1 when
+/// `diff --fail-above` finds something slower, and 2 on an error.
+#[derive(Parser)]
+#[command(name = "tracing-cuda", version)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Print where the time went
+    Table(Table),
+    /// Draw a flame graph
+    Flame(Flame),
+    /// Show what got slower
+    Diff(Diff),
+    /// Line up the ranks of a job, and name the straggler
+    Merge(Merge),
+}
+
+#[derive(Args)]
+pub struct Table {
+    /// A profile or trace
+    pub file: PathBuf,
+    #[command(flatten)]
+    pub grouping: Grouping,
+    /// The order of the rows [default: self, or total in a tree]
+    #[arg(long)]
+    pub sort: Option<Sort>,
+    /// The time to sort by [default: the first that the profile has of gpu, kernel and host]
+    #[arg(long)]
+    pub time: Option<Time>,
+    /// The most rows [default: 100 as text, all as CSV or JSON]
+    #[arg(long, short = 'n', value_name = "ROWS")]
+    pub limit: Option<usize>,
+    /// How to write the rows
+    #[arg(long, default_value = "text")]
+    pub format: Format,
+    #[command(flatten)]
+    pub choice: Choice,
+}
+
+#[derive(Args)]
+pub struct Flame {
+    /// A profile or trace
+    pub file: PathBuf,
+    /// The SVG file to write. Without it, folded stacks are printed
+    #[arg(long, short, value_name = "SVG")]
+    pub output: Option<PathBuf>,
+    /// What widths stand for [default: the first that the profile has of gpu, kernel and host]
+    #[arg(long)]
+    pub time: Option<Time>,
+    #[command(flatten)]
+    pub choice: Choice,
+}
+
+#[derive(Args)]
+pub struct Diff {
+    /// The baseline
+    pub before: PathBuf,
+    /// The profile to judge
+    pub after: PathBuf,
+    #[command(flatten)]
+    pub grouping: Grouping,
+    /// The time to compare [default: the best that both have]
+    #[arg(long)]
+    pub time: Option<Time>,
+    /// Exit with 1 if a row is slower by more than its noise and more than this
+    #[arg(long, value_name = "PERCENT", value_parser = percent)]
+    pub fail_above: Option<f64>,
+    #[command(flatten)]
+    pub choice: Choice,
+}
+
+#[derive(Args)]
+pub struct Merge {
+    /// A profile or trace for each rank
+    #[arg(required = true)]
+    pub files: Vec<PathBuf>,
+    /// Write one timeline of all ranks, for Perfetto
+    #[arg(long, short, value_name = "JSON")]
+    pub output: Option<PathBuf>,
+    /// Make the steps end together, if the machines' clocks disagree
+    #[arg(long)]
+    pub align: bool,
+}
+
+#[derive(Args)]
+pub struct Grouping {
+    /// What makes a row: name, path (a tree), instance, shapes, stack, stack=FRAMES or field=NAME
+    #[arg(long, default_value = "name", value_parser = group_by, value_name = "GROUPING")]
+    pub by: GroupBy,
+}
+
+#[derive(Args)]
+pub struct Choice {
+    /// Which profile of a merged file to use, counting from 0 in the order of rank
+    #[arg(long, value_name = "N")]
+    pub process: Option<usize>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Time {
+    Host,
+    Gpu,
+    Kernel,
+}
+
+impl From<Time> for Measure {
+    fn from(time: Time) -> Self {
+        match time {
+            Time::Host => Self::Host,
+            Time::Gpu => Self::Gpu,
+            Time::Kernel => Self::Kernel,
+        }
+    }
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Sort {
+    #[value(name = "self")]
+    Own,
+    Total,
+    Mean,
+    P99,
+    Calls,
+    FirstSeen,
+}
+
+impl Sort {
+    pub fn order(self, measure: Measure) -> Order {
+        match self {
+            Self::Own => Order::SelfTime(measure),
+            Self::Total => Order::TotalTime(measure),
+            Self::Mean => Order::Mean(measure),
+            Self::P99 => Order::P99(measure),
+            Self::Calls => Order::Calls,
+            Self::FirstSeen => Order::FirstSeen,
+        }
+    }
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Format {
+    Text,
+    Csv,
+    Json,
+}
+
+fn group_by(text: &str) -> Result<GroupBy, &'static str> {
+    Ok(match text.split_once('=').map_or((text, None), |(kind, value)| (kind, Some(value))) {
+        ("name", None) => GroupBy::Name,
+        ("path" | "tree", None) => GroupBy::Path,
+        ("instance", None) => GroupBy::Instance,
+        ("shapes", None) => GroupBy::Shapes,
+        ("stack", None) => GroupBy::Stack(5),
+        ("stack", Some(frames)) => {
+            GroupBy::Stack(frames.parse().map_err(|_| "FRAMES has to be a whole number")?)
+        }
+        ("field", Some(name)) if !name.is_empty() => GroupBy::Field(name.to_owned()),
+        _ => return Err("use name, path, instance, shapes, stack, stack=FRAMES or field=NAME"),
+    })
+}
+
+fn percent(text: &str) -> Result<f64, &'static str> {
+    let percent = text.strip_suffix('%').unwrap_or(text).parse().ok();
+    percent
+        .filter(|percent| (0.0..f64::INFINITY).contains(percent))
+        .ok_or("use a number from 0 up, such as 5 or 2.5%")
+}
