@@ -76,7 +76,15 @@ impl<'a> Tree<'a> {
         let entries = &profile.entries;
         let mut ids: Vec<_> = entries.iter().map(|entry| entry.id).zip(0u32..).collect();
         ids.sort_unstable();
-        let position = |id| Some(ids[ids.binary_search_by_key(&id, |&(id, _)| id).ok()?].1);
+        // Siblings come in runs, and ask for the same id.
+        let mut last = None;
+        let mut position = |id| {
+            if last.is_none_or(|(last_id, _)| last_id != id) {
+                last =
+                    Some((id, ids.binary_search_by_key(&id, |&(id, _)| id).ok().map(|found| ids[found].1)));
+            }
+            last?.1
+        };
         let parents: Vec<_> = (entries.iter().zip(0..))
             .map(|(entry, own)| position(entry.parent?).filter(|&parent| parent < own))
             .collect();

@@ -5,7 +5,7 @@ use std::fmt;
 
 use foldhash::HashMap;
 
-use super::{Entry, GpuTime, Profile, Track};
+use super::{Entry, GpuTime, Profile};
 
 /// An idle GPU takes up to this long to reach an event, so less lag is no sign of work.
 const LATENCY_NS: u64 = 10_000;
@@ -41,7 +41,7 @@ impl fmt::Display for Verdict {
 impl Profile {
     /// Every step, in the order of entering, with what held it up.
     pub fn verdicts(&self) -> impl Iterator<Item = (&Entry, Verdict)> {
-        let mut streams: HashMap<&Track, Vec<Boundary>> = HashMap::default();
+        let mut streams: HashMap<_, Vec<Boundary>> = HashMap::default();
         for gpu in self.entries.iter().filter_map(Entry::timed) {
             let Some(lag) = gpu.lag else { continue };
             let boundary = |at_ns, lag_ns: u64| Boundary {
@@ -50,12 +50,12 @@ impl Profile {
                 error_ns: lag.error_ns,
             };
             let ends = [boundary(gpu.start_ns, lag.start_ns), boundary(gpu.end_ns(), lag.end_ns)];
-            streams.entry(&gpu.track).or_default().extend(ends);
+            streams.entry(gpu.track.key()).or_default().extend(ends);
         }
         let streams: HashMap<_, _> = streams.into_iter().map(|(track, all)| (track, evidence(all))).collect();
         self.entries.iter().filter(|entry| entry.is_step).map(move |step| {
             let gpu = step.timed().filter(|gpu| gpu.lag.is_some());
-            (step, gpu.map_or(Verdict::CannotTell, |gpu| judge(gpu, &streams[&*gpu.track])))
+            (step, gpu.map_or(Verdict::CannotTell, |gpu| judge(gpu, &streams[&gpu.track.key()])))
         })
     }
 }
@@ -78,7 +78,8 @@ struct Evidence {
 }
 
 fn evidence(mut boundaries: Vec<Boundary>) -> Vec<Evidence> {
-    boundaries.sort_unstable_by_key(|boundary| (boundary.at_ns, Reverse(boundary.queued_ns)));
+    // The stable sort is the faster one on what is nearly in order.
+    boundaries.sort_by_key(|boundary| (boundary.at_ns, Reverse(boundary.queued_ns)));
     let mut sums = Evidence::default();
     let advance = |boundary: Boundary| {
         let interval_ns = boundary.at_ns - std::mem::replace(&mut sums.until_ns, boundary.at_ns);

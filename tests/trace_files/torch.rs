@@ -71,14 +71,14 @@ fn shapes_and_the_process_come_along_and_survive_saving() {
 #[test]
 fn older_spellings_numbered_steps_and_duplicates_read_as_in_pytorch() {
     let profile = read(
-        r#"{"distributedInfo": {"rank": 3}, "traceEvents": [
+        r#"{"distributedInfo": {"rank": "3"}, "traceEvents": [
         {"ph":"X","cat":"Operator","name":"ProfilerStep#1","pid":9,"tid":"9","ts":0,"dur":50,"args":{"External id":1}},
         {"ph":"X","cat":"Operator","name":"ProfilerStep#2","pid":9,"tid":"9","ts":50,"dur":50,"args":{"External id":2}},
         {"ph":"X","cat":"python_function","name":"train.py(3): f","pid":9,"tid":"9","ts":51,"dur":40},
         {"ph":"X","cat":"Operator","name":"aten::add","pid":9,"tid":"9","ts":60,"dur":20,"args":{"External id":3}},
         {"ph":"X","cat":"Operator","name":"aten::add","pid":9,"tid":"9","ts":61,"dur":10,"args":{"External id":4}},
         {"ph":"X","cat":"Runtime","name":"cudaGraphLaunch","pid":9,"tid":"9","ts":9,"dur":1,"args":{"correlation":7}},
-        {"ph":"X","cat":"Kernel","name":"add","pid":0,"tid":"stream 7","ts":70,"dur":5,"args":{"external id":4}},
+        {"ph":"X","cat":"Kernel","name":"add","pid":0,"tid":"stream 7","ts":70,"dur":5,"args":{"external id":4.0}},
         {"ph":"X","cat":"Memcpy","name":"HtoD","pid":0,"tid":"stream 7","ts":20,"dur":2,"args":{"correlation":7}}]}"#,
     )
     .unwrap();

@@ -23,6 +23,12 @@ impl Report<'_> {
             Measure::Host => "Host times only: nothing was timed on a GPU.",
         };
         writeln!(f, "{meaning}")?;
+        if self.rows().any(|row| row.activity.is_some_and(|kind| !kind.is_work())) {
+            writeln!(
+                f,
+                "A range drawn over the GPU's work has a row too. It includes gaps, and is in no total."
+            )?;
+        }
         write_verdicts(f, self.profile)?;
         self.write_noise(f, detail)?;
         self.profile.caveats().iter().try_for_each(|caveat| writeln!(f, "{caveat}"))

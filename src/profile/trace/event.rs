@@ -5,7 +5,7 @@ use std::fmt;
 
 use foldhash::HashMap;
 use serde::Deserialize;
-use serde::de::{Deserializer, Visitor};
+use serde::de::{Deserializer, Error, Visitor};
 use serde_json::value::RawValue;
 
 use super::input::cause;
@@ -85,6 +85,20 @@ fn micros_to_ns(text: &str) -> Option<i64> {
     }
     let ns = text.parse::<f64>().ok()? * 1e3;
     (ns.abs() < i64::MAX as f64).then(|| ns.round() as i64)
+}
+
+/// A whole number, also after a tool has rewritten it as a float or a string.
+pub(super) struct Whole(pub(super) i128);
+
+impl<'de> Deserialize<'de> for Whole {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let text = unquoted(<&RawValue>::deserialize(deserializer)?);
+        let float =
+            || text.parse::<f64>().ok().filter(|float| float.fract() == 0.0).map(|float| float as i128);
+        let whole = text.parse().ok().or_else(float).map(Self);
+        whole
+            .ok_or_else(|| D::Error::custom(format_args!("expected a whole number, found {}", bounded(text))))
+    }
 }
 
 /// Lets entries with the same arguments share their fields, as those of one span do.

@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use super::event::{Event, FieldCache, unquoted};
+use super::event::{Event, FieldCache, Whole, unquoted};
 use super::link::{Launch, Unlinked};
 use crate::profile::{Activity, ActivityKind, Entry, Fields, Profile, Site, Thread, Track, Untimed, Value};
 use crate::text::bounded;
@@ -53,20 +53,15 @@ enum Kind {
 #[derive(Deserialize)]
 struct TorchArgs<'a> {
     #[serde(rename = "External id", alias = "external id")]
-    operator: Option<NonZero>,
-    correlation: Option<NonZero>,
+    operator: Option<Whole>,
+    correlation: Option<Whole>,
     #[serde(borrow, rename = "Input Dims", alias = "Input dims")]
     shapes: Option<&'a RawValue>,
 }
 
-/// An id, of which 0 means none.
-#[derive(Deserialize)]
-struct NonZero(i128);
-
-impl NonZero {
-    fn get(id: Option<Self>) -> Option<NonZeroU64> {
-        NonZeroU64::new(id?.0 as u64)
-    }
+/// An id of 0 means none.
+fn id_of(id: Option<Whole>) -> Option<NonZeroU64> {
+    NonZeroU64::new(id?.0 as u64)
 }
 
 /// Slices of one `pid` and `tid`.
@@ -129,8 +124,7 @@ impl Importer {
             (Kind::Device(kind, name), Some(duration_ns)) => {
                 let args: TorchArgs<'_> = event.args()?;
                 let track = Arc::clone(self.lanes[lane].track.get_or_insert_with(|| track(event)));
-                let launch =
-                    Launch { operator: NonZero::get(args.operator), call: NonZero::get(args.correlation) };
+                let launch = Launch { operator: id_of(args.operator), call: id_of(args.correlation) };
                 self.found.activities.push(Activity {
                     name,
                     kind,
@@ -160,14 +154,14 @@ impl Importer {
         match role {
             Role::Operator => {
                 let args: TorchArgs<'_> = event.args()?;
-                self.found.operators.extend(NonZero::get(args.operator).map(|operator| (operator, id)));
+                self.found.operators.extend(id_of(args.operator).map(|operator| (operator, id)));
                 if let Some(shapes) = args.shapes {
                     fields = self.fields.get(shapes.get(), || Ok(shapes_field(shapes)))?;
                 }
             }
             Role::ApiCall => {
                 let args: TorchArgs<'_> = event.args()?;
-                self.found.calls.extend(NonZero::get(args.correlation).map(|call| (call, id)));
+                self.found.calls.extend(id_of(args.correlation).map(|call| (call, id)));
             }
             Role::Overhead => _ = self.found.overhead.insert(id),
             _ => fields = event.fields(&mut self.fields)?,

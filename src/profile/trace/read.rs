@@ -6,7 +6,7 @@ use std::io::Read;
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 
-use super::event::Event;
+use super::event::{Event, Whole};
 use super::import::Importer;
 use super::input::{Input, Stop};
 use super::restore::Restorer;
@@ -77,7 +77,7 @@ impl Trace {
     fn members(&mut self, input: &mut Input<'_>) -> Result<(), Stop> {
         #[derive(Deserialize)]
         struct Job {
-            rank: Option<u32>,
+            rank: Option<Whole>,
         }
         let mut has_events = false;
         items(input, b'}', |input| {
@@ -90,10 +90,11 @@ impl Trace {
                     self.events(input)?;
                 }
                 "baseTimeNanoseconds" => {
-                    let base: serde_json::Number = owned(input)?;
-                    self.base_ns = base.as_i64().unwrap_or_else(|| base.as_f64().unwrap_or(0.0) as i64);
+                    self.base_ns = owned::<Whole>(input)?.0.clamp(i64::MIN.into(), i64::MAX.into()) as i64;
                 }
-                "distributedInfo" => self.rank = owned::<Option<Job>>(input)?.and_then(|job| job.rank),
+                "distributedInfo" => {
+                    self.rank = owned::<Option<Job>>(input)?.and_then(|job| job.rank?.0.try_into().ok())
+                }
                 "host_name" => self.host = owned(input)?,
                 _ => _ = owned::<IgnoredAny>(input)?,
             }
