@@ -43,6 +43,12 @@ fn begin_and_end_pairs_nest_per_thread_and_what_is_unmatched_is_counted() {
 }
 
 #[test]
+fn what_torch_writes_that_is_not_json_does_no_harm() {
+    let trace = b"[{\"ph\":\"X\",\"cat\":\"kernel\",\"name\":\"a\xff\\q\",\"ts\":1,\"dur\":2,\"args\":{\"blocks per SM\":inf}}]";
+    assert!(read(trace).unwrap().to_string().contains("a\u{fffd}\\q"));
+}
+
+#[test]
 fn times_since_1970_keep_their_nanoseconds() {
     let profile = read(r#"[{"ph":"X","name":"a","ts":1790000000000000.001,"dur":0.0015}]"#).unwrap();
     let entry = &read(saved(&profile)).unwrap().entries()[0].clone();
@@ -92,8 +98,8 @@ fn events_across_chunks_are_read_and_a_late_error_has_its_place() {
     let profile = read(format!("{events}]")).unwrap();
     assert_eq!(profile.entries().len(), 50_001);
     assert_eq!(profile.entries()[0].name(), "é".repeat(512) + "…");
-    let error = read(format!("{events}{{\"ph\":\n  oops}}]")).unwrap_err();
-    assert_eq!(error.to_string(), "t.json, line 50003, column 3: expected value");
+    let error = read(format!("{events}{{\"ph\":\n  #}}]")).unwrap_err();
+    assert_eq!(error.to_string(), "t.json, line 50003, column 3: expected a value");
 }
 
 #[test]
@@ -120,7 +126,7 @@ fn anything_else_is_an_error_with_the_file_the_place_and_the_cause() {
                 "[".repeat(99_999),
                 "]".repeat(99_999)
             ),
-            "recursion",
+            "nested more than 128 deep",
         ),
     ] {
         let error = read(text).unwrap_err();

@@ -1,110 +1,152 @@
-//! One event of a Chrome trace, borrowed from the text.
+//! One event of a Chrome trace, borrowed from the text and decoded only as far as it is used.
 
 use std::borrow::Cow;
-use std::fmt;
 
 use foldhash::HashMap;
 use serde::Deserialize;
-use serde::de::{Deserializer, Error, Visitor};
-use serde_json::value::RawValue;
 
-use super::input::cause;
-use super::saved::{Args, SavedActivity, SavedEntry};
+use super::saved::Args;
+use super::skim::{Flaw, Skimmer};
 use crate::profile::Fields;
 use crate::text::bounded;
 
-#[derive(Deserialize)]
-#[serde(expecting = "a trace event, which is an object")]
+/// The text of one JSON value. It is empty for a member that is missing.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Json<'a>(pub(super) &'a [u8]);
+
+impl<'a> Json<'a> {
+    pub(super) fn present(self) -> Option<Self> {
+        (!matches!(self.0, b"" | b"null")).then_some(self)
+    }
+
+    /// A number's text, or a string's with its escapes as they are.
+    pub(super) fn unquoted(self) -> &'a [u8] {
+        match self.0 {
+            [b'"', inside @ .., b'"'] => inside,
+            other => other,
+        }
+    }
+
+    /// A string's content. torch.profiler writes names as it finds them, so bad escapes and UTF-8 are let pass.
+    pub(super) fn text(self) -> Cow<'a, str> {
+        let decoded = || serde_json::from_str(&String::from_utf8_lossy(self.0)).ok().map(Cow::Owned);
+        self.0
+            .contains(&b'\\')
+            .then(decoded)
+            .flatten()
+            .unwrap_or_else(|| String::from_utf8_lossy(self.unquoted()))
+    }
+
+    /// `key` is what an error calls the value.
+    pub(super) fn parse<T: Deserialize<'a>>(self, key: &str) -> Result<T, String> {
+        let text = str::from_utf8(self.0).map_err(|_| format!("`{key}` is not UTF-8"))?;
+        serde_json::from_str(text).map_err(|error| {
+            // serde_json's position is not the file's.
+            let error = error.to_string();
+            format!(
+                "in `{key}`: {}",
+                bounded(error.rsplit_once(" at line ").map_or(&*error, |(cause, _)| cause))
+            )
+        })
+    }
+
+    /// A whole number, also after a tool has rewritten it as a float or a string.
+    pub(super) fn whole(self, key: &str) -> Result<Option<i128>, String> {
+        let parse = |json: Self| {
+            let float = || json.float().filter(|float| float.fract() == 0.0).map(|float| float as i128);
+            let whole = digits(json.unquoted()).map(i128::from).or_else(float);
+            whole.ok_or_else(|| format!("`{key}` is no whole number: {}", bounded(json.text())))
+        };
+        self.present().map(parse).transpose()
+    }
+
+    /// Gives `member` each key and value of an object, or nothing if this is missing.
+    pub(super) fn members(self, key: &str, mut member: impl FnMut(&[u8], Self)) -> Result<(), String> {
+        let skim = |json: Self| Skimmer::new(json.0).object(|key, value| member(key, Self(value)));
+        self.present().map_or(Ok(()), skim).map_err(|_| format!("`{key}` is no object"))
+    }
+
+    fn float(self) -> Option<f64> {
+        str::from_utf8(self.unquoted()).ok()?.parse().ok()
+    }
+
+    /// Microseconds, to the nearest nanosecond. An f64 could not hold those, so plain decimals are read exactly.
+    fn time_ns(self, key: &str) -> Result<i64, String> {
+        let text = self.present().ok_or_else(|| format!("the event has no `{key}`"))?.unquoted();
+        let exact = || {
+            let mut parts = text.splitn(2, |&byte| byte == b'.');
+            let (whole, fraction) = (digits(parts.next()?)?, parts.next().unwrap_or_default());
+            let digit =
+                |place: usize| fraction.get(place).map_or(0, |byte| u64::from(byte.wrapping_sub(b'0')));
+            let ns = digit(0) * 100 + digit(1) * 10 + digit(2) + u64::from(digit(3) >= 5);
+            let ns = whole.checked_mul(1000)?.checked_add(ns)?;
+            i64::try_from(ns).ok().filter(|_| fraction.iter().all(u8::is_ascii_digit))
+        };
+        let rounded = || self.float().map(|us| (us * 1e3).round()).filter(|ns| ns.abs() < i64::MAX as f64);
+        let ns = exact().or_else(|| rounded().map(|ns| ns as i64));
+        ns.ok_or_else(|| format!("the event's `{key}` is no time in microseconds: {}", bounded(self.text())))
+    }
+}
+
+fn digits(text: &[u8]) -> Option<u64> {
+    let push = |sum: u64, byte: &u8| sum.checked_mul(10)?.checked_add(char::from(*byte).to_digit(10)?.into());
+    text.iter().try_fold(0, push).filter(|_| !text.is_empty())
+}
+
+#[derive(Default)]
 pub(super) struct Event<'a> {
-    #[serde(borrow, default)]
-    pub(super) ph: Bytes<'a>,
-    #[serde(borrow, default)]
-    pub(super) cat: Bytes<'a>,
-    #[serde(borrow, default)]
-    pub(super) name: Bytes<'a>,
+    pub(super) ph: Json<'a>,
+    pub(super) cat: Json<'a>,
+    pub(super) name: Json<'a>,
     /// Ids are numbers or strings.
-    pid: Option<&'a RawValue>,
-    tid: Option<&'a RawValue>,
-    /// Times stay text, since an f64 cannot hold their nanoseconds.
-    ts: Option<&'a RawValue>,
-    dur: Option<&'a RawValue>,
-    args: Option<&'a RawValue>,
-    pub(super) entry: Option<SavedEntry<'a>>,
-    pub(super) activity: Option<SavedActivity>,
+    pub(super) pid: Json<'a>,
+    pub(super) tid: Json<'a>,
+    ts: Json<'a>,
+    dur: Json<'a>,
+    pub(super) args: Json<'a>,
+    pub(super) entry: Json<'a>,
+    pub(super) activity: Json<'a>,
 }
 
 impl<'a> Event<'a> {
-    pub(super) fn pid(&self) -> &'a str {
-        self.pid.map_or("0", unquoted)
-    }
-
-    pub(super) fn tid(&self) -> &'a str {
-        self.tid.map_or("0", unquoted)
+    pub(super) fn read(&mut self, skimmer: &mut Skimmer<'a>) -> Result<(), Flaw> {
+        skimmer.object(|key, value| {
+            *match key {
+                b"ph" => &mut self.ph,
+                b"cat" => &mut self.cat,
+                b"name" => &mut self.name,
+                b"pid" => &mut self.pid,
+                b"tid" => &mut self.tid,
+                b"ts" => &mut self.ts,
+                b"dur" => &mut self.dur,
+                b"args" => &mut self.args,
+                b"entry" => &mut self.entry,
+                b"activity" => &mut self.activity,
+                _ => return,
+            } = Json(value);
+        })
     }
 
     pub(super) fn start_ns(&self) -> Result<i64, String> {
-        time_ns("ts", self.ts)
+        self.ts.time_ns("ts")
     }
 
     pub(super) fn duration_ns(&self) -> Result<u64, String> {
-        u64::try_from(time_ns("dur", self.dur)?).map_err(|_| "the event's `dur` is negative".to_owned())
-    }
-
-    pub(super) fn args<T: Deserialize<'a>>(&self) -> Result<T, String> {
-        let args = self.args.map_or("{}", RawValue::get);
-        serde_json::from_str(args).map_err(|error| format!("in the event's `args`: {}", cause(&error)))
+        u64::try_from(self.dur.time_ns("dur")?).map_err(|_| "the event's `dur` is negative".to_owned())
     }
 
     pub(super) fn fields(&self, cache: &mut FieldCache) -> Result<Fields, String> {
-        match self.args.map_or("{}", RawValue::get) {
-            "{}" => Ok(Fields::default()),
-            args => cache.get(args, || self.args().map(|Args(fields)| fields)),
+        match self.args.0 {
+            b"" | b"null" | b"{}" => Ok(Fields::default()),
+            _ => cache.get(self.args, || self.args.parse("args").map(|Args(fields)| fields)),
         }
-    }
-}
-
-pub(super) fn unquoted(value: &RawValue) -> &str {
-    value.get().trim_matches('"')
-}
-
-fn time_ns(key: &str, value: Option<&RawValue>) -> Result<i64, String> {
-    let text = unquoted(value.ok_or_else(|| format!("the event has no `{key}`"))?);
-    micros_to_ns(text)
-        .ok_or_else(|| format!("the event's `{key}` is no time in microseconds: {}", bounded(text)))
-}
-
-/// Exact for plain decimals, rounded to the nearest nanosecond.
-fn micros_to_ns(text: &str) -> Option<i64> {
-    let (whole, fraction) = text.split_once('.').unwrap_or((text, ""));
-    if let Ok(whole) = whole.parse::<u64>()
-        && fraction.bytes().all(|byte| byte.is_ascii_digit())
-    {
-        let digits = fraction.bytes().chain(*b"0000").take(4);
-        let tenths = digits.fold(0, |sum, digit| sum * 10 + i64::from(digit - b'0'));
-        return i64::try_from(whole).ok()?.checked_mul(1000)?.checked_add((tenths + 5) / 10);
-    }
-    let ns = text.parse::<f64>().ok()? * 1e3;
-    (ns.abs() < i64::MAX as f64).then(|| ns.round() as i64)
-}
-
-/// A whole number, also after a tool has rewritten it as a float or a string.
-pub(super) struct Whole(pub(super) i128);
-
-impl<'de> Deserialize<'de> for Whole {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let text = unquoted(<&RawValue>::deserialize(deserializer)?);
-        let float =
-            || text.parse::<f64>().ok().filter(|float| float.fract() == 0.0).map(|float| float as i128);
-        let whole = text.parse().ok().or_else(float).map(Self);
-        whole
-            .ok_or_else(|| D::Error::custom(format_args!("expected a whole number, found {}", bounded(text))))
     }
 }
 
 /// Lets entries with the same arguments share their fields, as those of one span do.
 #[derive(Default)]
 pub(super) struct FieldCache {
-    known: HashMap<Box<str>, Fields>,
+    known: HashMap<Box<[u8]>, Fields>,
     bytes: usize,
 }
 
@@ -113,50 +155,16 @@ impl FieldCache {
 
     pub(super) fn get(
         &mut self,
-        text: &str,
+        json: Json<'_>,
         make: impl FnOnce() -> Result<Fields, String>,
     ) -> Result<Fields, String> {
-        if let Some(fields) = self.known.get(text) {
+        if let Some(fields) = self.known.get(json.0) {
             return Ok(fields.clone());
         }
         if self.bytes > Self::MAX_BYTES {
             *self = Self::default();
         }
-        self.bytes += text.len() + size_of::<(Box<str>, Fields)>();
-        Ok(self.known.entry(text.into()).or_insert(make()?).clone())
-    }
-}
-
-/// A string that need not be UTF-8: torch.profiler writes names as it finds them.
-#[derive(Default)]
-pub(super) struct Bytes<'a>(pub(super) Cow<'a, [u8]>);
-
-impl Bytes<'_> {
-    pub(super) fn text(&self) -> Cow<'_, str> {
-        String::from_utf8_lossy(&self.0)
-    }
-}
-
-impl<'de: 'a, 'a> Deserialize<'de> for Bytes<'a> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_bytes(BytesVisitor)
-    }
-}
-
-struct BytesVisitor;
-
-impl<'de> Visitor<'de> for BytesVisitor {
-    type Value = Bytes<'de>;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("a string")
-    }
-
-    fn visit_borrowed_bytes<E>(self, bytes: &'de [u8]) -> Result<Self::Value, E> {
-        Ok(Bytes(bytes.into()))
-    }
-
-    fn visit_bytes<E>(self, bytes: &[u8]) -> Result<Self::Value, E> {
-        Ok(Bytes(bytes.to_vec().into()))
+        self.bytes += json.0.len() + size_of::<(Box<[u8]>, Fields)>();
+        Ok(self.known.entry(json.0.into()).or_insert(make()?).clone())
     }
 }

@@ -4,10 +4,8 @@ use std::num::NonZeroU64;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use serde::Deserialize;
-use serde_json::value::RawValue;
 
-use super::event::{Event, FieldCache, Whole, unquoted};
+use super::event::{Event, FieldCache, Json};
 use super::link::{Launch, Unlinked};
 use crate::profile::{Activity, ActivityKind, Entry, Fields, Profile, Site, Thread, Track, Untimed, Value};
 use crate::text::bounded;
@@ -50,18 +48,26 @@ enum Kind {
     Device(ActivityKind, Arc<str>),
 }
 
-#[derive(Deserialize)]
+/// What is needed of the arguments that torch.profiler writes.
 struct TorchArgs<'a> {
-    #[serde(rename = "External id", alias = "external id")]
-    operator: Option<Whole>,
-    correlation: Option<Whole>,
-    #[serde(borrow, rename = "Input Dims", alias = "Input dims")]
-    shapes: Option<&'a RawValue>,
+    launch: Launch,
+    shapes: Option<Json<'a>>,
 }
 
-/// An id of 0 means none.
-fn id_of(id: Option<Whole>) -> Option<NonZeroU64> {
-    NonZeroU64::new(id?.0 as u64)
+impl<'a> TorchArgs<'a> {
+    fn of(event: &Event<'a>) -> Result<Self, String> {
+        let [mut operator, mut call, mut shapes] = [Json::default(); 3];
+        event.args.members("args", |key, value| match key {
+            b"External id" | b"external id" => operator = value,
+            b"correlation" => call = value,
+            b"Input Dims" | b"Input dims" => shapes = value,
+            _ => {}
+        })?;
+        // An id of 0 means none.
+        let id = |json: Json<'_>, key| json.whole(key).map(|id| NonZeroU64::new(id? as u64));
+        let launch = Launch { operator: id(operator, "External id")?, call: id(call, "correlation")? };
+        Ok(Self { launch, shapes: shapes.present() })
+    }
 }
 
 /// Slices of one `pid` and `tid`.
@@ -96,7 +102,7 @@ pub(super) struct Importer {
 impl Importer {
     pub(super) fn take(&mut self, event: &Event<'_>) -> Result<(), String> {
         self.events += 1;
-        match &*event.ph.0 {
+        match event.ph.unquoted() {
             b"X" => self.slice(event, Some(event.duration_ns()?))?,
             b"B" => self.slice(event, None)?,
             b"E" => self.end(event)?,
@@ -122,9 +128,8 @@ impl Importer {
                 self.host_slice(event, Role::Other, site, lane, start_ns, None)?;
             }
             (Kind::Device(kind, name), Some(duration_ns)) => {
-                let args: TorchArgs<'_> = event.args()?;
+                let args = TorchArgs::of(event)?;
                 let track = Arc::clone(self.lanes[lane].track.get_or_insert_with(|| track(event)));
-                let launch = Launch { operator: id_of(args.operator), call: id_of(args.correlation) };
                 self.found.activities.push(Activity {
                     name,
                     kind,
@@ -133,7 +138,7 @@ impl Importer {
                     start_ns,
                     duration_ns,
                 });
-                self.found.launches.push(launch);
+                self.found.launches.push(args.launch);
             }
         }
         Ok(())
@@ -153,21 +158,21 @@ impl Importer {
         let mut fields = Fields::default();
         match role {
             Role::Operator => {
-                let args: TorchArgs<'_> = event.args()?;
-                self.found.operators.extend(id_of(args.operator).map(|operator| (operator, id)));
+                let args = TorchArgs::of(event)?;
+                self.found.operators.extend(args.launch.operator.map(|operator| (operator, id)));
                 if let Some(shapes) = args.shapes {
-                    fields = self.fields.get(shapes.get(), || Ok(shapes_field(shapes)))?;
+                    fields = self.fields.get(shapes, || Ok(shapes_field(shapes)))?;
                 }
             }
             Role::ApiCall => {
-                let args: TorchArgs<'_> = event.args()?;
-                self.found.calls.extend(id_of(args.correlation).map(|call| (call, id)));
+                let args = TorchArgs::of(event)?;
+                self.found.calls.extend(args.launch.call.map(|call| (call, id)));
             }
             Role::Overhead => _ = self.found.overhead.insert(id),
             _ => fields = event.fields(&mut self.fields)?,
         }
         if role != Role::Overhead {
-            self.pid.get_or_insert_with(|| event.pid().to_owned());
+            self.pid.get_or_insert_with(|| event.pid.text().into_owned());
         }
         self.lanes[lane].open.extend(duration_ns.is_none().then_some(position));
         self.found.entries.push(Entry {
@@ -203,8 +208,10 @@ impl Importer {
 
     fn metadata(&mut self, event: &Event<'_>) -> Result<(), String> {
         let name = event.fields(&mut self.fields)?.get("name").map(Value::to_string);
-        match (&*event.name.0, name) {
-            (b"process_name", Some(name)) => _ = self.process_names.insert(event.pid().to_owned(), name),
+        match (event.name.unquoted(), name) {
+            (b"process_name", Some(name)) => {
+                _ = self.process_names.insert(event.pid.text().into_owned(), name)
+            }
             (b"thread_name", name) => {
                 let lane = self.lane(event);
                 self.lanes[lane].name = name;
@@ -222,11 +229,11 @@ impl Importer {
     }
 
     fn lane(&mut self, event: &Event<'_>) -> usize {
-        self.set_key(event.pid().as_bytes(), event.tid().as_bytes());
+        self.set_key(event.pid.unquoted(), event.tid.unquoted());
         self.lane_positions.get(&self.key).copied().unwrap_or_else(|| {
-            let (position, tid) = (self.lanes.len(), event.tid().parse().ok());
+            let (position, tid) = (self.lanes.len(), event.tid.text().parse().ok());
             let thread = Arc::new(Thread { id: position as u64, name: None });
-            let name = tid.is_none().then(|| bounded(event.tid()));
+            let name = event.tid.present().filter(|_| tid.is_none()).map(|name| bounded(name.text()));
             self.lanes.push(Lane { thread, tid, name, track: None, open: Vec::new() });
             self.lane_positions.insert(self.key.clone(), position);
             position
@@ -235,8 +242,8 @@ impl Importer {
 
     fn kind(&mut self, event: &Event<'_>) -> Kind {
         // Each step has a number in its name, and all belong in one row.
-        let is_step = event.name.0.starts_with(b"ProfilerStep#");
-        self.set_key(&event.cat.0, if is_step { b"ProfilerStep*" } else { &event.name.0 });
+        let is_step = event.name.unquoted().starts_with(b"ProfilerStep#");
+        self.set_key(event.cat.0, if is_step { b"ProfilerStep*" } else { event.name.0 });
         self.kinds.get(&self.key).cloned().unwrap_or_else(|| {
             let name = if is_step { "ProfilerStep*".into() } else { event.name.text() };
             let kind = match Role::of(&event.cat.text(), &name) {
@@ -278,16 +285,16 @@ impl Importer {
 /// torch.profiler gives a kernel its device as `pid` and its stream as `tid`.
 fn track(event: &Event<'_>) -> Arc<Track> {
     Arc::new(Track {
-        stream_id: event.tid().trim_start_matches("stream ").parse().unwrap_or(0),
-        device_index: event.pid().parse().unwrap_or(0),
+        stream_id: event.tid.text().trim_start_matches("stream ").parse().unwrap_or(0),
+        device_index: event.pid.text().parse().unwrap_or(0),
         device_name: String::new(),
         device_id: String::new(),
     })
 }
 
 /// Spelled as Python does, however the file is laid out.
-fn shapes_field(shapes: &RawValue) -> Fields {
-    let compact: String = unquoted(shapes).split_whitespace().collect();
+fn shapes_field(shapes: Json<'_>) -> Fields {
+    let compact: String = shapes.text().split_whitespace().collect();
     let mut fields = Fields::default();
     fields.set("shapes".into(), Value::Text(bounded(compact.replace(',', ", ")).into()));
     fields.shrink();

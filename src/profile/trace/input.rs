@@ -3,7 +3,8 @@
 use std::io::{self, Read};
 
 use flate2::read::MultiGzDecoder;
-use serde::Deserialize;
+
+use super::skim::{Flaw, Skimmer};
 
 const CHUNK_BYTES: usize = 1 << 20;
 /// The most that one event, or one value beside the events, may take.
@@ -85,34 +86,25 @@ impl<'a> Input<'a> {
         if self.skip(byte)? { Ok(()) } else { Err(Stop::Invalid(format!("expected {expected}"))) }
     }
 
-    /// Reads the next value with `read`, which borrows from the text and is tried again if that is too short.
+    /// Reads the next value with `read`, which is tried again if the text at hand ends too soon.
+    /// Its inner error says why a value that is JSON makes no sense.
     pub(super) fn value<T>(
         &mut self,
-        mut read: impl FnMut(&mut Text<'_>) -> Result<T, Failure>,
+        mut read: impl FnMut(&mut Skimmer<'_>) -> Result<Result<T, String>, Flaw>,
     ) -> Result<T, Stop> {
         self.peek()?.ok_or(Stop::CutShort)?;
         loop {
             let rest = &self.buffer[self.position..];
-            let mut text = Text { bytes: rest, used: 0 };
-            match read(&mut text) {
-                // A number may go on in the next chunk.
-                Ok(_) if text.used == rest.len() && rest.last().is_some_and(u8::is_ascii_digit) => {}
+            let mut skimmer = Skimmer::new(rest);
+            match read(&mut skimmer) {
                 Ok(value) => {
-                    self.position += text.used;
-                    return Ok(value);
+                    return value.inspect(|_| self.position += skimmer.position).map_err(Stop::Invalid);
                 }
-                Err(Failure::Json(error)) if error.is_eof() => {}
-                Err(Failure::Json(error)) => {
-                    let lines =
-                        rest.split_inclusive(|&byte| byte == b'\n').take(error.line().saturating_sub(1));
-                    let offset = lines.map(<[u8]>::len).sum::<usize>() + error.column().saturating_sub(1);
-                    // serde_json calls a number that stops at its sign, point or exponent invalid, not unfinished.
-                    if !matches!(rest.get(offset..), Some([b'-' | b'+' | b'.' | b'e' | b'E'])) {
-                        self.position += offset.min(rest.len());
-                        return Err(Stop::Invalid(cause(&error)));
-                    }
+                Err(Flaw::Syntax(cause)) => {
+                    self.position += skimmer.position;
+                    return Err(Stop::Invalid(cause.to_owned()));
                 }
-                Err(Failure::Content(cause)) => return Err(Stop::Invalid(cause)),
+                Err(Flaw::Unfinished) => {}
             }
             if self.ended {
                 return Err(Stop::CutShort);
@@ -173,37 +165,4 @@ impl<'a> Input<'a> {
         self.buffer.truncate(text);
         self.ended = true;
     }
-}
-
-/// Text that starts with a value.
-pub(super) struct Text<'a> {
-    bytes: &'a [u8],
-    used: usize,
-}
-
-impl<'a> Text<'a> {
-    pub(super) fn parse<T: Deserialize<'a>>(&mut self) -> Result<T, Failure> {
-        let mut values = serde_json::Deserializer::from_slice(self.bytes).into_iter();
-        let value = values.next().ok_or("expected a value")?.map_err(Failure::Json)?;
-        self.used = values.byte_offset();
-        Ok(value)
-    }
-}
-
-pub(super) enum Failure {
-    Json(serde_json::Error),
-    /// The value is JSON, but makes no sense.
-    Content(String),
-}
-
-impl<T: Into<String>> From<T> for Failure {
-    fn from(cause: T) -> Self {
-        Self::Content(cause.into())
-    }
-}
-
-/// The error's text, less a position that is not the file's.
-pub(super) fn cause(error: &serde_json::Error) -> String {
-    let text = error.to_string();
-    crate::text::bounded(text.rsplit_once(" at line ").map_or(text.as_str(), |(cause, _)| cause))
 }

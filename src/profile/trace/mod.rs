@@ -8,6 +8,7 @@ mod link;
 mod read;
 mod restore;
 mod saved;
+mod skim;
 mod write;
 
 use std::fmt::Display;

@@ -3,10 +3,7 @@
 use std::fmt::Display;
 use std::io::Read;
 
-use serde::Deserialize;
-use serde::de::{DeserializeOwned, IgnoredAny};
-
-use super::event::{Event, Whole};
+use super::event::{Event, Json};
 use super::import::Importer;
 use super::input::{Input, Stop};
 use super::restore::Restorer;
@@ -49,7 +46,7 @@ pub(super) fn read(source: impl Read, name: &dyn Display) -> Result<Vec<Profile>
 struct Trace {
     saved: Vec<Restorer>,
     /// Which of `saved` each `pid` stands for.
-    pids: foldhash::HashMap<String, usize>,
+    pids: foldhash::HashMap<Vec<u8>, usize>,
     foreign: Importer,
     events: u64,
     base_ns: i64,
@@ -75,30 +72,16 @@ impl Trace {
     }
 
     fn members(&mut self, input: &mut Input<'_>) -> Result<(), Stop> {
-        #[derive(Deserialize)]
-        struct Job {
-            rank: Option<Whole>,
-        }
         let mut has_events = false;
         items(input, b'}', |input| {
-            let key: String = owned(input)?;
+            let key: String = read_value(input, |json| json.parse("a key"))?;
             input.expect(b':', "`:`")?;
-            match key.as_str() {
-                "traceEvents" => {
-                    has_events = true;
-                    input.expect(b'[', "`traceEvents` to be an array")?;
-                    self.events(input)?;
-                }
-                "baseTimeNanoseconds" => {
-                    self.base_ns = owned::<Whole>(input)?.0.clamp(i64::MIN.into(), i64::MAX.into()) as i64;
-                }
-                "distributedInfo" => {
-                    self.rank = owned::<Option<Job>>(input)?.and_then(|job| job.rank?.0.try_into().ok())
-                }
-                "host_name" => self.host = owned(input)?,
-                _ => _ = owned::<IgnoredAny>(input)?,
+            if key != "traceEvents" {
+                return read_value(input, |json| self.member(&key, json));
             }
-            Ok(())
+            has_events = true;
+            input.expect(b'[', "`traceEvents` to be an array")?;
+            self.events(input)
         })?;
         if has_events {
             Ok(())
@@ -107,12 +90,32 @@ impl Trace {
         }
     }
 
+    /// What torch.profiler writes beside the events.
+    fn member(&mut self, key: &str, json: Json<'_>) -> Result<(), String> {
+        match key {
+            "baseTimeNanoseconds" => {
+                self.base_ns = json.whole(key)?.unwrap_or(0).clamp(i64::MIN.into(), i64::MAX.into()) as i64;
+            }
+            "distributedInfo" => {
+                let mut rank = Json::default();
+                json.members(key, |key, value| rank = if key == b"rank" { value } else { rank })?;
+                self.rank = rank.whole("rank")?.and_then(|rank| rank.try_into().ok());
+            }
+            "host_name" => self.host = json.parse(key)?,
+            _ => {}
+        }
+        Ok(())
+    }
+
     fn events(&mut self, input: &mut Input<'_>) -> Result<(), Stop> {
         items(input, b']', |input| {
             if input.peek()?.is_some_and(|next| next != b'{') {
                 return Err(Stop::Invalid("expected a trace event, which is an object".to_owned()));
             }
-            input.value(|text| Ok(self.take(&text.parse()?)?))
+            input.value(|skimmer| {
+                let mut event = Event::default();
+                event.read(skimmer).map(|()| self.take(&event))
+            })
         })
     }
 
@@ -121,13 +124,13 @@ impl Trace {
         if self.events > MAX_EVENTS {
             return Err(format!("a trace may hold at most {MAX_EVENTS} events"));
         }
-        if *event.ph.0 == *b"M" && event.name.0 == HEADER_EVENT.as_bytes() {
+        if event.ph.unquoted() == b"M" && event.name.unquoted() == HEADER_EVENT.as_bytes() {
             self.saved.push(Restorer::new(event)?);
-            self.pids.insert(event.pid().to_owned(), self.saved.len() - 1);
+            self.pids.insert(event.pid.unquoted().to_owned(), self.saved.len() - 1);
             Ok(())
-        } else if let Some(&saved) = self.pids.get(event.pid()) {
+        } else if let Some(&saved) = self.pids.get(event.pid.unquoted()) {
             self.saved[saved].take(event)
-        } else if event.entry.is_some() || event.activity.is_some() {
+        } else if event.entry.present().or(event.activity.present()).is_some() {
             Err(format!("the `{HEADER_EVENT}` event of this slice's process has to come before it"))
         } else if event.ph.0.is_empty() {
             // Some writers end their array with `{}`.
@@ -163,6 +166,9 @@ fn items(
     Ok(())
 }
 
-fn owned<T: DeserializeOwned>(input: &mut Input<'_>) -> Result<T, Stop> {
-    input.value(|text| text.parse())
+fn read_value<T>(
+    input: &mut Input<'_>,
+    mut decode: impl FnMut(Json<'_>) -> Result<T, String>,
+) -> Result<T, Stop> {
+    input.value(|skimmer| skimmer.value().map(|text| decode(Json(text))))
 }

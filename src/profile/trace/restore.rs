@@ -24,13 +24,13 @@ impl Restorer {
         struct Versioned {
             version: u64,
         }
-        let Versioned { version } = header_event.args()?;
+        let Versioned { version } = header_event.args.parse("args")?;
         if version != u64::from(VERSION) {
             return Err(format!(
                 "the profile has format version {version}, and this release of tracing-cuda reads {VERSION}"
             ));
         }
-        let header: Header = header_event.args()?;
+        let header: Header = header_event.args.parse("args")?;
         let mut lost = UntimedCounts::default();
         for (label, &count) in &header.lost {
             lost.add(reason(label)?, count);
@@ -41,11 +41,11 @@ impl Restorer {
 
     /// Events with neither an entry nor an activity are there for viewers.
     pub(super) fn take(&mut self, event: &Event<'_>) -> Result<(), String> {
-        if let Some(saved) = &event.entry {
-            let entry = self.entry(event, saved)?;
+        if let Some(saved) = event.entry.present() {
+            let entry = self.entry(event, &saved.parse("entry")?)?;
             self.entries.push(entry);
-        } else if let Some(saved) = &event.activity {
-            let activity = self.activity(event, saved)?;
+        } else if let Some(saved) = event.activity.present() {
+            let activity = self.activity(event, &saved.parse("activity")?)?;
             self.activities.push(activity);
         }
         Ok(())

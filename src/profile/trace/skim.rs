@@ -1,0 +1,150 @@
+//! Finds where JSON values begin and end, without decoding them.
+//!
+//! Most of a trace is never needed, and reading whole events with serde_json took twice as long. Structure is
+//! checked here; a string or number is checked when it is used, so an `inf` that nobody reads does no harm.
+
+/// As in serde_json.
+const MAX_DEPTH: u32 = 128;
+
+#[derive(Clone, Copy)]
+pub(super) enum Flaw {
+    /// The text ends inside the value.
+    Unfinished,
+    /// What is wrong at the skimmer's position.
+    Syntax(&'static str),
+}
+
+pub(super) struct Skimmer<'a> {
+    text: &'a [u8],
+    pub(super) position: usize,
+}
+
+impl<'a> Skimmer<'a> {
+    pub(super) fn new(text: &'a [u8]) -> Self {
+        Self { text, position: 0 }
+    }
+
+    /// The text of the next value.
+    pub(super) fn value(&mut self) -> Result<&'a [u8], Flaw> {
+        self.value_at(0)
+    }
+
+    /// Passes an object. `member` gets each key, without its quotes, and the text of its value.
+    pub(super) fn object(&mut self, member: impl FnMut(&'a [u8], &'a [u8])) -> Result<(), Flaw> {
+        self.object_at(0, member)
+    }
+
+    #[inline(always)]
+    fn value_at(&mut self, depth: u32) -> Result<&'a [u8], Flaw> {
+        let (first, start) = (self.peek()?, self.position);
+        match first {
+            b'"' => self.string()?,
+            b'{' | b'[' => self.nested(first, depth + 1)?,
+            _ => self.word()?,
+        }
+        Ok(&self.text[start..self.position])
+    }
+
+    fn nested(&mut self, first: u8, depth: u32) -> Result<(), Flaw> {
+        if depth > MAX_DEPTH {
+            return Err(Flaw::Syntax("values are nested more than 128 deep"));
+        }
+        if first == b'{' {
+            return self.object_at(depth, |_, _| {});
+        }
+        self.position += 1;
+        while !self.skip(b']')? {
+            self.value_at(depth)?;
+            if !self.skip(b',')? {
+                return self.expect(b']', "expected `,` or `]`");
+            }
+        }
+        Ok(())
+    }
+
+    fn object_at(&mut self, depth: u32, mut member: impl FnMut(&'a [u8], &'a [u8])) -> Result<(), Flaw> {
+        self.expect(b'{', "expected an object")?;
+        while self.peek()? == b'"' {
+            let start = self.position;
+            self.string()?;
+            let key = &self.text[start + 1..self.position - 1];
+            self.expect(b':', "expected `:`")?;
+            member(key, self.value_at(depth)?);
+            if !self.skip(b',')? {
+                return self.expect(b'}', "expected `,` or `}`");
+            }
+        }
+        self.expect(b'}', "expected a key in double quotes")
+    }
+
+    #[inline(always)]
+    fn string(&mut self) -> Result<(), Flaw> {
+        let mut at = self.position + 1;
+        loop {
+            while let Some(&chunk) = self.text.get(at..).and_then(<[u8]>::first_chunk) {
+                let plain = plain_bytes(u64::from_le_bytes(chunk));
+                at += plain;
+                if plain < 8 {
+                    break;
+                }
+            }
+            match self.text.get(at).ok_or(Flaw::Unfinished)? {
+                b'"' => {
+                    self.position = at + 1;
+                    return Ok(());
+                }
+                b'\\' => at += 2,
+                0 => {
+                    self.position = at;
+                    return Err(Flaw::Syntax("a string holds a zero byte"));
+                }
+                _ => at += 1,
+            }
+        }
+    }
+
+    /// A number, `true`, `null` and the like.
+    #[inline(always)]
+    fn word(&mut self) -> Result<(), Flaw> {
+        let ends = |&byte: &u8| !matches!(byte, b'0'..=b'9' | b'.' | b'-' | b'+' | b'a'..=b'z' | b'A'..=b'Z');
+        let length = self.text[self.position..].iter().position(ends).ok_or(Flaw::Unfinished)?;
+        self.position += length;
+        if length == 0 { Err(Flaw::Syntax("expected a value")) } else { Ok(()) }
+    }
+
+    /// The next byte that is not white space.
+    #[inline(always)]
+    fn peek(&mut self) -> Result<u8, Flaw> {
+        loop {
+            match *self.text.get(self.position).ok_or(Flaw::Unfinished)? {
+                b' ' | b'\t' | b'\r' | b'\n' => self.position += 1,
+                byte => return Ok(byte),
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn skip(&mut self, byte: u8) -> Result<bool, Flaw> {
+        if self.peek()? != byte {
+            return Ok(false);
+        }
+        self.position += 1;
+        Ok(true)
+    }
+
+    #[inline(always)]
+    fn expect(&mut self, byte: u8, otherwise: &'static str) -> Result<(), Flaw> {
+        if self.skip(byte)? { Ok(()) } else { Err(Flaw::Syntax(otherwise)) }
+    }
+}
+
+/// How many of eight bytes come before the first quote, backslash or zero. Most strings are too short for memchr.
+fn plain_bytes(bytes: u64) -> usize {
+    const ONES: u64 = u64::MAX / 255;
+    // Subtracting one sets the high bit of the lowest byte that is zero.
+    let find = |byte: u8| {
+        let zero_if_equal = bytes ^ (ONES * u64::from(byte));
+        zero_if_equal.wrapping_sub(ONES) & !zero_if_equal & (ONES << 7)
+    };
+    (find(b'"') | find(b'\\') | find(0)).trailing_zeros() as usize / 8
+}
