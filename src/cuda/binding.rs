@@ -30,7 +30,7 @@ pub(crate) fn barriers() -> u64 {
     BARRIERS.get()
 }
 
-pub(super) fn note_barrier() {
+pub(crate) fn note_barrier() {
     BARRIERS.set(BARRIERS.get() + 1);
 }
 

@@ -140,7 +140,7 @@ impl Identity {
     const MAX_DEVICES: usize = 256;
 
     /// Asks the driver once for each device.
-    pub(super) fn of(device: Device) -> DriverResult<&'static Self> {
+    pub(crate) fn of(device: Device) -> DriverResult<&'static Self> {
         static KNOWN: [OnceLock<Identity>; Identity::MAX_DEVICES] =
             [const { OnceLock::new() }; Identity::MAX_DEVICES];
         let slot = KNOWN.get(device.0 as usize).ok_or(DriverError::TooManyDevices)?;

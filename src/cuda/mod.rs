@@ -11,7 +11,7 @@ mod stream;
 mod stream_pool;
 
 pub use binding::BindGuard;
-pub(crate) use binding::{Binding, barriers};
+pub(crate) use binding::{Binding, barriers, note_barrier};
 pub(crate) use context::{Context, Relaxed};
 pub(crate) use device::Identity;
 pub use device::{Device, DeviceProperties};

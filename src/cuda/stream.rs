@@ -165,7 +165,7 @@ impl Stream {
         Self { home: Some((location.context, location.device.device)), ..self }
     }
 
-    pub(super) fn context(&self) -> DriverResult<Context> {
+    pub(crate) fn context(&self) -> DriverResult<Context> {
         match self.home {
             Some((context, _)) => Ok(context),
             None if self.is_default() => Context::current(),

@@ -1,0 +1,208 @@
+//! Sets up a layer and joins its parts.
+
+use std::fmt;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use tracing_subscriber::filter::Targets;
+
+use crate::link::Shared;
+use crate::nvtx::{self, Annotator};
+use crate::settings::Settings;
+use crate::sink::IncidentLog;
+use crate::worker::Worker;
+use crate::{Batch, Budget, CudaLayer, Handle, Incident, Sink, Stream};
+
+/// Starts setting up a layer.
+///
+/// ```
+/// use tracing_subscriber::prelude::*;
+///
+/// let (layer, gpu) = tracing_cuda::builder().build();
+/// tracing_subscriber::registry().with(layer).init();
+/// println!("{}", gpu.status());
+/// ```
+pub fn builder() -> Builder {
+    Builder::default()
+}
+
+/// The settings of a layer. [`builder`] makes one.
+#[derive(Default)]
+#[must_use]
+pub struct Builder {
+    pub(crate) settings: Settings,
+    pub(crate) starts_off: bool,
+    nvtx: nvtx::Options,
+    sinks: Vec<Box<dyn Sink>>,
+    #[cfg(feature = "opentelemetry")]
+    meter: Option<opentelemetry::metrics::Meter>,
+    #[cfg(feature = "metrics")]
+    uses_facade: bool,
+    #[cfg(feature = "otel-spans")]
+    pub(crate) traces: crate::traces::Config,
+}
+
+impl Builder {
+    /// Exports metrics through `meter`. [`Handle::add_meter`] does so later.
+    ///
+    /// A meter taken from OpenTelemetry's global provider before that was set never exports anything.
+    #[cfg(feature = "opentelemetry")]
+    pub fn meter(mut self, meter: opentelemetry::metrics::Meter) -> Self {
+        self.meter = Some(meter);
+        self
+    }
+
+    /// Exports metrics to the global recorder of the `metrics` crate, which must be installed before
+    /// [`build`](Self::build). [`duration_buckets`](crate::duration_buckets) are the bounds to give it.
+    #[cfg(feature = "metrics")]
+    pub fn metrics(mut self) -> Self {
+        self.uses_facade = true;
+        self
+    }
+
+    /// Adds a sink, which receives the same samples as the metrics.
+    pub fn sink(mut self, sink: impl Sink) -> Self {
+        self.sinks.push(Box::new(sink));
+        self
+    }
+
+    /// Makes these span fields attributes of the metrics. Each keeps its first 64 values; later ones become
+    /// `(other)`. A field belongs to its own span: children do not inherit it.
+    pub fn attributes(mut self, fields: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.settings.attributes.clear();
+        for field in fields.into_iter().map(Into::into) {
+            // A second label of the same name would make a backend refuse the series.
+            if !["span.name", "hw.id"].contains(&field.as_str()) && !self.settings.attributes.contains(&field)
+            {
+                self.settings.attributes.push(field);
+            }
+        }
+        self
+    }
+
+    /// Sums this span field, such as `tokens`, as `gpu.span.work`, from the same samples as `gpu.span.time`.
+    pub fn work_field(mut self, field: impl Into<String>) -> Self {
+        self.settings.work_field = Some(field.into());
+        self
+    }
+
+    /// Hides from this layer the spans that `targets` does not enable. Other layers still see them.
+    pub fn filter(mut self, targets: Targets) -> Self {
+        self.settings.filter = Some(targets);
+        self
+    }
+
+    /// Keeps CUPTI on, so that every recording has kernels and the metrics have `gpu.span.kernel_time`.
+    /// Its cost is not held to the budget.
+    #[cfg(feature = "cupti")]
+    pub fn kernels(mut self, options: crate::cupti::Options) -> Self {
+        self.settings.kernels = Some(options);
+        self
+    }
+
+    /// The stream of threads that have a CUDA context and have bound none.
+    pub fn default_stream(mut self, stream: Stream) -> Self {
+        self.settings.default_stream = Some(stream);
+        self
+    }
+
+    /// The ceiling on what timing may cost outside a recording. The default is 1%.
+    pub fn budget(mut self, budget: Budget) -> Self {
+        self.settings.budget = budget;
+        self
+    }
+
+    /// Makes the spans with these names the steps, wherever they are nested, in place of the outermost entries.
+    pub fn steps(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.settings.steps = names.into_iter().map(Into::into).collect();
+        self
+    }
+
+    /// Whether the layer starts switched on, as it does by default. See [`Handle::set_enabled`].
+    pub fn enabled(mut self, enabled: bool) -> Self {
+        self.starts_off = !enabled;
+        self
+    }
+
+    /// Whether span boundaries within 500 ns of each other share one event, as they do by default.
+    ///
+    /// No launch fits in that time, but a `cuStreamWaitEvent` made outside this crate does, and so does another
+    /// thread's launch on the same stream. Their time can then go to the neighbouring span.
+    pub fn share_events(mut self, share: bool) -> Self {
+        self.settings.share_events = share;
+        self
+    }
+
+    /// A debug mode that times every entry and **waits for the GPU** at each enter and exit, so that a fault or a
+    /// hang names the one guilty span. It is slow, and its times include the waits.
+    pub fn synchronize(mut self, synchronize: bool) -> Self {
+        self.settings.synchronize = synchronize;
+        self
+    }
+
+    /// How long a stream may make no progress before that is reported. The default is 30 seconds.
+    pub fn stall_timeout(mut self, timeout: Duration) -> Self {
+        self.settings.stall_timeout = timeout;
+        self
+    }
+
+    /// Calls `report` on the worker's thread for each fault and stall. They are logged through `tracing` too.
+    pub fn on_incident(self, mut report: impl FnMut(&Incident) + Send + 'static) -> Self {
+        self.sink(move |batch: &Batch| batch.incidents().iter().for_each(&mut report))
+    }
+
+    /// Keeps the `last` timed steps and the `slowest` ones, up to 4,096 of each and 32 MiB in all, for
+    /// [`Handle::flight_record`].
+    pub fn flight_recorder(mut self, last: usize, slowest: usize) -> Self {
+        self.settings.flight_recorder = Some((last, slowest));
+        self
+    }
+
+    /// The memory that one recording's entries may take. The default, 128 MiB, holds about a million.
+    pub fn recording_limit(mut self, bytes: usize) -> Self {
+        self.settings.recording_limit = bytes;
+        self
+    }
+
+    /// What to send to an NVTX tool such as Nsight Systems.
+    pub fn nvtx(mut self, options: nvtx::Options) -> Self {
+        self.nvtx = options;
+        self
+    }
+
+    /// Makes the layer and starts its worker thread. This makes no CUDA call.
+    ///
+    /// The handle may be dropped: the layer and its metrics go on without it.
+    pub fn build(self) -> (CudaLayer, Handle) {
+        let (shared, new_threads) = Shared::new(self.settings, !self.starts_off);
+        let worker = Worker::start(Arc::clone(&shared), new_threads);
+        let dispatch = Arc::new(OnceLock::new());
+        worker.add_sink(Box::new(IncidentLog(Arc::clone(&dispatch))));
+        self.sinks.into_iter().for_each(|sink| worker.add_sink(sink));
+
+        let nvtx = Annotator::new(self.nvtx);
+        let handle = Handle::new(worker, nvtx.is_attached());
+        #[cfg(feature = "opentelemetry")]
+        if let Some(meter) = self.meter {
+            handle.add_meter(meter);
+        }
+        #[cfg(feature = "metrics")]
+        if self.uses_facade {
+            handle.add_metrics(crate::sink::Facade::new());
+        }
+        #[cfg_attr(not(feature = "otel-spans"), allow(unused_mut))]
+        let mut layer = CudaLayer::new(shared, nvtx, dispatch, Box::new(handle.clone()));
+        #[cfg(feature = "otel-spans")]
+        if let Some((linker, sink)) = self.traces.build() {
+            layer.traces = Some(linker);
+            handle.worker().add_sink(sink);
+        }
+        (layer, handle)
+    }
+}
+
+impl fmt::Debug for Builder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Builder").field("settings", &self.settings).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,130 @@
+//! The program's hold on a running layer.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::time::Duration;
+
+use crate::link::Shared;
+use crate::profile::Coverage;
+use crate::worker::Worker;
+use crate::{Error, Profile, Recording, Result, Schedule, Status, clock};
+
+/// Records, inspects and switches a layer, from any thread. Clones are cheap.
+#[derive(Clone)]
+pub struct Handle(Arc<Inner>);
+
+struct Inner {
+    worker: Arc<Worker>,
+    has_nvtx_tool: bool,
+    exporters: AtomicU32,
+}
+
+// The layer holds a handle too, so this runs when nobody can use the worker any more.
+impl Drop for Inner {
+    fn drop(&mut self) {
+        self.worker.shared.stopped.store(true, Release);
+        self.worker.shared.wake_worker();
+    }
+}
+
+impl Handle {
+    pub(crate) fn new(worker: Arc<Worker>, has_nvtx_tool: bool) -> Self {
+        Self(Arc::new(Inner { worker, has_nvtx_tool, exporters: 0.into() }))
+    }
+
+    pub(crate) fn worker(&self) -> &Worker {
+        &self.0.worker
+    }
+
+    pub(crate) fn shared(&self) -> &Shared {
+        &self.0.worker.shared
+    }
+
+    /// Starts timing and keeping every entry, on all threads, whatever the budget. Recordings may overlap.
+    pub fn record(&self) -> Recording {
+        Recording::start(self)
+    }
+
+    /// Starts a recording that also has the kernels, copies and fills of each entry, from CUPTI. If that cannot be
+    /// used, the profile's footer says why.
+    #[cfg(feature = "cupti")]
+    pub fn record_kernels(&self, options: crate::cupti::Options) -> Recording {
+        self.record().with_kernels(options)
+    }
+
+    /// Starts a recording that keeps only the steps that `schedule` picks.
+    ///
+    /// # Errors
+    /// If the schedule has no active step, or another scheduled recording is running.
+    pub fn record_on_schedule(&self, schedule: Schedule) -> Result<Recording> {
+        if schedule.active == 0 {
+            return Err(Error::invalid_input("a schedule needs at least one active step"));
+        }
+        Recording::start_scheduled(self, schedule)
+    }
+
+    /// Waits until every entry that has exited so far has finished on the GPU and reached the metrics and sinks.
+    /// Returns whether that happened within `timeout`. Call it before the program exits.
+    pub fn flush(&self, timeout: Duration) -> bool {
+        let now = clock::now();
+        self.worker().wait(timeout, |progress| progress.delivered_until > now)
+    }
+
+    /// What is on, what has been timed and, if nothing has, why. It never waits for the GPU or the driver.
+    pub fn status(&self) -> Status {
+        Status::new(self.worker(), self.0.has_nvtx_tool, self.0.exporters.load(Relaxed))
+    }
+
+    /// Switches the layer on or off. While it is off, new entries get no NVTX range and are neither timed, counted
+    /// nor recorded. Those already entered finish as usual.
+    pub fn set_enabled(&self, enabled: bool) {
+        self.shared().enabled.store(enabled, Relaxed);
+    }
+
+    /// The steps that the [flight recorder](crate::Builder::flight_recorder) holds now. Under sampling, most were
+    /// timed at their ends only.
+    pub fn flight_record(&self) -> Profile {
+        let mut notes = self.status().problems().to_vec();
+        if let Some(flight) = self.worker().tracker().as_ref().and_then(|tracker| tracker.flight_recorder()) {
+            notes.push(
+                "These are the last and the slowest steps. One without children was timed at its ends."
+                    .into(),
+            );
+            return flight.profile(notes);
+        }
+        notes.push("The flight recorder is off: turn it on with Builder::flight_recorder.".into());
+        Profile::recorded(Vec::new(), Coverage { notes, ..Coverage::default() })
+    }
+
+    /// Exports metrics through `meter` from now on, as [`Builder::meter`](crate::Builder::meter) does from the start.
+    #[cfg(feature = "opentelemetry")]
+    pub fn add_meter(&self, meter: opentelemetry::metrics::Meter) {
+        /// A collection gives the worker this long to pass on what the GPU has finished, so that the one made at
+        /// shutdown has the last samples.
+        const SETTLE: Duration = Duration::from_millis(100);
+
+        let (for_count, for_age) = (Arc::downgrade(&self.0.worker), Arc::downgrade(&self.0.worker));
+        let pending = move || {
+            let (worker, now) = (for_count.upgrade()?, clock::now());
+            worker.wait(SETTLE, |progress| progress.passed_at > now);
+            worker.tracker().map(|tracker| tracker.pending())
+        };
+        let pending_age =
+            move || for_age.upgrade()?.tracker().map(|tracker| tracker.oldest_pending(clock::now()));
+        self.add_metrics(crate::sink::Otel::new(&meter, pending, pending_age));
+    }
+
+    #[cfg(any(feature = "opentelemetry", feature = "metrics"))]
+    pub(crate) fn add_metrics(&self, backend: impl crate::sink::Backend) {
+        self.worker().add_sink(Box::new(crate::sink::Meters::new(backend, &self.shared().settings)));
+        self.0.exporters.fetch_add(1, Relaxed);
+    }
+}
+
+impl fmt::Debug for Handle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Handle").field("enabled", &self.shared().is_on()).finish_non_exhaustive()
+    }
+}

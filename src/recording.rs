@@ -1,0 +1,165 @@
+//! From `record()` to a profile.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use crate::profile::{Coverage, Entry, UntimedCounts};
+use crate::sink::{Collector, CollectorId};
+use crate::worker::Tracker;
+use crate::{Error, Handle, Profile, Result, Schedule, clock, cuda, status};
+
+const DEFAULT_DEADLINE: Duration = Duration::from_secs(5);
+
+/// A recording in progress. Dropping it discards what it has kept.
+#[derive(Debug)]
+#[must_use = "a recording ends when it is dropped"]
+pub struct Recording {
+    handle: Handle,
+    id: CollectorId,
+    is_scheduled: bool,
+    is_running: bool,
+    lost_before: UntimedCounts,
+    #[cfg(feature = "cupti")]
+    kernels: Option<crate::cupti::Capture>,
+}
+
+impl Recording {
+    pub(crate) fn start(handle: &Handle) -> Self {
+        let recording = Self::new(handle, handle.worker().tracker().as_deref_mut(), false);
+        handle.shared().recordings.fetch_add(1, Relaxed);
+        recording
+    }
+
+    pub(crate) fn start_scheduled(handle: &Handle, schedule: Schedule) -> Result<Self> {
+        // The tracker's lock makes the check and the start one step.
+        let mut tracker = handle.worker().tracker();
+        if handle.shared().schedule.is_running() {
+            return Err(Error::invalid_input("another scheduled recording is running: finish it first"));
+        }
+        let recording = Self::new(handle, tracker.as_deref_mut(), true);
+        handle.shared().schedule.start(schedule);
+        Ok(recording)
+    }
+
+    fn new(handle: &Handle, tracker: Option<&mut Tracker>, is_scheduled: bool) -> Self {
+        // The next entry must not take its time from an event that precedes the recording.
+        cuda::note_barrier();
+        let shared = handle.shared();
+        let collector = Collector::new(is_scheduled, clock::now(), shared.settings.recording_limit);
+        let id = collector.id;
+        if let Some(tracker) = tracker {
+            tracker.collectors().push(collector);
+        }
+        Self {
+            handle: handle.clone(),
+            id,
+            is_scheduled,
+            is_running: true,
+            lost_before: shared.lost.read(),
+            #[cfg(feature = "cupti")]
+            kernels: shared.cupti.capture(None, shared.settings.recording_limit),
+        }
+    }
+
+    #[cfg(feature = "cupti")]
+    pub(crate) fn with_kernels(mut self, options: crate::cupti::Options) -> Self {
+        let shared = self.handle.shared();
+        self.kernels = shared.cupti.capture(Some(options), shared.settings.recording_limit);
+        self
+    }
+
+    /// Whether a [scheduled](Handle::record_on_schedule) recording has seen all its steps exit.
+    pub fn is_complete(&self) -> bool {
+        let has_open_entries =
+            |tracker: &Tracker| tracker.collector(self.id).is_some_and(|c| tracker.open_for(c) > 0);
+        self.is_scheduled
+            && self.handle.shared().schedule.is_over()
+            && !self.handle.worker().tracker().is_some_and(|tracker| has_open_entries(&tracker))
+    }
+
+    /// What has been recorded so far, without waiting. Entries that the GPU has not finished are pending.
+    pub fn snapshot(&self) -> Profile {
+        let seen = self.handle.worker().tracker().and_then(|tracker| {
+            let collector = tracker.collector(self.id)?;
+            Some((
+                collector.clone(),
+                tracker.pending_for(collector).cloned().collect(),
+                tracker.open_for(collector),
+            ))
+        });
+        self.profile(seen, Duration::ZERO)
+    }
+
+    /// Ends the recording, and waits up to 5 seconds for the GPU to finish its entries.
+    pub fn finish(self) -> Profile {
+        self.finish_within(DEFAULT_DEADLINE)
+    }
+
+    /// Ends the recording, and waits up to `timeout` for the GPU to finish its entries. It waits for no other
+    /// work. Entries still unfinished then are in the profile as pending, with their host times.
+    pub fn finish_within(mut self, timeout: Duration) -> Profile {
+        let start = Instant::now();
+        self.stop();
+        let worker = self.handle.worker();
+        let open = worker.tracker().and_then(|mut tracker| {
+            tracker.collectors().iter_mut().find(|collector| collector.id == self.id)?.stopped_at =
+                clock::now();
+            Some(tracker.open_for(tracker.collector(self.id)?))
+        });
+        let is_waiting = |tracker: &Tracker| {
+            tracker.collector(self.id).is_some_and(|c| tracker.pending_for(c).next().is_some())
+        };
+        worker.wait(timeout, |_| !worker.tracker().is_some_and(|tracker| is_waiting(&tracker)));
+
+        let seen = worker.tracker().and_then(|mut tracker| {
+            let collector = self.take_collector(&mut tracker)?;
+            let pending = tracker.pending_for(&collector).cloned().collect();
+            Some((collector, pending, open?))
+        });
+        self.profile(seen, timeout.saturating_sub(start.elapsed()))
+    }
+
+    fn stop(&mut self) {
+        match std::mem::take(&mut self.is_running) {
+            true if self.is_scheduled => self.handle.shared().schedule.stop(),
+            true => _ = self.handle.shared().recordings.fetch_sub(1, Relaxed),
+            false => {}
+        }
+    }
+
+    fn take_collector(&self, tracker: &mut Tracker) -> Option<Collector> {
+        let position = tracker.collectors().iter().position(|collector| collector.id == self.id)?;
+        Some(tracker.collectors().swap_remove(position))
+    }
+
+    /// `seen` is the collector, its pending entries and the number still open.
+    #[cfg_attr(not(feature = "cupti"), allow(unused_variables, unused_mut))]
+    fn profile(&self, seen: Option<(Collector, Vec<Entry>, u64)>, time_left: Duration) -> Profile {
+        let lost = self.handle.shared().lost.read().since(&self.lost_before);
+        let (entries, coverage) = seen.map_or_else(Default::default, |(mut collector, pending, open)| {
+            pending.iter().for_each(|entry| collector.push(entry));
+            (collector.entries, Coverage { over_limit: collector.over_limit, lost, open, notes: Vec::new() })
+        });
+        let is_empty = entries.is_empty() && coverage == Coverage::default();
+        let mut reasons = UntimedCounts::default();
+        entries.iter().filter_map(Entry::untimed).for_each(|reason| reasons.add(reason, 1));
+        let any_timed = reasons.total() < entries.len() as u64;
+        let mut notes = status::problems(self.handle.worker(), is_empty, any_timed, &reasons);
+        if is_empty && self.is_scheduled {
+            notes.push("The schedule may not have reached an active step.".into());
+        }
+        let mut profile = Profile::recorded(entries, Coverage { notes, ..coverage });
+        #[cfg(feature = "cupti")]
+        self.kernels.iter().for_each(|kernels| kernels.add_to(&mut profile, time_left));
+        profile
+    }
+}
+
+impl Drop for Recording {
+    fn drop(&mut self) {
+        self.stop();
+        // The entries are freed after the lock is released.
+        let _discarded =
+            self.handle.worker().tracker().and_then(|mut tracker| self.take_collector(&mut tracker));
+    }
+}

@@ -1,0 +1,1 @@
+//! Setting up from the environment.

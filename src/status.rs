@@ -1,0 +1,210 @@
+//! What the layer is doing and, if that is nothing, why.
+
+use std::fmt;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use tracing::level_filters::LevelFilter;
+
+use crate::clock::{self, SECOND};
+use crate::profile::{Untimed, UntimedCounts};
+use crate::worker::{Totals, Worker};
+use crate::{Incident, StreamStatus, cuda};
+
+const MAX_STREAMS_SHOWN: usize = 16;
+
+/// A layer's state at one moment. Print it when a report is not what you expected.
+///
+/// Once threads are at rest, `entered = timed + untimed + pending + open`, exactly.
+#[derive(Clone, Debug)]
+pub struct Status {
+    is_enabled: bool,
+    mode: String,
+    has_nvtx_tool: bool,
+    #[cfg(feature = "cupti")]
+    cupti: String,
+    exporters: u32,
+    totals: Totals,
+    pending: u64,
+    open: u64,
+    streams: Vec<StreamStatus>,
+    last_incident: Option<Incident>,
+    problems: Vec<String>,
+}
+
+impl Status {
+    pub(crate) fn new(worker: &Worker, has_nvtx_tool: bool, exporters: u32) -> Self {
+        let (shared, settings) = (&worker.shared, &worker.shared.settings);
+        let mode = match settings.budget.share() {
+            _ if settings.synchronize => "timing every entry and waiting for the GPU at each".into(),
+            _ if shared.is_recording() => "recording".into(),
+            _ if !settings.samples() => "timing every entry".into(),
+            share => format!("timing within a budget of {}%", (share * 100.0) as f32),
+        };
+        let tracker = worker.tracker();
+        let mut status = Self {
+            is_enabled: shared.is_on(),
+            mode,
+            has_nvtx_tool,
+            #[cfg(feature = "cupti")]
+            cupti: shared.cupti.describe(),
+            exporters,
+            totals: tracker.as_ref().map(|tracker| tracker.totals()).unwrap_or_default(),
+            pending: tracker.as_ref().map_or(0, |tracker| tracker.pending()),
+            open: tracker.as_ref().map_or(0, |tracker| tracker.open()),
+            streams: tracker.as_ref().map(|tracker| tracker.streams(clock::now())).unwrap_or_default(),
+            last_incident: tracker.and_then(|tracker| tracker.last_incident()),
+            problems: Vec::new(),
+        };
+        let any_timed = status.totals.timed + status.pending + status.open > 0;
+        status.problems = problems(worker, status.totals.entered == 0, any_timed, &status.totals.untimed);
+        status
+    }
+
+    /// Whether the layer is switched on.
+    pub fn is_enabled(&self) -> bool {
+        self.is_enabled
+    }
+
+    /// Entries that the layer has seen while on.
+    pub fn entered(&self) -> u64 {
+        self.totals.entered
+    }
+
+    /// Entries that got a GPU time.
+    pub fn timed(&self) -> u64 {
+        self.totals.timed
+    }
+
+    /// Entries that will never get one, by reason.
+    pub fn untimed(&self) -> impl Iterator<Item = (Untimed, u64)> {
+        self.totals.untimed.iter()
+    }
+
+    /// Entries that the host has exited and the GPU has not been seen to finish.
+    pub fn pending(&self) -> u64 {
+        self.pending
+    }
+
+    /// Entries that are being timed and that the host has not exited.
+    pub fn open(&self) -> u64 {
+        self.open
+    }
+
+    /// Events recorded on the program's streams.
+    pub fn events(&self) -> u64 {
+        self.totals.events
+    }
+
+    /// What those events cost, each on the host or on its stream, whichever is more.
+    pub fn overhead(&self) -> Duration {
+        Duration::from_nanos(self.totals.cost_ns)
+    }
+
+    /// What each stream last finished, and what it has in flight.
+    pub fn streams(&self) -> &[StreamStatus] {
+        &self.streams
+    }
+
+    /// The latest fault or stall.
+    pub fn last_incident(&self) -> Option<&Incident> {
+        self.last_incident.as_ref()
+    }
+
+    /// What is wrong and what to do about it, in sentences for people.
+    pub fn problems(&self) -> &[String] {
+        &self.problems
+    }
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Totals { entered, timed, untimed, events, .. } = self.totals;
+        match self.is_enabled {
+            true => writeln!(f, "tracing-cuda: on, {}", self.mode)?,
+            false => writeln!(f, "tracing-cuda: off")?,
+        }
+        writeln!(
+            f,
+            "NVTX: {}",
+            if self.has_nvtx_tool { "a tool is attached" } else { "no tool is attached" }
+        )?;
+        #[cfg(feature = "cupti")]
+        writeln!(f, "CUPTI: {}", self.cupti)?;
+        writeln!(f, "Metrics: {}", if self.exporters > 0 { "exported" } else { "not exported (no meter)" })?;
+        writeln!(f, "Events: {events}, costing {:.1?}", self.overhead())?;
+        write!(f, "Entries: {entered} entered, {timed} timed, {} pending, {} open", self.pending, self.open)?;
+        write!(f, ", {} untimed", untimed.total())?;
+        untimed.iter().try_for_each(|(reason, count)| write!(f, "\n  {count}: {reason}"))?;
+
+        let mut streams: Vec<_> = self.streams.iter().collect();
+        streams.sort_by_key(|stream| stream.in_flight().is_empty());
+        streams.iter().take(MAX_STREAMS_SHOWN).try_for_each(|stream| write!(f, "\n{stream}"))?;
+        if streams.len() > MAX_STREAMS_SHOWN {
+            write!(f, "\nand {} more streams", streams.len() - MAX_STREAMS_SHOWN)?;
+        }
+        self.last_incident.iter().try_for_each(|incident| write!(f, "\nLast incident: {incident}"))?;
+        self.problems.iter().try_for_each(|problem| write!(f, "\n{problem}"))
+    }
+}
+
+/// Explains a set of entries: all that the layer has seen, or those of one recording.
+pub(crate) fn problems(
+    worker: &Worker,
+    is_empty: bool,
+    any_timed: bool,
+    untimed: &UntimedCounts,
+) -> Vec<String> {
+    let shared = &worker.shared;
+    let Some(last_error) = worker.tracker().map(|tracker| tracker.last_error()) else {
+        return vec![
+            "This process was forked after the layer was built: build a new one in the child.".into(),
+        ];
+    };
+    let mut problems = Vec::new();
+    let mut say = |applies: bool, problem: &str| problems.extend(applies.then(|| problem.to_owned()));
+
+    let is_on = shared.is_on();
+    say(!is_on, "The layer is switched off: call Handle::set_enabled(true).");
+    match (cuda::check_driver(), last_error) {
+        (Err(error), _) => say(true, &format!("Only host times are available: {error}.")),
+        (_, Some(error)) => say(true, &format!("Last driver error: {error}.")),
+        _ => {}
+    }
+    let silent_for = clock::now().saturating_sub(shared.coarse_now.load(Relaxed)) / SECOND;
+    match shared.worker.get() {
+        None => say(true, "The worker thread could not be started, so no GPU time can be read."),
+        Some(_) => say(
+            silent_for >= 2,
+            &format!("The worker has been in a driver call or a sink for {silent_for} s."),
+        ),
+    }
+    say(worker.failed_sinks.load(Relaxed) > 0, "A sink panicked, and gets no more samples.");
+
+    if is_empty && is_on {
+        say(
+            true,
+            "No span was entered. If some should have been: a global filter such as EnvFilter(\"info\") hides TRACE \
+             spans, like candle's, from every layer, so put it on the logging layer only; and spans created before \
+             the subscriber was installed stay disabled, so install it before the model is built.",
+        );
+        let level = LevelFilter::current();
+        say(level == LevelFilter::OFF, "No subscriber is installed, or its filter lets nothing through.");
+        say(
+            level > LevelFilter::OFF && level < LevelFilter::TRACE,
+            &format!("The filter now stops at {level}."),
+        );
+    }
+    if !any_timed {
+        say(
+            untimed.get(Untimed::Unbound) > 0,
+            "No stream is bound: on each launching thread, keep `let _bound = Stream::from(stream).bind();` alive, \
+             or set Builder::default_stream.",
+        );
+        say(
+            untimed.get(Untimed::NoContext) > 0,
+            "The bound thread has no CUDA context: open the device on it first, or bind Stream::from(a cudarc stream).",
+        );
+    }
+    problems
+}

@@ -1,0 +1,173 @@
+//! The cold path: one thread that reads finished events and hands samples to the sinks.
+//!
+//! What is known on the host lives in the [`Tracker`], whose lock is never held across a driver call or a sink.
+//! So the status and the recordings answer even while the worker is stuck in either.
+
+mod activity;
+mod gpu_clock;
+mod incidents;
+mod ledger;
+mod outputs;
+mod paths;
+mod reader;
+mod replay;
+mod timeline;
+mod tracker;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::mpsc::Receiver;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+pub use activity::{EntryStatus, StreamStatus};
+pub use incidents::{Incident, IncidentKind};
+pub(crate) use reader::Totals;
+pub(crate) use tracker::Tracker;
+
+use self::timeline::Timelines;
+use crate::clock::{self, SECOND};
+use crate::link::{Shared, ThreadLink, lock};
+use crate::sink::{Batch, Sink};
+
+/// How long the worker sleeps while somebody waits for it, while events are pending, and otherwise.
+/// Spinning on an event would slow the program's launches by a third.
+const HURRIED: Duration = Duration::from_micros(500);
+const BUSY: Duration = Duration::from_millis(10);
+const IDLE: Duration = Duration::from_millis(100);
+
+/// The worker, as handles see it.
+pub(crate) struct Worker {
+    pub(crate) shared: Arc<Shared>,
+    tracker: Mutex<Tracker>,
+    new_sinks: Mutex<Vec<Box<dyn Sink>>>,
+    progress: Mutex<Progress>,
+    passed: Condvar,
+    waiters: AtomicU32,
+    pub(crate) failed_sinks: AtomicU32,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Progress {
+    /// When the last complete pass began.
+    pub(crate) passed_at: u64,
+    /// Every entry that exited before this time has reached the sinks.
+    pub(crate) delivered_until: u64,
+}
+
+impl Worker {
+    /// If no thread can be started, `shared.worker` stays empty and the status says so.
+    pub(crate) fn start(shared: Arc<Shared>, new_threads: Receiver<Arc<ThreadLink>>) -> Arc<Self> {
+        let worker = Arc::new(Self {
+            tracker: Mutex::new(Tracker::new(Arc::clone(&shared), new_threads)),
+            shared,
+            new_sinks: Mutex::default(),
+            progress: Mutex::default(),
+            passed: Condvar::new(),
+            waiters: 0.into(),
+            failed_sinks: 0.into(),
+        });
+        let own = Arc::clone(&worker);
+        if let Ok(thread) = std::thread::Builder::new().name("tracing-cuda".into()).spawn(move || own.run()) {
+            worker.shared.worker.get_or_init(|| thread.thread().clone());
+        }
+        worker
+    }
+
+    /// The tracker, up to date with all that threads have sent. `None` in a forked child, where its lock may be
+    /// held for ever.
+    pub(crate) fn tracker(&self) -> Option<MutexGuard<'_, Tracker>> {
+        (!self.shared.origin.is_forked()).then(|| self.drained())
+    }
+
+    fn drained(&self) -> MutexGuard<'_, Tracker> {
+        let mut tracker = lock(&self.tracker);
+        tracker.drain();
+        tracker
+    }
+
+    pub(crate) fn add_sink(&self, sink: Box<dyn Sink>) {
+        if !self.shared.origin.is_forked() {
+            lock(&self.new_sinks).push(sink);
+        }
+    }
+
+    /// Hurries the worker until `done`, and says whether that came in time.
+    pub(crate) fn wait(&self, timeout: Duration, mut done: impl FnMut(Progress) -> bool) -> bool {
+        let can_wait = |worker: &std::thread::Thread| worker.id() != std::thread::current().id();
+        if self.shared.origin.is_forked() || !self.shared.worker.get().is_some_and(can_wait) {
+            return false;
+        }
+        let start = Instant::now();
+        self.waiters.fetch_add(1, Relaxed);
+        self.shared.wake_worker();
+        let finished = loop {
+            let seen = *lock(&self.progress);
+            if done(seen) {
+                break true;
+            }
+            let Some(left) = timeout.checked_sub(start.elapsed()) else { break false };
+            let unchanged = |progress: &mut Progress| progress.passed_at == seen.passed_at;
+            let woken = self.passed.wait_timeout_while(lock(&self.progress), left, unchanged);
+            drop(woken.unwrap_or_else(PoisonError::into_inner));
+        };
+        self.waiters.fetch_sub(1, Relaxed);
+        finished
+    }
+
+    fn run(&self) {
+        let mut timelines = Timelines::default();
+        let mut sinks = Vec::new();
+        let mut batch = Batch::default();
+        let mut delivered_at = 0;
+        loop {
+            let is_last = self.shared.stopped.load(Acquire);
+            let now = clock::now();
+            self.shared.coarse_now.store(now, Relaxed);
+
+            self.drained().hand_over_marks(&mut timelines);
+            timelines.read();
+            let oldest_pending = lock(&self.tracker).advance(&mut timelines, &mut batch, now);
+
+            #[cfg(feature = "cupti")]
+            self.shared.cupti.poll(
+                self.shared.is_on(),
+                self.waiters.load(Relaxed) > 0,
+                &mut batch.kernel_times,
+            );
+
+            // Sinks hear from an idle layer too, so that their gauges stay fresh.
+            let is_idle = batch.is_empty();
+            if !is_idle || now - delivered_at >= SECOND {
+                sinks.append(&mut lock(&self.new_sinks));
+                self.deliver(&batch, &mut sinks);
+                delivered_at = now;
+            }
+            batch.clear();
+
+            let delivered_until = oldest_pending.map_or(now, |exited_at| exited_at.min(now));
+            *lock(&self.progress) = Progress { passed_at: now, delivered_until };
+            self.passed.notify_all();
+            if is_last {
+                #[cfg(feature = "cupti")]
+                self.shared.cupti.stop();
+                return;
+            }
+            std::thread::park_timeout(match self.waiters.load(Relaxed) {
+                0 if is_idle && !timelines.is_waiting() => IDLE,
+                0 => BUSY,
+                _ => HURRIED,
+            });
+        }
+    }
+
+    /// A sink that panics is dropped, so that the others go on.
+    fn deliver(&self, batch: &Batch, sinks: &mut Vec<Box<dyn Sink>>) {
+        sinks.retain_mut(|sink| {
+            let survived = catch_unwind(AssertUnwindSafe(|| sink.consume(batch))).is_ok();
+            self.failed_sinks.fetch_add(u32::from(!survived), Relaxed);
+            survived
+        });
+    }
+}
