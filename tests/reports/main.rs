@@ -5,6 +5,7 @@ mod event_lists;
 mod flame;
 mod groups;
 mod made_up;
+mod nesting;
 mod ranks;
 mod table;
 mod timeline;
