@@ -43,3 +43,21 @@ pub use sink::duration_buckets;
 pub use sink::{Batch, Calls, Sample, Sink};
 pub use status::Status;
 pub use worker::{EntryStatus, Incident, IncidentKind, StreamStatus};
+
+/// Compiles the manual's snippets as doctests.
+macro_rules! doc_pages {
+    ($($page:ident),* $(,)?) => {$(
+        #[cfg(all(doctest, feature = "cli", feature = "cupti", feature = "otlp", feature = "otel-spans"))]
+        #[doc = include_str!(concat!("../docs/", stringify!($page), ".md"))]
+        mod $page {}
+    )*};
+}
+
+#[rustfmt::skip]
+mod manual {
+    doc_pages!(
+        formats,
+        pytorch,
+        testing,
+    );
+}
