@@ -149,5 +149,7 @@ fn stable_hash(text: &str) -> u64 {
 
 /// Opaque ARGB with every channel in 0x60..0xe0, light enough to read a name on.
 fn colour(hash: u64) -> u32 {
-    0xff60_6060 + ((hash ^ (hash >> 32)) as u32 & 0x007f_7f7f)
+    // Mixed, so that names a letter apart get colours far apart.
+    let mixed = hash.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40;
+    0xff60_6060 + (mixed as u32 & 0x007f_7f7f)
 }

@@ -3,13 +3,10 @@
 use std::fmt;
 use std::path::Path;
 
-use nvtx_tool::{capture, capture_with};
+use nvtx_tool::capture_with;
 use tracing_cuda::{ErrorKind, nvtx};
 
-fn without_thread_names(mut calls: Vec<String>) -> Vec<String> {
-    calls.retain(|call| !call.starts_with("thread "));
-    calls
-}
+use crate::capture;
 
 struct NeverShown;
 
@@ -54,7 +51,7 @@ fn push_and_pop_return_depths_although_the_tool_gives_none() {
         assert_eq!(nvtx::range_pop().unwrap(), Some(0));
     });
     assert_eq!(
-        without_thread_names(calls),
+        calls,
         [
             "push outer",
             "push inner",
@@ -76,7 +73,7 @@ fn a_pop_with_no_push_is_an_error_and_closes_nothing() {
         assert!(error.to_string().contains("no matching range_push"), "{error}");
         nvtx::mark("still open");
     });
-    assert_eq!(without_thread_names(calls), ["push guarded", "mark still open", "pop guarded"]);
+    assert_eq!(calls, ["push guarded", "mark still open", "pop guarded"]);
 }
 
 #[test]
@@ -89,7 +86,7 @@ fn a_guard_takes_format_arguments_and_closes_its_own_range() {
         drop(outer);
     });
     assert_eq!(
-        without_thread_names(calls),
+        calls,
         ["push step 7 of 10", "push inner", "pop inner", "pop step 7 of 10", "push inner", "pop inner"]
     );
 }
@@ -102,7 +99,7 @@ fn odd_text_stays_text_and_long_text_is_cut_between_characters() {
     });
     let cut = format!("{}…", "€".repeat(341));
     assert_eq!(
-        without_thread_names(calls),
+        calls,
         ["mark a\\0b \"%s\" <script>\n{} 🦀".into(), format!("push {cut}"), format!("pop {cut}")]
     );
 }
@@ -118,7 +115,7 @@ fn a_message_may_fail_to_format_or_make_calls_of_its_own() {
         }
     }
     let calls = capture(|| drop(nvtx::range(Awkward)));
-    assert_eq!(without_thread_names(calls), ["push formatting", "pop formatting", "push half", "pop half"]);
+    assert_eq!(calls, ["push formatting", "pop formatting", "push half", "pop half"]);
 }
 
 #[test]
@@ -129,8 +126,5 @@ fn a_push_past_the_limit_is_refused_and_the_timeline_says_so() {
         assert_eq!(nvtx::range("deeper").depth(), None);
         assert_eq!(nvtx::range_pop().unwrap(), Some(1023));
     });
-    assert_eq!(
-        without_thread_names(calls)[1024..],
-        ["mark tracing-cuda: ranges nested over 1024 deep are left out", "pop deep"]
-    );
+    assert_eq!(calls[1024..], ["mark tracing-cuda: ranges nested over 1024 deep are left out", "pop deep"]);
 }
