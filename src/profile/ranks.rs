@@ -125,13 +125,18 @@ impl Ranks {
         Some(Rounds { name, measure, count, steps })
     }
 
-    /// The span whose self time on `rank` is furthest above that on the others, and by how much in all.
-    fn cause(&self, rank: usize, measure: Measure) -> Option<(u64, String)> {
+    /// The span whose self time on `rank` is furthest above that on the others, and by how much in a step.
+    fn cause(&self, rank: usize, rounds: &Rounds<'_>) -> Option<(u64, String)> {
         let self_times = |profile: &Profile| -> BTreeMap<String, u64> {
-            let report = profile.report(GroupBy::Name);
+            // Ranks may have recorded different numbers of steps.
+            let steps = profile.entries.iter().filter(|entry| entry.is_step && entry.name() == rounds.name);
+            let (steps, report) = (steps.count().max(1) as u64, profile.report(GroupBy::Name));
             let rows = report.rows().filter(|row| !is_collective(row.name()));
             rows.filter_map(|row| {
-                Some((row.name().to_owned(), row.times(measure)?.self_total().as_nanos() as u64))
+                Some((
+                    row.name().to_owned(),
+                    row.times(rounds.measure)?.self_total().as_nanos() as u64 / steps,
+                ))
             })
             .collect()
         };
@@ -261,10 +266,10 @@ impl Ranks {
             return writeln!(f, "No straggler: no rank is steadily behind the others.");
         };
         write!(f, "Straggler: {}.", self.profiles[rank].process)?;
-        if let Some((excess_ns, name)) = self.cause(rank, rounds.measure) {
+        if let Some((excess_ns, name)) = self.cause(rank, rounds) {
             write!(
                 f,
-                " It spent {} more than the others in {} itself.",
+                " It spent {} a step more than the others in {} itself.",
                 format_ns(excess_ns),
                 Printable(&name)
             )?;

@@ -8,8 +8,12 @@ use crate::made_up::{profile, profile_with, span};
 
 /// Ten steps that load for `load` microseconds and then wait for the others. All ranks have the same pid.
 fn rank(rank: u32, load: u64, clock_ahead: u64) -> Profile {
+    rank_of_steps(10, rank, load, clock_ahead)
+}
+
+fn rank_of_steps(steps: u64, rank: u32, load: u64, clock_ahead: u64) -> Profile {
     let mut spans = Vec::new();
-    for at in (0..10).map(|step| clock_ahead + step * 2000) {
+    for at in (0..steps).map(|step| clock_ahead + step * 2000) {
         let step = spans.len() + 1;
         spans.push(span("train", at, at + 1000));
         spans.push(span("load", at, at + load).inside(step));
@@ -19,10 +23,11 @@ fn rank(rank: u32, load: u64, clock_ahead: u64) -> Profile {
 }
 
 #[test]
-fn the_straggler_is_the_rank_that_the_others_wait_for() {
-    let ranks = Ranks::new(vec![rank(2, 900, 0), rank(0, 300, 0), rank(1, 310, 0)]);
+fn the_straggler_is_the_rank_that_the_others_wait_for_however_few_steps_it_recorded() {
+    let ranks = Ranks::new(vec![rank_of_steps(3, 2, 900, 0), rank(0, 300, 0), rank(1, 310, 0)]);
     assert_eq!(ranks.straggler().unwrap().process().rank(), Some(2));
-    let line = "Straggler: train (rank 2, pid 1). It spent 6.000ms more than the others in load itself.\n";
+    let line =
+        "Straggler: train (rank 2, pid 1). It spent 600.000us a step more than the others in load itself.\n";
     assert!(ranks.to_string().contains(line), "{ranks}");
 }
 

@@ -105,11 +105,12 @@ impl Diff {
         let mut rows: Vec<_> =
             names.into_iter().map(|name| DiffRow::new(name, before.get(name), after.get(name))).collect();
         let ns = |median: Option<Median>| median.map_or(0, |median| median.ns);
-        rows.sort_by_key(|row| (row.change, std::cmp::Reverse(ns(row.before).abs_diff(ns(row.after)))));
+        let size = |row: &DiffRow| (row.own_change_ns(), ns(row.before).abs_diff(ns(row.after)));
+        rows.sort_by_key(|row| (row.change, std::cmp::Reverse(size(row))));
         Ok(Self { measures, rows, caveats })
     }
 
-    /// The rows, by their [`Change`] and then the largest difference first.
+    /// The rows, by their [`Change`]. Those whose self time changed come first, then the largest difference.
     pub fn rows(&self) -> &[DiffRow] {
         &self.rows
     }
@@ -157,6 +158,12 @@ impl DiffRow {
         let (lower, higher) = if before.ns <= after.ns { (before, after) } else { (after, before) };
         let spread_ns = (lower.high_ns - lower.ns).saturating_add(higher.ns - higher.low_ns);
         Some(spread_ns.max(LEAST_NS).max((before.ns as f64 * LEAST_SHARE) as u64))
+    }
+
+    /// The change in self time, if it is past the noise. It tells a cause from the spans around it.
+    fn own_change_ns(&self) -> Option<u64> {
+        let (change_ns, noise_ns) = (self.before?.self_ns.abs_diff(self.after?.self_ns), self.noise_ns()?);
+        (change_ns > noise_ns).then_some(change_ns)
     }
 
     /// The row's name or path.
