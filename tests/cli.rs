@@ -114,6 +114,8 @@ fn mistakes_exit_with_2_name_the_cause_and_harm_no_input() {
         ("table fast.json --by field=batch", "no span has the field \"batch\""),
         ("flame fast.json --time gpu", "the profile has no GPU time"),
         ("flame fast.json -o ./fast.json", "is also an input"),
+        ("flame fast.json -o flame.PNG", "written as SVG"),
+        ("merge fast.json slow.json -o -", "only for input"),
         ("merge slow.json fast.json -o fast.json", "is also an input"),
         ("diff fast.json slow.json --fail-above NaN", "use a number"),
         ("diff fast.json TORCH --fail-above 5", "nothing could be compared"),

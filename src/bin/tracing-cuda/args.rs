@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use clap::builder::{PathBufValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use tracing_cuda::profile::{GroupBy, Measure, Order};
 
@@ -55,7 +56,7 @@ pub struct Flame {
     /// A profile or trace
     pub file: PathBuf,
     /// The SVG file to write. Without it, folded stacks are printed
-    #[arg(long, short, value_name = "SVG")]
+    #[arg(long, short, value_name = "SVG", value_parser = PathBufValueParser::new().try_map(picture))]
     pub output: Option<PathBuf>,
     /// What widths stand for [default: the first that the profile has of gpu, kernel and host]
     #[arg(long)]
@@ -88,7 +89,7 @@ pub struct Merge {
     #[arg(required = true)]
     pub files: Vec<PathBuf>,
     /// Write one timeline of all ranks, for Perfetto
-    #[arg(long, short, value_name = "JSON")]
+    #[arg(long, short, value_name = "JSON", value_parser = PathBufValueParser::new().try_map(file))]
     pub output: Option<PathBuf>,
     /// Make the steps end together, if the machines' clocks disagree
     #[arg(long)]
@@ -170,6 +171,19 @@ fn group_by(text: &str) -> Result<GroupBy, &'static str> {
         ("field", Some(name)) if !name.is_empty() => GroupBy::Field(name.to_owned()),
         _ => return Err("use name, path, instance, shapes, stack, stack=FRAMES or field=NAME"),
     })
+}
+
+/// As an input `-` is a stream, so nobody who writes it wants a file of that name.
+fn file(path: PathBuf) -> Result<PathBuf, &'static str> {
+    if path.as_os_str() == "-" { Err("name a file; `-` is only for input") } else { Ok(path) }
+}
+
+fn picture(path: PathBuf) -> Result<PathBuf, &'static str> {
+    let is = |other: &str| path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case(other));
+    match ["png", "jpg", "jpeg", "pdf"].into_iter().any(is) {
+        true => Err("a flame graph is written as SVG: end the name in .svg"),
+        false => file(path),
+    }
 }
 
 fn percent(text: &str) -> Result<f64, &'static str> {
