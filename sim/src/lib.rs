@@ -32,6 +32,7 @@
 //! | Stall, fault or slow the driver, move its clock, read its counters | [`Sim`] |
 //! | Make streams, launch, read back, capture a graph; on a real GPU too | [`Gpu`], [`Event`] |
 //! | Test exit, `fork`, a global subscriber, or a missing, stub or old driver | [`Subprocess`] |
+//! | Run a test on a real GPU as well | [`on_each_driver`], [`on_each_gpu`] |
 //! | Replay a step of a real model | [`Workload`] |
 //!
 //! The harness panics on errors, except where a function returns a `Result`.
@@ -48,6 +49,7 @@ mod harness;
 
 pub use counters::{Calls, Counters};
 pub use cudarc::driver::sys::CUresult;
+pub use harness::drivers::{on_each_driver, on_each_gpu};
 pub use harness::event::Event;
 pub use harness::gpu::{CaptureMode, Gpu, Graph};
 pub use harness::library::{library_path, real_gpu_present};

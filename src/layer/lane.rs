@@ -27,6 +27,12 @@ impl Lane {
         Self { link, marks: VecDeque::new(), recorded: 0, open: 0, stream: None, last_bound_at: 0 }
     }
 
+    /// Whether its context was destroyed, so that the same handles may now mean another stream.
+    #[inline]
+    pub(super) fn is_torn_down(&self) -> bool {
+        self.link.failure.get().is_some_and(|error| error.is_teardown())
+    }
+
     pub(super) fn pooled(&self) -> usize {
         self.marks.len()
     }

@@ -104,6 +104,7 @@ impl Lanes {
             Some(found)
                 if found.binding == binding
                     && coarse_now < found.expires_at
+                    && !found.lane.is_ok_and(|lane| self.lane(lane).is_torn_down())
                     && found.context.is_none_or(|context| Context::current() == Ok(context)) =>
             {
                 found.lane
@@ -258,12 +259,8 @@ impl Lanes {
     }
 
     #[inline]
-    fn check_alive(&mut self, index: LaneIndex) -> Result<(), Untimed> {
-        let Some(error) = self.lane(index).link.failure.get() else { return Ok(()) };
-        if error.is_teardown() {
-            self.found = None;
-        }
-        Err(Untimed::ContextLost)
+    fn check_alive(&self, index: LaneIndex) -> Result<(), Untimed> {
+        self.lane(index).link.failure.get().map_or(Ok(()), |_| Err(Untimed::ContextLost))
     }
 
     #[inline]

@@ -118,6 +118,9 @@ impl Stack {
         if let Err(reason) = timed {
             self.link.untimed[reason as usize].add(1);
         }
+        if let (true, Some(slot)) = (frame.is_open_step, frame.slot) {
+            self.link.begin_step(slot, frame.entered_at, timed.is_ok());
+        }
         let id = frame.sent.as_ref().map(|sent| sent.id);
         self.push(frame);
         Ok((id, timed.is_ok()))
@@ -222,10 +225,6 @@ impl Stack {
         let slot = self.sampler.slot(metadata, &self.link);
         frame.slot = Some(slot);
         frame.is_open_step = role.is_step && lane.is_ok();
-        if frame.is_open_step {
-            self.link.begin_step(slot, frame.entered_at);
-        }
-
         frame.plan.children = Err(Untimed::SampledOut);
         (role.weights, frame.plan.payer) = if forced || !self.shared.settings.samples() {
             (Weights::ONE, Payer::Nobody)

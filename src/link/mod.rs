@@ -14,7 +14,7 @@ pub(crate) use lane::{LaneKey, LaneLink, Mark};
 pub(crate) use record::{Boundary, Enter, Entered, Exit, Kept, Record, Role, Weights};
 pub use schedule::Schedule;
 pub(crate) use schedule::{Phase, RunningSchedule};
-pub(crate) use thread::{Tally, ThreadLink};
+pub(crate) use thread::{LatestStep, Tally, ThreadLink};
 
 use crate::clock;
 use crate::cuda::process::Origin;

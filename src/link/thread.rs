@@ -43,7 +43,7 @@ pub(crate) struct Tally {
 pub(crate) struct Inbox {
     pub(crate) ring: Option<rtrb::Consumer<Record>>,
     pub(crate) tallies: Vec<Arc<Tally>>,
-    /// Indexed by the slots that [`ThreadLink::open_step`] names.
+    /// Indexed by the slots that [`ThreadLink::begin_step`] names.
     pub(crate) step_sites: Vec<&'static Metadata<'static>>,
     pub(crate) error: Option<DriverError>,
 }
@@ -59,8 +59,21 @@ pub(crate) struct ThreadLink {
     pub(crate) cost_ns: Counter,
     pub(crate) closed: AtomicBool,
     pub(crate) inbox: Mutex<Inbox>,
-    /// The step's slot in the low 16 bits, and above them the millisecond at which it was entered.
-    open_step: AtomicU64,
+    /// The latest step's slot in the low 14 bits, then its two flags, then the millisecond at which it was entered.
+    step: AtomicU64,
+}
+
+const IS_OPEN: u64 = 1 << 14;
+const IS_TIMED: u64 = 1 << 15;
+
+/// The latest step of a thread, timed or not.
+#[derive(Clone, Copy)]
+pub(crate) struct LatestStep {
+    pub(crate) metadata: &'static Metadata<'static>,
+    /// By the coarse clock.
+    pub(crate) entered_at: u64,
+    pub(crate) is_open: bool,
+    pub(crate) is_timed: bool,
 }
 
 impl ThreadLink {
@@ -74,25 +87,33 @@ impl ThreadLink {
             cost_ns: Counter::default(),
             closed: false.into(),
             inbox: Mutex::default(),
-            open_step: 0.into(),
+            step: 0.into(),
         }
     }
 
     /// Shows which step the thread is in, even one that sampling skips, so that a hang in it has a name.
     #[inline]
-    pub(crate) fn begin_step(&self, slot: u16, coarse_now: u64) {
-        self.open_step.store((coarse_now / MILLISECOND) << 16 | u64::from(slot), Relaxed);
+    pub(crate) fn begin_step(&self, slot: u16, coarse_now: u64, is_timed: bool) {
+        let flags = if is_timed { IS_OPEN | IS_TIMED } else { IS_OPEN };
+        self.step.store((coarse_now / MILLISECOND) << 16 | flags | u64::from(slot), Relaxed);
     }
 
     #[inline]
     pub(crate) fn end_step(&self) {
-        self.open_step.store(0, Relaxed);
+        self.step.store(self.step.load(Relaxed) & !IS_OPEN, Relaxed);
     }
 
-    /// The step that the thread is in, and about when it was entered.
-    pub(crate) fn open_step(&self) -> Option<(&'static Metadata<'static>, u64)> {
-        let packed = Some(self.open_step.load(Relaxed)).filter(|&packed| packed != 0)?;
-        let metadata = *lock(&self.inbox).step_sites.get(usize::from(packed as u16))?;
-        Some((metadata, (packed >> 16) * MILLISECOND))
+    pub(crate) fn latest_step(&self) -> Option<LatestStep> {
+        let packed = Some(self.step.load(Relaxed)).filter(|&packed| packed != 0)?;
+        Some(LatestStep {
+            metadata: lock(&self.inbox).step_sites.get((packed % IS_OPEN) as usize)?,
+            entered_at: (packed >> 16) * MILLISECOND,
+            is_open: packed & IS_OPEN != 0,
+            is_timed: packed & IS_TIMED != 0,
+        })
+    }
+
+    pub(crate) fn open_step(&self) -> Option<LatestStep> {
+        self.latest_step().filter(|step| step.is_open)
     }
 }

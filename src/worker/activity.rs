@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::paths::Paths;
 use super::reader::{Opened, Reader};
 use super::replay::{Op, Replay};
+use crate::link::LatestStep;
 use crate::profile::Untimed;
 use crate::{Device, clock, text};
 
@@ -74,13 +75,17 @@ impl fmt::Display for StreamStatus {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.stream {
             Some((device, id)) => write!(f, "{device} stream {id}, thread {}:", self.thread_id)?,
-            None => write!(f, "thread {}, in a step that is not timed:", self.thread_id)?,
+            None => write!(f, "thread {}, whose latest step was not timed:", self.thread_id)?,
         }
         if let Some(EntryStatus { path, age, .. }) = &self.last_finished {
             write!(f, "\n  finished  {path:?}, {age:.1?} ago")?;
         }
         for EntryStatus { path, age, has_started } in &self.in_flight {
-            let state = if *has_started { "running " } else { "waiting " };
+            let state = match (has_started, self.stream) {
+                (true, _) => "running ",
+                (false, Some(_)) => "waiting ",
+                (false, None) => "unknown ",
+            };
             write!(f, "\n  {state}  {path:?}, entered {age:.1?} ago")?;
         }
         if self.unlisted > 0 {
@@ -137,20 +142,17 @@ pub(super) fn of_lane(lane: &Replay, paths: &Paths, now: u64) -> StreamStatus {
     }
 }
 
-/// The step that a thread is in, if no lane knows of it.
-pub(super) fn of_untimed_step(reader: &Reader, now: u64) -> Option<StreamStatus> {
-    let (metadata, since) = reader.link.open_step()?;
-    let is_timed = |opened: &Opened| opened.role.is_step && opened.lane.is_ok() && opened.host_ns >= since;
-    let step = EntryStatus {
-        path: text::bounded(metadata.name()),
-        age: clock::between(since, now),
-        has_started: false,
-    };
-    (!reader.open.iter().any(is_timed)).then(|| StreamStatus {
+/// A thread's step, if no lane knows of it.
+pub(super) fn of_untimed_step(reader: &Reader, step: LatestStep, now: u64) -> Option<StreamStatus> {
+    (!step.is_timed).then(|| StreamStatus {
         thread_id: reader.link.thread.id,
         stream: None,
         last_finished: None,
-        in_flight: vec![step],
+        in_flight: vec![EntryStatus {
+            path: text::bounded(step.metadata.name()),
+            age: clock::between(step.entered_at, now),
+            has_started: false,
+        }],
         unlisted: 0,
     })
 }

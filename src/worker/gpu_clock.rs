@@ -56,6 +56,11 @@ impl GpuClock {
         }))
     }
 
+    /// What killed the context, if it is dead. Any of its events can say.
+    pub(super) fn context_failure(&self) -> Option<DriverError> {
+        self.probe.is_finished().err().filter(|error| error.kills_context())
+    }
+
     /// An event on an idle stream is reached between its record and the first query that sees it.
     fn renew(&mut self) -> Result<(), DriverError> {
         let mut narrowest = WIDEST_WINDOW;

@@ -98,6 +98,7 @@ impl Watch {
     pub(super) fn find_faults(
         &mut self,
         lanes: &BTreeMap<LaneKey, Replay>,
+        readers: &[Reader],
         paths: &Paths,
         now: u64,
         found: &mut Vec<Incident>,
@@ -113,7 +114,12 @@ impl Watch {
             self.faulted_contexts.truncate(MAX_CONTEXTS_REMEMBERED);
             self.faulted_contexts.push_front(location.context_id);
             let affected = lanes.values().filter(|lane| lane.link.location.context_id == location.context_id);
-            let streams = affected.map(|lane| activity::of_lane(lane, paths, now)).collect();
+            let mut streams: Vec<_> = affected.map(|lane| activity::of_lane(lane, paths, now)).collect();
+            let threads: BTreeSet<_> = streams.iter().map(StreamStatus::thread_id).collect();
+            let untimed =
+                |reader: &Reader| activity::of_untimed_step(reader, reader.link.latest_step()?, now);
+            streams
+                .extend(readers.iter().filter(|r| threads.contains(&r.link.thread.id)).filter_map(untimed));
             let summary = format!("{} has faulted, and is no longer timed: {error}", location.device.device);
             self.report(IncidentKind::Fault, summary, streams, found);
         }
@@ -145,7 +151,8 @@ impl Watch {
         // A thread that blocks on a hung kernel inside a step records no mark that could be seen not to finish.
         let mut streams = Vec::new();
         for reader in readers {
-            let Some((_, since)) = reader.link.open_step() else { continue };
+            let Some(step) = reader.link.open_step() else { continue };
+            let since = step.entered_at;
             let own = || lanes.values().filter(|lane| lane.thread_id == reader.link.thread.id);
             let is_known = |lane: &Replay| lane.stall_reported || stalled.contains(&lane.link.key);
             let is_quiet = |lane: &Replay| lane.ops.is_empty() && is_overdue(lane.progress_at);
@@ -156,7 +163,7 @@ impl Watch {
             {
                 reader.reported_step = Some(since);
                 stalled.extend(own().filter(|lane| !lane.running.is_empty()).map(|lane| lane.link.key));
-                streams.extend(activity::of_untimed_step(reader, now));
+                streams.extend(activity::of_untimed_step(reader, step, now));
             }
         }
         for lane in lanes.values_mut().filter(|lane| stalled.contains(&lane.link.key)) {

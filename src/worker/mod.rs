@@ -126,8 +126,11 @@ impl Worker {
             let now = clock::now();
             self.shared.coarse_now.store(now, Relaxed);
 
-            self.drained().hand_over_marks(&mut timelines);
-            timelines.read();
+            let mut tracker = self.drained();
+            tracker.hand_over_marks(&mut timelines);
+            let look_for_faults = tracker.has_unmarked_work(now);
+            drop(tracker);
+            timelines.read(look_for_faults);
             let oldest_pending = lock(&self.tracker).advance(&mut timelines, &mut batch, now);
 
             #[cfg(feature = "cupti")]

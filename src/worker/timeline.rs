@@ -66,12 +66,12 @@ impl Timelines {
     }
 
     /// Reads every mark that has finished.
-    pub(super) fn read(&mut self) {
+    pub(super) fn read(&mut self, look_for_faults: bool) {
         if self.lanes.is_empty() && self.retired.is_empty() && self.clocks.is_empty() {
             return;
         }
         let Some(_access) = DriverAccess::acquire() else { return };
-        let _relaxed = self.is_waiting().then(cuda::Relaxed::enter);
+        let _relaxed = (look_for_faults || self.is_waiting()).then(cuda::Relaxed::enter);
         let mut dead = HashMap::default();
         for lane in self.lanes.values().chain(&self.retired) {
             dead.extend(lane.link.failure.get().map(|error| (lane.link.location.context_id, *error)));
@@ -83,6 +83,13 @@ impl Timelines {
             {
                 self.error = Some(error);
                 dead.insert(context_id, error);
+            }
+        }
+        for (context_id, clock) in self.clocks.iter().filter(|_| look_for_faults) {
+            if let Entry::Vacant(slot) = dead.entry(*context_id)
+                && let Some(error) = clock.context_failure()
+            {
+                self.error = Some(*slot.insert(error));
             }
         }
         for lane in self.lanes.values_mut().chain(&mut self.retired) {

@@ -159,6 +159,12 @@ impl Tracker {
         }
     }
 
+    /// Whether work was launched lately that no mark follows, so that no mark would show it to have faulted.
+    pub(super) fn has_unmarked_work(&self, now: u64) -> bool {
+        let mut steps = self.readers.iter().filter_map(|reader| reader.link.latest_step());
+        steps.any(|step| !step.is_timed && now < step.entered_at + clock::SECOND)
+    }
+
     /// Applies what the timelines read, and fills the batch. Gives the exit time of the oldest entry still pending.
     pub(super) fn advance(&mut self, timelines: &mut Timelines, batch: &mut Batch, now: u64) -> Option<u64> {
         // Lanes that were closed before the last drain will get nothing more.
@@ -170,7 +176,7 @@ impl Tracker {
 
         let Entries { paths, lanes, outputs } = &mut self.entries;
         // Before the replay, which forgets the suspects.
-        self.watch.find_faults(lanes, paths, now, &mut batch.incidents);
+        self.watch.find_faults(lanes, &self.readers, paths, now, &mut batch.incidents);
         for lane in lanes.values_mut() {
             let readings = &mut timelines.lane(&lane.link).readings;
             if !readings.is_empty() {
@@ -241,14 +247,15 @@ impl Tracker {
 
     pub(crate) fn oldest_pending(&self, now: u64) -> std::time::Duration {
         let marks = self.entries.lanes.values().filter_map(activity::oldest_unfinished_mark);
-        let steps = self.readers.iter().filter_map(|reader| Some(reader.link.open_step()?.1));
+        let steps = self.readers.iter().filter_map(|reader| Some(reader.link.open_step()?.entered_at));
         clock::between(marks.chain(steps).min().unwrap_or(now), now)
     }
 
     pub(crate) fn streams(&self, now: u64) -> Vec<StreamStatus> {
         let Entries { paths, lanes, .. } = &self.entries;
         let timed = lanes.values().map(|lane| activity::of_lane(lane, paths, now));
-        timed.chain(self.readers.iter().filter_map(|reader| activity::of_untimed_step(reader, now))).collect()
+        let untimed = |reader: &Reader| activity::of_untimed_step(reader, reader.link.open_step()?, now);
+        timed.chain(self.readers.iter().filter_map(untimed)).collect()
     }
 
     pub(crate) fn last_error(&self) -> Option<DriverError> {

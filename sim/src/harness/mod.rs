@@ -1,5 +1,6 @@
 //! What tests call. It reaches a driver only through cudarc and the loaded library's control table.
 
+pub mod drivers;
 pub mod event;
 pub mod gpu;
 pub mod library;

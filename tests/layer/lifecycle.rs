@@ -1,0 +1,132 @@
+//! Things end while spans are pending: the process, a stream, a context, a thread, the handle.
+
+use std::sync::mpsc;
+
+use sim::{Gate, Gpu, Sim, Subprocess};
+use tracing::info_span;
+use tracing_cuda::{Batch, Stream, Untimed};
+use tracing_subscriber::prelude::*;
+
+use crate::rig::*;
+
+#[test]
+fn exit_with_spans_pending_keeps_the_programs_code_and_is_silent() {
+    let outcome = Subprocess::new().output(|| {
+        let rig = Rig::new();
+        (0..200).for_each(|_| info_span!("pending").in_scope(|| rig.spin(ms(1))));
+        let _open = info_span!("open").entered();
+        // The worker is polling as the process ends.
+        rig.handle.flush(ms(20));
+        std::process::exit(7);
+    });
+    let Some(outcome) = outcome else { return };
+    assert_eq!((outcome.status.code(), outcome.stderr.as_str()), (Some(7), ""));
+}
+
+#[test]
+fn exit_does_not_wait_for_a_worker_that_is_stuck_in_the_driver() {
+    Subprocess::new().run(|| {
+        let rig = Rig::new();
+        let _blocked = rig.sim.block_other_threads();
+        info_span!("pending").in_scope(|| rig.spin(ms(1)));
+        eventually(|| rig.sim.blocked_calls() == 1);
+        std::process::exit(0);
+    });
+}
+
+#[test]
+fn a_forked_child_calls_no_driver_and_waits_for_nothing() {
+    Subprocess::new().run(|| {
+        let rig = Rig::new();
+        let (recording, span) = (rig.handle.record(), info_span!("work"));
+        let gate = rig.sim.gate(&rig.stream);
+        span.in_scope(|| rig.spin(ms(1)));
+        let open = span.enter();
+        // SAFETY: the child uses only the layer, which is what is being tested, and never returns.
+        let child = unsafe { libc::fork() };
+        drop(open);
+        if child == 0 {
+            span.in_scope(|| ());
+            let told = recording.finish().to_string().contains("forked")
+                && rig.handle.status().to_string().contains("forked");
+            std::process::exit(if told && !rig.handle.flush(PATIENCE) { 7 } else { 1 });
+        }
+        let mut status = 0;
+        // SAFETY: `status` is valid for writing.
+        unsafe { libc::waitpid(child, &mut status, 0) };
+        assert_eq!(status, 7 << 8);
+        gate.open();
+        assert_time(recording.finish().entries()[0].gpu_time(), ms(1));
+    });
+}
+
+#[test]
+fn a_stream_lives_until_its_last_entry_exits_and_its_times_outlive_it() {
+    let rig = Rig::new();
+    let profile = rig.record(|| {
+        let stream = rig.gpu.stream();
+        let (bound, _gate) = (Stream::from(&stream).bind(), Gate::close(&stream));
+        let entered = info_span!("work").entered();
+        rig.gpu.spin(&stream, ms(5));
+        let alive = std::sync::Arc::downgrade(&stream);
+        drop((stream, bound));
+        assert!(alive.upgrade().is_some());
+        drop(entered);
+        assert!(alive.upgrade().is_none());
+    });
+    assert_time(only(&profile, "work").gpu_time(), ms(5));
+    assert_eq!(rig.sim.counters().uses_of_destroyed_handles, 0);
+}
+
+#[test]
+fn a_destroyed_context_is_no_incident_and_the_next_one_is_timed() {
+    let sim = Sim::start();
+    let (layer, _bound) = (Installed::new(tracing_cuda::builder()), Stream::per_thread().bind());
+    let first = layer.record(|| {
+        let gpu = Gpu::with_own_context(0);
+        let _blocked = sim.block_other_threads();
+        (0..100).for_each(|_| info_span!("lost").in_scope(|| gpu.spin(&gpu.per_thread(), us(1))));
+        drop(gpu);
+    });
+    assert!(first.entries().iter().all(|entry| entry.untimed() == Some(Untimed::ContextLost)), "{first}");
+
+    let gpu = Gpu::with_own_context(0);
+    let second = layer.record(|| {
+        let _gate = sim.gate(&gpu.per_thread());
+        info_span!("work").in_scope(|| gpu.spin(&gpu.per_thread(), ms(1)));
+    });
+    assert_time(only(&second, "work").gpu_time(), ms(1));
+    assert!(layer.flushed().incidents.is_empty());
+    layer.assert_balanced(101);
+    let counters = sim.counters();
+    assert!(counters.calls_on_dead_contexts <= 4 && counters.uses_of_destroyed_handles == 0, "{counters:?}");
+}
+
+#[test]
+fn a_thread_that_ends_inside_a_span_leaves_it_marked() {
+    let rig = Rig::new();
+    let stream = &rig.stream;
+    let profile = rig.record(|| {
+        rig.on_threads(1, |_| {
+            let _bound = Stream::from(stream).bind();
+            std::mem::forget(info_span!("forgotten").entered());
+        });
+    });
+    assert_eq!(rig.untimed(Untimed::NeverExited), 1, "{profile}");
+    rig.assert_balanced(1);
+}
+
+#[test]
+fn samples_go_on_after_the_handle_is_dropped_and_the_worker_ends_with_the_layer() {
+    let sim = Sim::start();
+    let (_gpu, _bound) = (sim.gpu(0), Stream::per_thread().bind());
+    let (send, names) = mpsc::channel();
+    let sink =
+        move |batch: &Batch| batch.samples().iter().for_each(|s| _ = send.send(s.entry().name().to_owned()));
+    let (layer, _) = tracing_cuda::builder().sink(sink).build();
+    let subscriber = tracing_subscriber::registry().with(layer).set_default();
+    info_span!("work").in_scope(|| ());
+    assert_eq!(names.recv_timeout(PATIENCE).as_deref(), Ok("work"));
+    drop(subscriber);
+    assert_eq!(names.recv_timeout(PATIENCE), Err(mpsc::RecvTimeoutError::Disconnected));
+}

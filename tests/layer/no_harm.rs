@@ -1,0 +1,213 @@
+//! The program runs as it would without the layer.
+
+use std::sync::mpsc;
+
+use cudarc::driver::result::ctx;
+use sim::{CUresult, Driver, Gate, Sim, Subprocess};
+use tracing::info_span;
+use tracing_cuda::{Batch, Budget, Stream, Untimed};
+
+use crate::rig::*;
+
+fn unlimited() -> tracing_cuda::Builder {
+    tracing_cuda::builder().budget(Budget::UNLIMITED)
+}
+
+#[test]
+fn building_and_binding_call_no_driver() {
+    let sim = Sim::start();
+    let (_layer, _bound) = (Installed::new(tracing_cuda::builder()), Stream::per_thread().bind());
+    assert_eq!(sim.my_calls().total(), 0);
+}
+
+#[test]
+fn a_program_with_no_context_gets_none() {
+    let sim = Sim::start();
+    let (layer, _bound) = (Installed::new(tracing_cuda::builder()), Stream::per_thread().bind());
+    let profile = layer.record(|| info_span!("work").in_scope(|| ()));
+    assert_eq!(only(&profile, "work").untimed(), Some(Untimed::NoContext));
+    assert!(profile.to_string().contains("has no CUDA context"), "{profile}");
+    assert_eq!((sim.counters().contexts_created, sim.counters().primary_retains), ([0, 0], [0, 0]));
+}
+
+#[test]
+fn a_program_on_device_1_gets_no_context_on_device_0() {
+    let sim = Sim::start();
+    let gpu = sim.gpu(1);
+    let (layer, _bound) = (Installed::new(tracing_cuda::builder()), Stream::per_thread().bind());
+    let profile = layer.record(|| info_span!("work").in_scope(|| gpu.spin(&gpu.per_thread(), ms(1))));
+    let device = tracing_cuda::Device::new(1).properties().unwrap();
+    assert_eq!(only(&profile, "work").device_id(), Some(device.uuid.as_str()));
+    assert_eq!((sim.counters().contexts_created, sim.counters().primary_retains), ([0, 1], [0, 1]));
+}
+
+#[test]
+fn a_fresh_thread_is_timed_and_is_left_without_a_current_context() {
+    let rig = Rig::new();
+    let streams = [rig.gpu.stream(), rig.gpu.per_thread()];
+    let profile = rig.record(|| {
+        rig.on_threads(2, |index| {
+            let _bound = Stream::from(&streams[index]).bind();
+            info_span!("first").in_scope(|| assert_eq!(ctx::get_current(), Ok(None)));
+            assert_eq!(ctx::get_current(), Ok(None));
+        });
+    });
+    assert_eq!(named(&profile, "first").iter().filter(|entry| entry.gpu_time().is_some()).count(), 2);
+}
+
+#[test]
+fn a_span_that_opens_the_device_is_untimed_and_its_children_are_timed() {
+    let sim = Sim::start();
+    let (layer, _bound) = (Installed::new(tracing_cuda::builder()), Stream::per_thread().bind());
+    let mut opened = None;
+    info_span!("main").in_scope(|| {
+        let gpu = opened.insert(sim.gpu(0));
+        let _gate = sim.gate(&gpu.per_thread());
+        info_span!("work").in_scope(|| gpu.spin(&gpu.per_thread(), ms(1)));
+    });
+    assert_time(layer.flushed().samples[0].entry().gpu_time(), ms(1));
+    assert_eq!(layer.untimed(Untimed::NoContext), 1);
+}
+
+#[test]
+fn switching_device_inside_a_span_keeps_both_events_on_one_stream() {
+    let rig = Rig::new();
+    let (first, second, _bound) = (&rig.gpu, rig.sim.gpu(1), Stream::per_thread().bind());
+    let profile = rig.record(|| {
+        let _gates = [Gate::close(&second.per_thread()), Gate::close(&first.per_thread())];
+        info_span!("outer").in_scope(|| {
+            first.spin(&first.per_thread(), ms(2));
+            second.context().bind_to_thread().unwrap();
+            info_span!("inner").in_scope(|| second.spin(&second.per_thread(), ms(3)));
+        });
+        assert_eq!(ctx::get_current(), Ok(Some(second.context().cu_ctx())));
+    });
+    let (outer, inner) = (only(&profile, "outer"), only(&profile, "inner"));
+    assert_time(outer.self_gpu_time(), ms(2));
+    assert_time(inner.gpu_time(), ms(3));
+    assert_ne!(outer.device_id(), inner.device_id());
+}
+
+#[test]
+fn without_a_usable_driver_host_times_work_and_the_status_says_why() {
+    let drivers = [
+        (Driver::Missing, "no CUDA driver"),
+        (Driver::Stub, "no CUDA driver"),
+        (Driver::Lacking(&["cuStreamGetId"]), "lacks cuStreamGetId"),
+        (Driver::Lacking(&["cuEventElapsedTime", "cuEventElapsedTime_v2"]), "lacks cuEventElapsedTime"),
+    ];
+    for (driver, why) in drivers {
+        Subprocess::new().driver(driver).run(|| {
+            // As under `panic = "abort"`, where no panic can be caught.
+            std::panic::set_hook(Box::new(|_| std::process::abort()));
+            let _opened = matches!(driver, Driver::Lacking(_)).then(Sim::start).map(|sim| (sim.gpu(0), sim));
+            let (layer, _bound) = (Installed::new(tracing_cuda::builder()), Stream::per_thread().bind());
+            let profile = layer.record(|| info_span!("work").in_scope(|| std::thread::sleep(ms(2))));
+            assert!(only(&profile, "work").host_time() >= ms(2));
+            assert_eq!(only(&profile, "work").gpu_time(), None);
+            for text in [profile.to_string(), layer.handle.status().to_string()] {
+                assert!(text.contains(why), "{text}");
+            }
+        });
+    }
+}
+
+#[test]
+fn a_driver_from_before_12_8_gives_true_times() {
+    Subprocess::new().driver(Driver::Lacking(&["cuEventElapsedTime_v2"])).run(|| {
+        let rig = Rig::new();
+        let profile = rig.record_gated(|| info_span!("work").in_scope(|| rig.spin(ms(1))));
+        assert_time(only(&profile, "work").gpu_time(), ms(1));
+    });
+}
+
+#[test]
+fn a_failing_call_costs_only_the_entries_that_met_it() {
+    for call in ["cuEventCreate", "cuEventRecord", "cuStreamIsCapturing", "cuEventElapsedTime"] {
+        let rig = Rig::new();
+        let work = || rig.record_gated(|| info_span!("work").in_scope(|| rig.spin(ms(1))));
+        let failing = rig.sim.fail(call, CUresult::CUDA_ERROR_OUT_OF_MEMORY);
+        let profile = work();
+        assert_eq!(only(&profile, "work").untimed(), Some(Untimed::DriverError), "{call}");
+        assert!(profile.to_string().contains("CUDA_ERROR_OUT_OF_MEMORY"), "{profile}");
+        drop(failing);
+        eventually(|| {
+            only(&work(), "work").gpu_time().inspect(|&time| assert_time(Some(time), ms(1))).is_some()
+        });
+    }
+}
+
+#[test]
+fn outside_a_recording_the_layer_never_fills_the_queue_of_a_stalled_stream() {
+    let rig = Rig::with(unlimited());
+    let stream = &rig.stream;
+    rig.gated(|| {
+        rig.on_threads(3, |_| {
+            let _bound = Stream::from(stream).bind();
+            (0..2000).for_each(|_| info_span!("step").in_scope(|| info_span!("inner").in_scope(|| ())));
+        });
+    });
+    let counters = rig.sim.counters();
+    assert_eq!(counters.full_queue_blocks, 0);
+    assert!((400..=512).contains(&counters.peak_unfinished_events), "{counters:?}");
+    assert_eq!(rig.flushed().calls, 12_000);
+    assert!(rig.untimed(Untimed::QueueFull) > 11_000);
+    rig.assert_balanced(12_000);
+    assert_eq!(rig.sim.calls().synchronising(), 0);
+}
+
+#[test]
+fn a_stuck_sink_holds_up_no_thread_and_events_stay_bounded() {
+    let (release, released) = mpsc::channel::<()>();
+    let rig = Rig::with(unlimited().sink(move |_: &Batch| _ = released.recv()));
+    let span = info_span!("work");
+    (0..100_000).for_each(|_| span.in_scope(|| ()));
+    rig.assert_balanced(100_000);
+    assert!(rig.untimed(Untimed::Backlog) > 80_000);
+    assert_eq!(rig.untimed(Untimed::QueueFull), 0, "the GPU was not behind");
+    assert!(rig.sim.counters().live_events < 8300, "{:?}", rig.sim.counters());
+
+    drop(release);
+    assert_eq!(rig.flushed().calls, 100_000);
+    let timed = rig.handle.status().timed();
+    span.in_scope(|| ());
+    assert_eq!(rig.flushed().samples.len() as u64, timed + 1);
+}
+
+#[test]
+fn a_sink_that_panics_is_dropped_and_the_others_go_on() {
+    let rig = Rig::with(tracing_cuda::builder().sink(|_: &Batch| panic!("on purpose")));
+    for count in 1..=2 {
+        info_span!("work").in_scope(|| ());
+        assert_eq!(rig.flushed().samples.len(), count);
+    }
+    assert!(rig.handle.status().to_string().contains("A sink panicked"));
+}
+
+#[test]
+fn spans_nested_beyond_the_limit_are_counted() {
+    let rig = Rig::new();
+    let span = info_span!("deep");
+    let entered: Vec<_> = (0..5000).map(|_| span.enter()).collect();
+    drop(entered);
+    assert_eq!(rig.untimed(Untimed::TooDeep), 5000 - 4096);
+    rig.assert_balanced(5000);
+    assert_eq!(paths(&rig.record(|| span.in_scope(|| ()))), ["deep"]);
+}
+
+#[test]
+fn threads_and_streams_that_come_and_go_leave_no_events_behind() {
+    let rig = Rig::with(unlimited());
+    let gpu = &rig.gpu;
+    rig.on_threads(4, |_| {
+        for _ in 0..200 {
+            let stream = gpu.stream();
+            let _bound = Stream::from(&stream).bind();
+            info_span!("work").in_scope(|| gpu.spin(&stream, us(1)));
+        }
+    });
+    assert_eq!(rig.flushed().samples.len(), 800);
+    // The clock keeps two events and a stream.
+    eventually(|| rig.sim.counters().live_events <= 2);
+    assert_eq!((rig.sim.counters().live_streams, rig.sim.counters().uses_of_destroyed_handles), (2, 0));
+}
