@@ -7,6 +7,7 @@ mod groups;
 mod made_up;
 mod nesting;
 mod ranks;
+mod recorded;
 mod table;
 mod timeline;
 mod verdicts;
