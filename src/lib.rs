@@ -30,7 +30,9 @@ mod traces;
 mod worker;
 
 pub use builder::{Builder, builder};
-pub use cuda::{BindGuard, Device, DeviceProperties, Event, EventOptions, IpcHandle, Priority, Stream};
+pub use cuda::{
+    BindGuard, Device, DeviceProperties, DeviceSpec, Event, EventOptions, IpcHandle, Priority, Stream,
+};
 pub use error::{Error, ErrorKind, Result};
 pub use handle::Handle;
 pub use layer::CudaLayer;

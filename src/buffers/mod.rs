@@ -1,1 +1,27 @@
-//! Flattening, bucketing and moving device buffers, as `torch._utils` does.
+//! PyTorch's buffer helpers over cudarc's slices: turn many small copies into a few large ones.
+//!
+//! ```no_run
+//! use tracing_cuda::buffers::{flatten_dense, take_buckets, unflatten_dense};
+//!
+//! let stream = cudarc::driver::CudaContext::new(0)?.default_stream();
+//! let weights = vec![vec![0.5f32; 64]; 1000];
+//!
+//! let buckets = take_buckets(&weights, 64 << 10);
+//! let flats = buckets.iter().map(|bucket| flatten_dense(&stream, bucket)).collect::<Result<Vec<_>, _>>()?;
+//! let mut views = Vec::new();
+//! for (flat, bucket) in flats.iter().zip(&buckets) {
+//!     views.extend(unflatten_dense(flat, bucket)?);
+//! }
+//! assert_eq!(views.len(), weights.len());
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod buckets;
+mod buffer;
+mod flatten;
+mod shaped;
+
+pub use buckets::{accumulate, reorder_as, take_buckets};
+pub use buffer::{Buffer, Dense, Element, Kind, Memory};
+pub use flatten::{OnDevice, flatten_dense, flatten_sparse, to_device, unflatten_dense, unflatten_sparse};
+pub use shaped::{Shaped, Sparse};

@@ -35,6 +35,18 @@ impl Context {
         result
     }
 
+    /// Makes this context current for the rest of the thread's life.
+    pub(crate) fn adopt(self) -> DriverResult {
+        // SAFETY: the handle came from the driver.
+        unsafe { driver::context_push(self.0) }
+    }
+
+    /// Blocks until the work on all its streams has finished.
+    pub(crate) fn synchronize(self) -> DriverResult {
+        // SAFETY: the call takes no handle.
+        self.enter(|| unsafe { driver::context_synchronize() })
+    }
+
     pub(super) fn device(self) -> DriverResult<Device> {
         let mut ordinal = 0;
         // SAFETY: the call takes no handle.

@@ -8,7 +8,7 @@ use super::Context;
 use super::driver::{self, DriverError, DriverResult, Raw};
 use crate::{Error, Result};
 
-/// A CUDA device, by its index in this process. It shows as `cuda:1`.
+/// A CUDA device, by its index in this process. It shows as, and parses from, `cuda:1`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Device(u32);
 
@@ -95,26 +95,43 @@ impl Device {
         unsafe { driver::device_get(&mut handle, self.0.try_into().unwrap_or(c_int::MAX)) }.map(|()| handle)
     }
 
+    fn has_active_primary(self) -> DriverResult<bool> {
+        let mut active = 0;
+        // SAFETY: the driver checks device numbers.
+        unsafe { driver::primary_state(self.handle()?, &mut 0, &mut active) }.map(|()| active != 0)
+    }
+
+    /// Blocks until the work in every primary context that the program has started has finished.
+    pub(crate) fn synchronize_all() -> Result<()> {
+        for device in Self::all()? {
+            if device.has_active_primary()? {
+                device.with_primary(|context| Ok(context.synchronize()?))?;
+            }
+        }
+        Ok(())
+    }
+
     /// Takes a reference to the primary context, if the program has already started it.
     pub(super) fn retain_active_primary(self) -> Result<Context> {
-        let handle = self.existing()?.handle()?;
-        let (mut active, mut raw) = (0, Raw::default());
-        // SAFETY: the driver checks device numbers.
-        unsafe { driver::primary_state(handle, &mut 0, &mut active) }?;
-        if active == 0 {
+        if !self.existing()?.has_active_primary()? {
             let advice = "open the device first, for example with cudarc's CudaContext::new";
             return Err(Error::invalid_input(format!("{self} has no CUDA context: {advice}")));
         }
-        // SAFETY: as above.
-        unsafe { driver::primary_retain(&mut raw, handle) }?;
+        let mut raw = Raw::default();
+        // SAFETY: the driver checks device numbers.
+        unsafe { driver::primary_retain(&mut raw, self.handle()?) }?;
         Ok(Context(raw))
     }
 
     /// Runs `work` in the current context if that is on this device, or else in the primary one.
     pub(super) fn with_context<T>(self, work: impl FnOnce(Context) -> Result<T>) -> Result<T> {
-        if let Some(context) = Context::current().ok().filter(|context| context.device() == Ok(self)) {
-            return work(context);
+        match Context::current().ok().filter(|context| context.device() == Ok(self)) {
+            Some(context) => work(context),
+            None => self.with_primary(work),
         }
+    }
+
+    fn with_primary<T>(self, work: impl FnOnce(Context) -> Result<T>) -> Result<T> {
         let result = work(self.retain_active_primary()?);
         // SAFETY: this gives back the reference taken above.
         unsafe { driver::primary_release(self.handle()?) }?;

@@ -170,6 +170,7 @@ driver_calls! {
     context_pop = "cuCtxPopCurrent_v2"(context: &mut Raw);
     context_device = "cuCtxGetDevice"(device: &mut c_int);
     context_id = "cuCtxGetId"(context: Raw, id: &mut u64);
+    context_synchronize = "cuCtxSynchronize"();
     exchange_capture_mode = "cuThreadExchangeStreamCaptureMode"(mode: &mut c_uint);
     stream_create = "cuStreamCreateWithPriority"(stream: &mut Raw, flags: c_uint, priority: c_int);
     stream_destroy = "cuStreamDestroy_v2"(stream: Raw);

@@ -110,12 +110,7 @@ impl Event {
 
     /// Marks the end of the work now on `stream`. Recording again moves the mark, on the same device only.
     pub fn record_on(&self, stream: &Stream) -> Result<()> {
-        let device = stream.device()?;
-        let (raw, home) = self.create(|| Ok((stream.context()?, device)))?;
-        if *home != device {
-            return Err(Error::invalid_input(format!("an event of {home} cannot be recorded on {device}")));
-        }
-        stream.record(raw)?;
+        stream.record(self.create_for(stream)?)?;
         self.recorded.get_or_init(|| ());
         Ok(())
     }
@@ -182,6 +177,16 @@ impl Event {
 
     pub(super) fn created(&self) -> Option<&RawEvent> {
         self.created.get().map(|(event, _)| event)
+    }
+
+    pub(crate) fn create_for(&self, stream: &Stream) -> Result<&RawEvent> {
+        let device = stream.device()?;
+        match self.create(|| Ok((stream.context()?, device)))? {
+            (raw, home) if *home == device => Ok(raw),
+            (_, home) => {
+                Err(Error::invalid_input(format!("an event of {home} cannot be recorded on {device}")))
+            }
+        }
     }
 
     fn create(&self, home: impl FnOnce() -> Result<(Context, Device)>) -> Result<&(RawEvent, Device)> {

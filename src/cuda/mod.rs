@@ -3,6 +3,7 @@
 mod binding;
 mod context;
 mod device;
+mod device_spec;
 mod driver;
 mod event;
 pub(crate) mod process;
@@ -15,6 +16,7 @@ pub(crate) use binding::{Binding, barriers, note_barrier};
 pub(crate) use context::{Context, Relaxed};
 pub(crate) use device::Identity;
 pub use device::{Device, DeviceProperties};
+pub use device_spec::DeviceSpec;
 pub(crate) use driver::{DriverError, check_driver};
 pub use event::{Event, EventOptions, IpcHandle};
 pub(crate) use raw_event::RawEvent;

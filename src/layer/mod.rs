@@ -8,6 +8,7 @@ mod sampler;
 mod stack;
 mod tallies;
 
+use std::any::Any;
 use std::cell::{Cell, RefCell};
 use std::fmt;
 use std::sync::atomic::Ordering::Relaxed;
@@ -40,7 +41,8 @@ pub struct CudaLayer {
     #[cfg(feature = "otel-spans")]
     pub(crate) traces: Option<crate::traces::Linker>,
     dispatch: Arc<OnceLock<WeakDispatch>>,
-    _keeps_worker: Box<dyn Send + Sync>,
+    /// The layer's `Handle`, which the benchmark finds through the subscriber.
+    pub(crate) keeps_worker: Box<dyn Any + Send + Sync>,
 }
 
 /// What a [`Stack`] may ask about a span. It asks as little as it can, since each answer costs a lookup.
@@ -65,7 +67,7 @@ impl CudaLayer {
         shared: Arc<Shared>,
         nvtx: Annotator,
         dispatch: Arc<OnceLock<WeakDispatch>>,
-        keeps_worker: Box<dyn Send + Sync>,
+        keeps_worker: Box<dyn Any + Send + Sync>,
     ) -> Self {
         let wallet = Arc::new(Wallet::new(shared.settings.budget));
         Self {
@@ -75,7 +77,7 @@ impl CudaLayer {
             #[cfg(feature = "otel-spans")]
             traces: None,
             dispatch,
-            _keeps_worker: keeps_worker,
+            keeps_worker,
         }
     }
 

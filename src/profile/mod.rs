@@ -1,15 +1,15 @@
 //! Profiles and their reports. This is plain data: it knows neither CUDA nor `tracing`.
 
 mod activity;
-mod diff;
+pub(crate) mod diff;
 mod entry;
-mod escape;
+pub(crate) mod escape;
 mod fields;
 mod file;
 mod flame;
 pub(crate) mod format;
 pub(crate) mod grid;
-mod measure;
+pub(crate) mod measure;
 mod process;
 pub mod pytorch;
 mod ranks;

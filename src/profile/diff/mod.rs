@@ -1,6 +1,6 @@
 //! What got slower between two profiles.
 
-mod samples;
+pub(crate) mod samples;
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -135,7 +135,7 @@ impl Diff {
 }
 
 impl DiffRow {
-    fn new(name: &str, before: Option<&Samples>, after: Option<&Samples>) -> Self {
+    pub(crate) fn new(name: &str, before: Option<&Samples>, after: Option<&Samples>) -> Self {
         // A step's sum also shows a change in the number of calls, and evens out calls of different sizes.
         let per_step = before.iter().chain(&after).all(|side| side.steps.len() >= MIN_SAMPLES);
         let median = |side: &Samples| Median::of(if per_step { &side.steps } else { &side.calls });
@@ -152,7 +152,7 @@ impl DiffRow {
     }
 
     /// The difference at which the bounds of the two medians would just touch.
-    fn noise_ns(&self) -> Option<u64> {
+    pub(crate) fn noise_ns(&self) -> Option<u64> {
         let enough = |median: &Median| median.samples >= MIN_SAMPLES;
         let (before, after) = (self.before.filter(enough)?, self.after.filter(enough)?);
         let (lower, higher) = if before.ns <= after.ns { (before, after) } else { (after, before) };

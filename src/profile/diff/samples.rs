@@ -7,13 +7,13 @@ use crate::profile::report::group::{self, Groups};
 use crate::profile::{GroupBy, Measure, Profile};
 
 /// With fewer samples a side, two sets lie wholly apart by chance more than once in 250 times.
-pub(super) const MIN_SAMPLES: usize = 5;
+pub(crate) const MIN_SAMPLES: usize = 5;
 
 #[derive(Default)]
-pub(super) struct Samples {
+pub(crate) struct Samples {
     /// The row's sum in each step in which all its entries have the time.
-    pub(super) steps: Vec<Time>,
-    pub(super) calls: Vec<Time>,
+    pub(crate) steps: Vec<Time>,
+    pub(crate) calls: Vec<Time>,
 }
 
 /// By the row's label. A row that has entries, but not this kind of time, has no samples.
@@ -51,16 +51,16 @@ pub(super) fn by_row(profile: &Profile, by: &GroupBy, measure: Measure) -> HashM
 /// A median, with bounds that hold the true one 99 times in 100 whatever the distribution.
 /// For a dozen samples or fewer they are the least and the greatest.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Median {
-    pub(super) low_ns: u64,
-    pub(super) ns: u64,
-    pub(super) high_ns: u64,
+pub(crate) struct Median {
+    pub(crate) low_ns: u64,
+    pub(crate) ns: u64,
+    pub(crate) high_ns: u64,
     pub(super) self_ns: u64,
     pub(super) samples: usize,
 }
 
 impl Median {
-    pub(super) fn of(times: &[Time]) -> Option<Self> {
+    pub(crate) fn of(times: &[Time]) -> Option<Self> {
         const NORMAL_99_PERCENT: f64 = 2.576;
         let sorted = |pick: fn(&Time) -> u64| {
             let mut values: Vec<_> = times.iter().map(pick).collect();
