@@ -52,8 +52,8 @@ impl Builder {
         self
     }
 
-    /// Exports metrics to the global recorder of the `metrics` crate, which must be installed before
-    /// [`build`](Self::build). [`duration_buckets`](crate::duration_buckets) are the bounds to give it.
+    /// Exports metrics to the global recorder of the `metrics` crate. Install that first, or it misses the
+    /// earlier samples and help texts. [`duration_buckets`](crate::duration_buckets) are the bounds to give it.
     #[cfg(feature = "metrics")]
     pub fn metrics(mut self) -> Self {
         self.uses_facade = true;
@@ -193,7 +193,7 @@ impl Builder {
         #[cfg_attr(not(feature = "otel-spans"), allow(unused_mut))]
         let mut layer = CudaLayer::new(shared, nvtx, dispatch, Box::new(handle.clone()));
         #[cfg(feature = "otel-spans")]
-        if let Some((linker, sink)) = self.traces.build() {
+        if let Some((linker, sink)) = self.traces.build(&handle.worker().shared) {
             layer.traces = Some(linker);
             handle.worker().add_sink(sink);
         }

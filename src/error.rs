@@ -30,6 +30,8 @@ pub enum ErrorKind {
     InvalidData,
     /// Reading or writing failed.
     Io,
+    /// A deadline passed.
+    TimedOut,
     /// Code that the caller supplied returned an error or panicked.
     Callback,
 }

@@ -24,6 +24,7 @@ pub struct Status {
     #[cfg(feature = "cupti")]
     cupti: String,
     exporters: u32,
+    omitted_gpu_spans: u64,
     totals: Totals,
     pending: u64,
     open: u64,
@@ -49,6 +50,7 @@ impl Status {
             #[cfg(feature = "cupti")]
             cupti: shared.cupti.describe(),
             exporters,
+            omitted_gpu_spans: shared.omitted_gpu_spans.load(Relaxed),
             totals: tracker.as_ref().map(|tracker| tracker.totals()).unwrap_or_default(),
             pending: tracker.as_ref().map_or(0, |tracker| tracker.pending()),
             open: tracker.as_ref().map_or(0, |tracker| tracker.open()),
@@ -132,6 +134,9 @@ impl fmt::Display for Status {
         #[cfg(feature = "cupti")]
         writeln!(f, "CUPTI: {}", self.cupti)?;
         writeln!(f, "Metrics: {}", if self.exporters > 0 { "exported" } else { "not exported (no meter)" })?;
+        if self.omitted_gpu_spans > 0 {
+            writeln!(f, "Traces: {} GPU spans omitted", self.omitted_gpu_spans)?;
+        }
         writeln!(f, "Events: {events}, costing {:.1?}", self.overhead())?;
         write!(f, "Entries: {entered} entered, {timed} timed, {} pending, {} open", self.pending, self.open)?;
         write!(f, ", {} untimed", untimed.total())?;

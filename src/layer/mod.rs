@@ -165,6 +165,8 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for CudaLayer {
     fn on_enter(&self, id: &span::Id, ctx: Context<'_, S>) {
         let on = self.shared.is_on();
         if (on || FRAMES.get() > 0) && !self.shows(|| ctx.metadata(id)) {
+            #[cfg(feature = "otel-spans")]
+            self.traces.iter().for_each(|traces| traces.on_hidden(id));
             return;
         }
         self.nvtx.on_enter(on, id, &ctx);

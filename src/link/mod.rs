@@ -43,6 +43,8 @@ pub(crate) struct Shared {
     pub(crate) refused: SharedCounts,
     /// Entries that a recording wanted and that never reached the worker.
     pub(crate) lost: SharedCounts,
+    /// Timed entries in sampled traces that got no span there.
+    pub(crate) omitted_gpu_spans: AtomicU64,
     #[cfg(feature = "cupti")]
     pub(crate) cupti: Arc<crate::cupti::Tracer>,
     pub(crate) worker: OnceLock<std::thread::Thread>,
@@ -65,6 +67,7 @@ impl Shared {
             coarse_now: clock::now().into(),
             refused: SharedCounts::default(),
             lost: SharedCounts::default(),
+            omitted_gpu_spans: 0.into(),
             worker: OnceLock::new(),
             new_threads,
         };

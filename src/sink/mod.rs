@@ -28,6 +28,8 @@ pub use instruments::duration_buckets;
 pub(crate) use meters::{Backend, Meters};
 #[cfg(feature = "opentelemetry")]
 pub(crate) use otel::Otel;
+#[cfg(feature = "otel-spans")]
+pub(crate) use otel::attribute;
 
 use crate::Incident;
 use crate::cuda::Identity;

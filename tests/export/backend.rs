@@ -1,0 +1,118 @@
+//! An OTLP/HTTP backend on loopback that can be made to misbehave.
+
+use std::collections::HashMap;
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::sync::{Arc, Condvar, Mutex};
+
+use opentelemetry_proto::tonic::collector::metrics::v1::ExportMetricsServiceRequest;
+use opentelemetry_proto::tonic::common::v1::any_value;
+use opentelemetry_proto::tonic::metrics::v1::{ResourceMetrics, metric, number_data_point};
+use prost::Message;
+
+use crate::PATIENCE;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Mood {
+    Well,
+    /// Drops the connection.
+    Down,
+    /// Never answers.
+    Slow,
+    Refusing(u16),
+}
+
+#[derive(Clone, Debug)]
+pub struct Request {
+    pub mood: Mood,
+    pub line: String,
+    pub headers: HashMap<String, String>,
+    metrics: ResourceMetrics,
+}
+
+#[derive(Clone)]
+pub struct Backend {
+    pub url: String,
+    mood: Arc<Mutex<Mood>>,
+    requests: Arc<(Mutex<Vec<Request>>, Condvar)>,
+}
+
+impl Backend {
+    pub fn start(mood: Mood) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let url = format!("http://{}", listener.local_addr().unwrap());
+        let backend = Self { url, mood: Arc::new(mood.into()), requests: Arc::default() };
+        let server = backend.clone();
+        std::thread::spawn(move || {
+            for connection in listener.incoming().flatten() {
+                let server = server.clone();
+                std::thread::spawn(move || server.serve(connection));
+            }
+        });
+        backend
+    }
+
+    pub fn set(&self, mood: Mood) {
+        *self.mood.lock().unwrap() = mood;
+    }
+
+    pub fn requests(&self) -> Vec<Request> {
+        self.requests.0.lock().unwrap().clone()
+    }
+
+    pub fn wait_for(&self, wanted: impl Fn(&Request) -> bool) -> Request {
+        let (requests, arrived) = &*self.requests;
+        let waited =
+            arrived.wait_timeout_while(requests.lock().unwrap(), PATIENCE, |all| !all.iter().any(&wanted));
+        waited.unwrap().0.iter().find(|request| wanted(request)).expect("no such request came").clone()
+    }
+
+    fn serve(&self, mut connection: TcpStream) -> io::Result<()> {
+        let mut reader = BufReader::new(&connection);
+        let mut head = (&mut reader).lines().map_while(Result::ok).take_while(|line| !line.is_empty());
+        let line = head.next().ok_or(io::ErrorKind::UnexpectedEof)?;
+        let pair = |line: String| line.split_once(": ").map(|(name, value)| (name.into(), value.into()));
+        let headers: HashMap<String, String> = head.filter_map(pair).collect();
+        let mut body = vec![0; headers["content-length"].parse().unwrap()];
+        reader.read_exact(&mut body)?;
+        if headers.contains_key("content-encoding") {
+            flate2::read::GzDecoder::new(&*std::mem::take(&mut body)).read_to_end(&mut body)?;
+        }
+        let metrics = ExportMetricsServiceRequest::decode(&*body)?.resource_metrics.remove(0);
+
+        let mood = *self.mood.lock().unwrap();
+        self.requests.0.lock().unwrap().push(Request { mood, line, headers, metrics });
+        self.requests.1.notify_all();
+        let status = match mood {
+            Mood::Well => 200,
+            Mood::Refusing(status) => status,
+            Mood::Down => return Ok(()),
+            Mood::Slow => return connection.read(&mut [0]).map(|_| ()),
+        };
+        write!(connection, "HTTP/1.1 {status} \r\ncontent-length: 0\r\nconnection: close\r\n\r\n")
+    }
+}
+
+impl Request {
+    /// A counter, summed over its series.
+    pub fn total(&self, name: &str) -> f64 {
+        let mut metrics = self.metrics.scope_metrics.iter().flat_map(|scope| &scope.metrics);
+        let Some(metric::Data::Sum(sum)) = metrics.find(|it| it.name == name).and_then(|it| it.data.as_ref())
+        else {
+            return 0.0;
+        };
+        let values = sum.data_points.iter().map(|point| match point.value.unwrap() {
+            number_data_point::Value::AsDouble(value) => value,
+            number_data_point::Value::AsInt(value) => value as f64,
+        });
+        values.sum()
+    }
+
+    pub fn resource(&self, key: &str) -> &str {
+        let found = self.metrics.resource.as_ref().unwrap().attributes.iter().find(|it| it.key == key);
+        match found.and_then(|it| it.value.as_ref()?.value.as_ref()) {
+            Some(any_value::Value::StringValue(text)) => text,
+            other => panic!("{key} is {other:?}"),
+        }
+    }
+}
