@@ -26,6 +26,8 @@ pub struct Counters {
     pub primary_retains: [u64; DEVICES],
     /// Events made.
     pub events_created: u64,
+    /// Those of them that were made with `CU_EVENT_BLOCKING_SYNC`.
+    pub blocking_events: u64,
     /// Events that are not destroyed, nor is their context.
     pub live_events: u64,
     /// Streams made. The legacy and per-thread ones are not counted.

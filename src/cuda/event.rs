@@ -137,11 +137,14 @@ impl Event {
     /// Milliseconds from this event to `end`. It never waits.
     ///
     /// # Errors
-    /// Unless both events have timing, were recorded and have completed.
+    /// Unless both events have timing, were recorded on one device and have completed.
     pub fn elapsed_time(&self, end: &Self) -> Result<f32> {
         let refuse = |why| Error::invalid_input(format!("no elapsed time: both events must {why}"));
         if !(self.options.timing && end.options.timing) {
             return Err(refuse("have timing"));
+        }
+        if self.device().zip(end.device()).is_some_and(|(start, end)| start != end) {
+            return Err(refuse("be on one device"));
         }
         let [Some(start), Some(end)] = [self, end].map(|event| event.recorded.get().and(event.created()))
         else {
@@ -156,8 +159,8 @@ impl Event {
             return Err(Error::invalid_input("only an interprocess event has an IPC handle"));
         }
         let (event, _) = self.create(|| {
-            let context = Context::current()?;
-            Ok((context, context.device()?))
+            let device = Device::current()?;
+            device.with_context(|context| Ok((context, device)))
         })?;
         let mut handle = RawIpcHandle([0; 64]);
         // SAFETY: `event` owns its handle.

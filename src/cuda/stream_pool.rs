@@ -36,6 +36,7 @@ impl From<Priority> for i32 {
 
 struct DevicePools {
     context: Context,
+    context_id: u64,
     low: Pool,
     high: Pool,
 }
@@ -49,11 +50,18 @@ struct Pool {
 pub(super) fn next(device: Device, priority: Priority) -> Result<(Context, Raw)> {
     static POOLS: Mutex<BTreeMap<Device, DevicePools>> = Mutex::new(BTreeMap::new());
     let mut pools = POOLS.lock().unwrap_or_else(PoisonError::into_inner);
-    let DevicePools { context, low, high } = match pools.entry(device) {
+    // A device reset destroys the streams, and may bring the context back under its old handle.
+    pools.retain(|own, pools| *own != device || pools.context.id() == pools.context_id);
+    let DevicePools { context, low, high, .. } = match pools.entry(device) {
         Entry::Occupied(pools) => pools.into_mut(),
         Entry::Vacant(slot) => {
             let context = device.retain_active_primary()?;
-            slot.insert(DevicePools { context, low: Pool::default(), high: Pool::default() })
+            slot.insert(DevicePools {
+                context,
+                context_id: context.id(),
+                low: Pool::default(),
+                high: Pool::default(),
+            })
         }
     };
     let pool = if priority == Priority::High { high } else { low };

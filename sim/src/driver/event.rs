@@ -37,6 +37,7 @@ impl Driver {
         }
         let shared = interprocess.then(Shared::create).transpose()?;
         self.counters.events_created += 1;
+        self.counters.blocking_events += u64::from(flags & BLOCKING_SYNC != 0);
         Ok(self.events.insert(Event { context, timed, record: Record::None, shared }))
     }
 
