@@ -3,9 +3,11 @@
 //! A case is a JSON file of ops, each with its `args` and what PyTorch 1.10.2 gave. There is a module and a test for
 //! each family of ops.
 
+mod benchmark;
 mod bugs;
 mod profiler;
 mod scalars;
+mod utils;
 
 use std::path::PathBuf;
 use std::{env, fs};
@@ -21,18 +23,7 @@ struct Family {
     run: fn(&Value, &str, &Value) -> Outcome,
 }
 
-const EXECUTION_STATS: Family =
-    Family { ops: &["benchmark_format_time", "execution_stats"], run: unsupported };
-const BUFFERS_AND_DEVICES: Family = Family {
-    ops: &["take_tensors", "flatten_unflatten", "accumulate", "get_device_index"],
-    run: unsupported,
-};
-
-const FAMILIES: [Family; 4] = [profiler::FAMILY, scalars::FAMILY, EXECUTION_STATS, BUFFERS_AND_DEVICES];
-
-fn unsupported(_: &Value, op: &str, _: &Value) -> Outcome {
-    panic!("the op {op} is not supported")
-}
+const FAMILIES: [Family; 4] = [profiler::FAMILY, scalars::FAMILY, benchmark::FAMILY, utils::FAMILY];
 
 #[test]
 fn profiler_ops_match_pytorch() {
@@ -45,15 +36,13 @@ fn formats_names_and_records_match_pytorch() {
 }
 
 #[test]
-#[ignore = "unsupported: benchmark_format_time, execution_stats"]
 fn execution_stats_match_pytorch() {
-    check(&EXECUTION_STATS);
+    check(&benchmark::FAMILY);
 }
 
 #[test]
-#[ignore = "unsupported: take_tensors, flatten_unflatten, accumulate, get_device_index"]
 fn buffer_and_device_helpers_match_pytorch() {
-    check(&BUFFERS_AND_DEVICES);
+    check(&utils::FAMILY);
 }
 
 #[test]
