@@ -51,7 +51,7 @@ impl Handle {
     /// used, the profile's footer says why.
     #[cfg(feature = "cupti")]
     pub fn record_kernels(&self, options: crate::cupti::Options) -> Recording {
-        self.record().with_kernels(options)
+        Recording::start_with_kernels(self, &options)
     }
 
     /// Starts a recording that keeps only the steps that `schedule` picks.

@@ -57,15 +57,18 @@ impl Recording {
             is_running: true,
             lost_before: shared.lost.read(),
             #[cfg(feature = "cupti")]
-            kernels: shared.cupti.capture(None, shared.settings.recording_limit),
+            kernels: (shared.settings.kernels.as_ref())
+                .map(|options| crate::cupti::Capture::start(shared, options, is_scheduled)),
         }
     }
 
     #[cfg(feature = "cupti")]
-    pub(crate) fn with_kernels(mut self, options: crate::cupti::Options) -> Self {
-        let shared = self.handle.shared();
-        self.kernels = shared.cupti.capture(Some(options), shared.settings.recording_limit);
-        self
+    pub(crate) fn start_with_kernels(handle: &Handle, options: &crate::cupti::Options) -> Self {
+        // CUPTI first, so that no entry is recorded without its kernels.
+        let kernels = crate::cupti::Capture::start(handle.shared(), options, false);
+        let mut recording = Self::start(handle);
+        recording.kernels = Some(kernels);
+        recording
     }
 
     /// Whether a [scheduled](Handle::record_on_schedule) recording has seen all its steps exit.
@@ -106,6 +109,8 @@ impl Recording {
                 clock::now();
             Some(tracker.open_for(tracker.collector(self.id)?))
         });
+        #[cfg(feature = "cupti")]
+        self.kernels.iter_mut().for_each(crate::cupti::Capture::stop);
         let is_waiting = |tracker: &Tracker| {
             tracker.collector(self.id).is_some_and(|c| tracker.pending_for(c).next().is_some())
         };

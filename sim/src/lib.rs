@@ -33,6 +33,7 @@
 //! | Make streams, launch, read back, capture a graph; on a real GPU too | [`Gpu`], [`Event`] |
 //! | Test exit, `fork`, a global subscriber, or a missing, stub or old driver | [`Subprocess`] |
 //! | Run a test on a real GPU as well | [`on_each_driver`], [`on_each_gpu`] |
+//! | Trace kernels through a simulated CUPTI | [`Sim::stage_cupti`] |
 //! | Replay a step of a real model | [`Workload`] |
 //!
 //! The harness panics on errors, except where a function returns a `Result`.
@@ -49,6 +50,7 @@ mod harness;
 
 pub use counters::{Calls, Counters};
 pub use cudarc::driver::sys::CUresult;
+pub use driver::cupti::{CuptiCounters, CuptiStaging};
 pub use harness::drivers::{on_each_driver, on_each_gpu};
 pub use harness::event::Event;
 pub use harness::gpu::{CaptureMode, Gpu, Graph};

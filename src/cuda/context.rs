@@ -21,6 +21,11 @@ impl Context {
         }
     }
 
+    #[cfg(feature = "cupti")]
+    pub(crate) fn as_raw(self) -> *mut std::ffi::c_void {
+        self.0.as_ptr()
+    }
+
     /// Runs `work` with this context current.
     #[inline]
     pub(super) fn enter<T>(self, work: impl FnOnce() -> DriverResult<T>) -> DriverResult<T> {

@@ -42,24 +42,33 @@ pub(super) fn is_exiting() -> bool {
     EXITING.load(SeqCst)
 }
 
+/// Makes exit wait for [`DriverAccess`] before it runs the handlers of the libraries that have started so far.
+pub(crate) fn watch_exit() {
+    extern "C" fn at_exit() {
+        EXITING.store(true, SeqCst);
+        let start = Instant::now();
+        while IN_DRIVER.load(SeqCst) > 0 && start.elapsed() < EXIT_GRACE {
+            std::thread::sleep(Duration::from_micros(100));
+        }
+    }
+    // SAFETY: the handler is a plain function that does not unwind.
+    unsafe { libc::atexit(at_exit) };
+}
+
 /// Leave for a background thread to call the driver. While it is held, exit does not tear the driver down.
 pub(crate) struct DriverAccess(());
 
 impl DriverAccess {
     /// `None` once the process is exiting.
     pub(crate) fn acquire() -> Option<Self> {
-        extern "C" fn at_exit() {
-            EXITING.store(true, SeqCst);
-            let start = Instant::now();
-            while IN_DRIVER.load(SeqCst) > 0 && start.elapsed() < EXIT_GRACE {
-                std::thread::sleep(Duration::from_micros(100));
-            }
-        }
         // Handlers run last first. Access is first wanted once a context exists, so this precedes the driver's.
         static WATCH: Once = Once::new();
-        // SAFETY: the handler is a plain function that does not unwind.
-        WATCH.call_once(|| _ = unsafe { libc::atexit(at_exit) });
+        WATCH.call_once(watch_exit);
+        Self::acquire_watched()
+    }
 
+    /// For a caller that has called [`watch_exit`] itself, and may be here before a context exists.
+    pub(crate) fn acquire_watched() -> Option<Self> {
         IN_DRIVER.fetch_add(1, SeqCst);
         let access = Self(());
         (!is_exiting()).then_some(access)

@@ -1,62 +1,66 @@
 //! Which kernels, copies and memory each span caused, from CUPTI.
+//!
+//! ```
+//! use tracing_cuda::cupti::Options;
+//!
+//! let (layer, gpu) = tracing_cuda::builder().build();
+//! let recording = gpu.record_kernels(Options::new().memory(true));
+//! // Run the model here.
+//! println!("{}", recording.finish());
+//! ```
+//!
+//! If CUPTI cannot be used, everything else goes on, and the status and the profile's footer say why.
 
-use std::sync::Arc;
-use std::time::Duration;
+// A callback on each launch notes the thread's innermost `scope` under the launch's correlation id. CUPTI later
+// fills buffers with `record`s that carry the same id. Both wait in the `inbox` until the `join` pairs them up for
+// the metric and for each recording's `harvest`.
+mod abi;
+mod api;
+mod attachment;
+mod callbacks;
+mod capture;
+mod harvest;
+mod inbox;
+mod join;
+mod locate;
+mod record;
+mod scope;
+mod tracer;
 
-use tracing::span;
+use std::path::PathBuf;
 
-use crate::Profile;
-use crate::link::Entered;
-use crate::sink::KernelTime;
+pub(crate) use capture::Capture;
+pub(crate) use tracer::Tracer;
 
-/// What to ask CUPTI for.
+/// What to ask CUPTI for, in [`Handle::record_kernels`](crate::Handle::record_kernels) and
+/// [`Builder::kernels`](crate::Builder::kernels).
 #[derive(Clone, Debug, Default)]
-pub struct Options {}
-
-/// One layer's use of CUPTI.
-#[derive(Debug)]
-pub(crate) struct Tracer {}
-
-/// One recording's use of CUPTI. Dropping it ends that.
-#[derive(Debug)]
-pub(crate) struct Capture {}
-
-impl Tracer {
-    /// `always` is set if the builder asked for kernels. This must make no CUDA or CUPTI call.
-    pub(crate) fn new(_always: Option<Options>) -> Arc<Self> {
-        Arc::new(Self {})
-    }
-
-    #[inline]
-    pub(crate) fn is_running(&self) -> bool {
-        false
-    }
-
-    /// Called only while running. `on_exit` is called for every exit.
-    #[inline]
-    pub(crate) fn on_enter(&self, _span: &span::Id, _entered: &Entered) {}
-
-    #[inline]
-    pub(crate) fn on_exit(&self, _span: &span::Id) {}
-
-    /// Called on each pass of the worker, with no lock held.
-    pub(crate) fn poll(&self, _is_on: bool, _is_hurried: bool, _times: &mut Vec<KernelTime>) {}
-
-    /// Called once when the worker ends.
-    pub(crate) fn stop(&self) {}
-
-    /// For the status.
-    pub(crate) fn describe(&self) -> String {
-        String::new()
-    }
-
-    /// Called as each recording starts. `asked` is set if it asked for kernels itself.
-    pub(crate) fn capture(self: &Arc<Self>, _asked: Option<Options>, _limit: usize) -> Option<Capture> {
-        None
-    }
+#[must_use]
+pub struct Options {
+    memory: bool,
+    kernel_names: bool,
+    library: Option<PathBuf>,
 }
 
-impl Capture {
-    /// Gives `profile`'s entries their kernels, waiting up to `timeout` for them.
-    pub(crate) fn add_to(&self, _profile: &mut Profile, _timeout: Duration) {}
+impl Options {
+    /// Kernels, copies and fills, from whichever libcupti is found.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Whether recordings also follow allocations and frees, for the columns `CUDA Mem` and `Self CUDA Mem`.
+    pub fn memory(self, memory: bool) -> Self {
+        Self { memory, ..self }
+    }
+
+    /// Whether `gpu.span.kernel_time` has the attribute `kernel.name`. Only the builder's options feed that metric.
+    pub fn kernel_names(self, kernel_names: bool) -> Self {
+        Self { kernel_names, ..self }
+    }
+
+    /// Loads this libcupti, or the one in this folder, and looks nowhere else. The variable `TRACING_CUDA_CUPTI`
+    /// does the same. Neither has an effect while the layer is already using CUPTI.
+    pub fn library(self, path: impl Into<PathBuf>) -> Self {
+        Self { library: Some(path.into()), ..self }
+    }
 }

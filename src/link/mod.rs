@@ -56,7 +56,7 @@ impl Shared {
         let (new_threads, receiver) = mpsc::sync_channel(MAX_NEW_THREADS);
         let shared = Self {
             #[cfg(feature = "cupti")]
-            cupti: crate::cupti::Tracer::new(settings.kernels.clone()),
+            cupti: crate::cupti::Tracer::new(&settings),
             settings,
             origin: Origin::here(),
             enabled: enabled.into(),

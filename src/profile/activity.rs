@@ -17,6 +17,8 @@ pub(crate) struct Activity {
     /// On the host's clock, like [`Entry::host_start_ns`](super::Entry::host_start_ns).
     pub(crate) start_ns: u64,
     pub(crate) duration_ns: u64,
+    /// The size of a copy or fill.
+    pub(crate) bytes: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

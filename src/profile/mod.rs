@@ -19,6 +19,8 @@ mod trace;
 mod untimed;
 mod verdict;
 
+use std::collections::BTreeMap;
+
 pub(crate) use activity::{Activity, ActivityKind};
 pub use diff::{Change, Diff, DiffRow};
 pub use entry::Entry;
@@ -39,6 +41,8 @@ pub use verdict::Verdict;
 pub struct Profile {
     entries: Vec<Entry>,
     activities: Vec<Activity>,
+    /// Device memory that each entry itself allocated less what it freed, if that was followed.
+    memory: Option<BTreeMap<EntryId, i64>>,
     coverage: Coverage,
     process: Process,
 }
@@ -65,17 +69,29 @@ impl Profile {
     fn new(mut entries: Vec<Entry>, coverage: Coverage, process: Process) -> Self {
         // A thread's ids rise in the order of entering, so parents come before their children.
         entries.sort_unstable_by_key(|entry| (entry.host_start_ns, entry.id));
-        Self { entries, activities: Vec::new(), coverage, process }
+        Self { entries, activities: Vec::new(), memory: None, coverage, process }
     }
 
-    /// Adds the kernels, copies and fills, in any order.
-    pub(crate) fn with_activities(mut self, mut activities: Vec<Activity>) -> Self {
+    /// The kernels, copies and fills, in any order.
+    pub(crate) fn set_activities(&mut self, mut activities: Vec<Activity>) {
         fn key(activity: &Activity) -> impl Ord {
             (activity.start_ns, activity.duration_ns, activity.track.key(), activity.entry, &activity.name)
         }
         activities.sort_unstable_by(|a, b| key(a).cmp(&key(b)));
         self.activities = activities;
-        self
+    }
+
+    pub(crate) fn set_memory(&mut self, net_bytes: impl IntoIterator<Item = (EntryId, i64)>) {
+        self.memory = Some(net_bytes.into_iter().filter(|&(_, bytes)| bytes != 0).collect());
+    }
+
+    /// A whole sentence for the footer.
+    pub(crate) fn add_note(&mut self, note: String) {
+        self.coverage.notes.push(note);
+    }
+
+    fn memory_of(&self, entry: &Entry) -> Option<i64> {
+        self.memory.as_ref()?.get(&entry.id).copied()
     }
 
     /// The process that was recorded.

@@ -80,10 +80,7 @@ impl Ranks {
                 entry.gpu.iter_mut().for_each(|gpu| shift(&mut gpu.start_ns));
             }
             profile.activities.iter_mut().for_each(|activity| shift(&mut activity.start_ns));
-            profile
-                .coverage
-                .notes
-                .push(format!("Moved {} later to line up with the others.", format_ns(shift_ns)));
+            profile.add_note(format!("Moved {} later to line up with the others.", format_ns(shift_ns)));
         }
         Ok(())
     }

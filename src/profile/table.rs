@@ -53,6 +53,8 @@ pub(crate) struct Layout<'a> {
     /// Shows the CUDA columns even if all their times are zero.
     pub(crate) cuda: bool,
     pub(crate) memory: bool,
+    /// Shows the CUDA memory columns, even without the CPU's.
+    pub(crate) cuda_memory: bool,
     pub(crate) flops: bool,
     /// Columns that PyTorch lacks. They follow the number of calls.
     pub(crate) extra_titles: Vec<&'static str>,
@@ -69,6 +71,7 @@ impl Default for Layout<'_> {
             max_source_width: 75,
             cuda: false,
             memory: false,
+            cuda_memory: false,
             flops: false,
             extra_titles: Vec::new(),
         }
@@ -157,8 +160,8 @@ impl Layout<'_> {
                 ]
             }));
         }
-        let memory_columns = 2 * (usize::from(self.memory) + usize::from(survey.cuda_memory));
-        cells.extend(line.memory.into_iter().take(memory_columns).map(format_memory));
+        let memory = line.memory.chunks(2).zip([self.memory, survey.cuda_memory]).filter(|(_, shown)| *shown);
+        cells.extend(memory.flat_map(|(pair, _)| pair).copied().map(format_memory));
         cells.push(line.calls.to_string());
         cells.extend_from_slice(&line.extra);
         cells.extend(survey.node_ids.then(|| line.node_id.unwrap_or(-1).to_string()));
@@ -188,7 +191,7 @@ struct Survey {
 impl Survey {
     /// `None` without lines.
     fn of<'a>(lines: impl Iterator<Item = Line<'a>>, layout: &Layout<'_>) -> Option<Self> {
-        let mut survey = Self { cuda: layout.cuda, ..Self::default() };
+        let mut survey = Self { cuda: layout.cuda, cuda_memory: layout.cuda_memory, ..Self::default() };
         let (mut name, mut frame, mut shapes, mut has_shapes) = (None, None, 0, false);
         let mut least_flops = f64::INFINITY;
         for line in lines {

@@ -12,10 +12,10 @@ use crate::DEVICES;
 /// A pointer for a result. Only a C caller makes one, so it is null or valid.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-struct Out<T>(*mut T);
+pub struct Out<T>(*mut T);
 
 impl<T: Copy> Out<T> {
-    fn set(self, value: T) -> Answer {
+    pub fn set(self, value: T) -> Answer {
         if self.0.is_null() {
             return Err(INVALID_VALUE);
         }

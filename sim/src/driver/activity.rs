@@ -1,31 +1,24 @@
 //! Where every kernel, copy, fill, allocation and free passes, graph nodes included, as a profiler would see it.
 
-#![expect(dead_code, reason = "the counters use only part of what a profiler's records need")]
-
 use std::time::Duration;
 
 use super::Driver;
 use super::table::Handle;
 use super::timeline::Moment;
 
+#[derive(Clone, Copy)]
+pub enum Direction {
+    ToDevice,
+    ToHost,
+    OnDevice,
+}
+
 pub enum What<'a> {
     Kernel(&'a str),
-    /// `direction` is `HtoD`, `DtoH` or `DtoD`.
-    Copy {
-        direction: &'static str,
-        bytes: usize,
-    },
-    Fill {
-        bytes: usize,
-    },
-    Alloc {
-        address: u64,
-        bytes: usize,
-    },
-    Free {
-        address: u64,
-        bytes: usize,
-    },
+    Copy { direction: Direction, bytes: usize },
+    Fill { bytes: usize },
+    Alloc { address: u64, bytes: usize },
+    Free { address: u64, bytes: usize },
 }
 
 pub struct Activity<'a> {
@@ -40,6 +33,7 @@ pub struct Activity<'a> {
 impl Driver {
     /// Runs on the launching thread, inside the call that queues the activity.
     pub fn observe(&mut self, activity: Activity) {
+        self.profile(&activity);
         let counters = &mut self.counters;
         counters.gpu_work = counters.gpu_work.saturating_add(Duration::from_nanos(activity.nanos));
         *match activity.what {

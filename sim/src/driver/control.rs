@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::codes::Stop;
 use super::costs::StreamCosts;
+use super::cupti::{self, CuptiCounters, CuptiStaging};
 use super::entry::{self, BLOCK_ALL_BUT, BLOCKED_CALLS, MEASURED_COSTS, NANOS_INSIDE, lock};
 use super::table::Handle;
 use super::timeline::Moment;
@@ -31,6 +32,8 @@ pub struct Control {
     pub calls: fn(thread_name_prefix: &str) -> Calls,
     pub my_calls: fn() -> Calls,
     pub nanos_inside: fn() -> u64,
+    pub stage_cupti: fn(CuptiStaging),
+    pub cupti_counters: fn() -> CuptiCounters,
 }
 
 #[unsafe(no_mangle)]
@@ -63,6 +66,8 @@ static CUDA_SIM_CONTROL: Control = Control {
     calls: |prefix| lock().threads.calls(prefix),
     my_calls: || lock().thread().calls,
     nanos_inside: || NANOS_INSIDE.get(),
+    stage_cupti: cupti::stage,
+    cupti_counters: cupti::counters,
 };
 
 /// Also a C function, for examples, which cannot name this crate.

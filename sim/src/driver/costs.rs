@@ -9,6 +9,10 @@ pub const KERNEL_LAUNCH: u64 = 2_100;
 pub const COPY: u64 = 2_800;
 pub const FILL: u64 = QUICKEST_LAUNCH;
 pub const UNTIMED_RECORD: u64 = 135;
+/// What CUPTI's callbacks and records add to a launch, from their share of a step of the two host-bound recordings.
+pub const TRACED_LAUNCH: u64 = 1_900;
+/// What they add to its stream.
+pub const TRACED_WORK_GAP: u64 = 300;
 /// Calls that cost at least this hold the one driver lock meanwhile.
 pub const TAKES_THE_LOCK: u64 = 130;
 

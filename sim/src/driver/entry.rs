@@ -9,7 +9,7 @@ use super::abi::Call;
 use super::codes::*;
 use super::context::Owner;
 use super::timeline::{Moment, host_now};
-use super::{Driver, costs};
+use super::{Driver, costs, cupti};
 
 pub static MEASURED_COSTS: AtomicBool = AtomicBool::new(false);
 /// Zero, or calls block on every thread but the one with this `pthread_t`.
@@ -80,7 +80,7 @@ pub fn this_thread() -> u64 {
 
 /// Makes one call and gives its `CUresult`.
 pub fn enter(call: Call, mut body: impl FnMut(&mut Driver) -> Answer) -> u32 {
-    let answer = run(call, &mut body);
+    let answer = cupti::around(call, || run(call, &mut body));
     match answer.map_err(|stop| if stop == Stop::Stale { CONTEXT_IS_DESTROYED } else { stop }) {
         Ok(()) => 0,
         Err(Stop::Error(code)) => code,
@@ -193,7 +193,7 @@ fn pay(cost: u64, began: u64) -> u64 {
     spin_until(host_now() + left)
 }
 
-fn spin_until(host_time: u64) -> u64 {
+pub fn spin_until(host_time: u64) -> u64 {
     loop {
         let now = host_now();
         if now >= host_time {

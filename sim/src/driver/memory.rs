@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ffi::c_void;
 
-use super::activity::{Activity, What};
+use super::activity::{Activity, Direction, What};
 use super::codes::*;
 use super::context::Owner;
 use super::stream::LEGACY;
@@ -33,9 +33,9 @@ pub enum Transfer {
 impl Transfer {
     pub fn what(&self) -> What<'static> {
         match *self {
-            Self::ToDevice { bytes, .. } => What::Copy { direction: "HtoD", bytes },
-            Self::ToHost { bytes, .. } => What::Copy { direction: "DtoH", bytes },
-            Self::OnDevice { bytes, .. } => What::Copy { direction: "DtoD", bytes },
+            Self::ToDevice { bytes, .. } => What::Copy { direction: Direction::ToDevice, bytes },
+            Self::ToHost { bytes, .. } => What::Copy { direction: Direction::ToHost, bytes },
+            Self::OnDevice { bytes, .. } => What::Copy { direction: Direction::OnDevice, bytes },
             Self::Fill { bytes, .. } => What::Fill { bytes },
         }
     }

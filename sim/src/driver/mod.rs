@@ -11,6 +11,7 @@ mod codes;
 mod context;
 pub mod control;
 pub mod costs;
+pub mod cupti;
 mod device;
 mod entry;
 mod event;

@@ -9,7 +9,7 @@ use super::timeline::Moment;
 use super::{Driver, device};
 
 pub const LEGACY: Handle = Handle(1);
-const PER_THREAD: Handle = Handle(2);
+pub const PER_THREAD: Handle = Handle(2);
 const NON_BLOCKING_FLAG: u32 = 1;
 
 /// The legacy stream and the blocking streams of a context wait for each other.

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use super::Driver;
 use super::activity::{Activity, What};
 use super::capture::Graph;
 use super::codes::{Answer, Stop};
 use super::memory::Transfer;
 use super::table::Handle;
 use super::timeline::Moment;
+use super::{Driver, cupti};
 
 #[derive(Clone)]
 pub enum Command {
@@ -59,7 +59,8 @@ impl Driver {
     fn run(&mut self, stream: Handle, what: What, nanos: u64, now: u64) -> Moment {
         let costs = self.stream_costs;
         let arrival = Moment::at(now + costs.work_latency);
-        let end = self.schedule(stream, &arrival, nanos.saturating_add(costs.work_gap));
+        let gap = costs.work_gap + cupti::work_gap();
+        let end = self.schedule(stream, &arrival, nanos.saturating_add(gap));
         self.streams[stream].last_was_event = false;
         self.observe(Activity { what, stream, end: &end, nanos });
         end

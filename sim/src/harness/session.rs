@@ -9,7 +9,7 @@ use super::gpu::{Gpu, nanos};
 use super::library;
 use crate::driver::abi::versions_of;
 use crate::driver::control::Control;
-use crate::{CUresult, Calls, Counters};
+use crate::{CUresult, Calls, Counters, CuptiCounters, CuptiStaging};
 
 static TURN: Mutex<()> = Mutex::new(());
 
@@ -99,6 +99,18 @@ impl Sim {
     pub fn set_drift(&self, micros_per_second: f64) {
         assert!(micros_per_second > -1e6, "the GPU's clock must go forwards");
         (self.control.set_drift)(micros_per_second / 1e6);
+    }
+
+    /// Changes how the simulated CUPTI behaves. It is in the same library, at [`library_path`](crate::library_path).
+    ///
+    /// CUPTI belongs to the process and outlives a session, so test it in a [`Subprocess`](crate::Subprocess).
+    pub fn stage_cupti(&self, staging: CuptiStaging) {
+        (self.control.stage_cupti)(staging);
+    }
+
+    /// What has been done with the simulated CUPTI in this process.
+    pub fn cupti(&self) -> CuptiCounters {
+        (self.control.cupti_counters)()
     }
 
     /// Harm done, objects made and work queued.

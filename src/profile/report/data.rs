@@ -47,6 +47,9 @@ fn columns() -> Vec<Column> {
         column("bytes_per_second", |row| row.bytes_per_second().into()),
         column("shapes", |row| row.shapes().into()),
         column("stack", |row| row.stack().next().map(|_| row.group.stack.join(";")).into()),
+        column("idle_share", |row| row.idle_share().into()),
+        column("memory_bytes", |row| row.memory().into()),
+        column("self_memory_bytes", |row| row.self_memory().into()),
     ]);
     columns
 }

@@ -6,7 +6,7 @@ use super::Report;
 use super::row::NOISE_FLOOR_NS;
 use super::text::Detail;
 use crate::profile::escape::Printable;
-use crate::profile::format::count_entries;
+use crate::profile::format::{count_entries, format_ns};
 use crate::profile::{Entry, Measure, Profile, Untimed, UntimedCounts, Verdict};
 
 /// The most step or span names that the footer lists.
@@ -29,9 +29,34 @@ impl Report<'_> {
                 "A range drawn over the GPU's work has a row too. It includes gaps, and is in no total."
             )?;
         }
+        self.write_kernels(f)?;
         write_verdicts(f, self.profile)?;
         self.write_noise(f, detail)?;
         self.profile.caveats().iter().try_for_each(|caveat| writeln!(f, "{caveat}"))
+    }
+
+    fn write_kernels(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let work = self.profile.activities.iter().filter(|activity| activity.kind.is_work());
+        let all = work.clone().count();
+        if all == 0 {
+            return Ok(());
+        }
+        if self.measure == Measure::Gpu {
+            writeln!(
+                f,
+                "Kernel time, and a kernel's own row, have no gaps. Idle % is the rest of the GPU time."
+            )?;
+        }
+        let ids: foldhash::HashSet<_> = self.profile.entries.iter().map(|entry| entry.id).collect();
+        let tied = work.clone().filter(|activity| activity.entry.is_some_and(|id| ids.contains(&id))).count();
+        let total_ns = work.fold(0, |sum: u64, activity| sum.saturating_add(activity.duration_ns));
+        // Rounded down, so that 100% means all.
+        let share = (tied * 10_000 / all) as f64 / 100.0;
+        let total = format_ns(total_ns);
+        writeln!(
+            f,
+            "Kernels, copies and fills: {total} in all; {tied} of {all} ({share:.2}%) tied to a span here."
+        )
     }
 
     fn write_noise(&self, f: &mut Formatter<'_>, detail: Detail) -> fmt::Result {

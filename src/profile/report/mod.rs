@@ -3,6 +3,7 @@
 mod data;
 mod footer;
 pub(crate) mod group;
+mod kernels;
 mod row;
 mod sum;
 mod text;
@@ -54,18 +55,19 @@ pub enum Order {
 }
 
 impl Order {
-    /// Rows that lack the time come last, by their host time.
-    fn key(self, row: &Row) -> (Option<u64>, Option<u64>) {
+    /// Rows that lack the time come last, by their host time or else their kernel time.
+    fn key(self, row: &Row) -> [Option<u64>; 3] {
         let by = |measure, pick: fn(&Times) -> u64| {
-            (row.times(measure).map(pick), row.times(Measure::Host).map(pick))
+            let fallback = row.is_kernel().then_some(Measure::Kernel);
+            [Some(measure), Some(Measure::Host), fallback].map(|measure| row.times(measure?).map(pick))
         };
         match self {
             Self::SelfTime(measure) => by(measure, |times| times.self_ns),
             Self::TotalTime(measure) => by(measure, |times| times.total_ns),
             Self::Mean(measure) => by(measure, |times| times.mean_ns),
             Self::P99(measure) => by(measure, |times| times.p99_ns),
-            Self::Calls => (Some(row.calls), None),
-            Self::FirstSeen => (None, None),
+            Self::Calls => [Some(row.calls), None, None],
+            Self::FirstSeen => [None; 3],
         }
     }
 }

@@ -20,6 +20,15 @@ pub struct Row {
     pub(super) times: [Option<Times>; Measure::ALL.len()],
     pub(super) flops: Work,
     pub(super) bytes: Work,
+    pub(super) idle_share: Option<f64>,
+    pub(super) memory: Option<Memory>,
+}
+
+/// Bytes allocated less bytes freed.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) struct Memory {
+    pub(super) total: i64,
+    pub(super) own: i64,
 }
 
 /// The sum of the field `flops` or `bytes`.
@@ -74,6 +83,23 @@ impl Row {
         self.times(Measure::Gpu).is_some_and(|times| times.mean_ns < NOISE_FLOOR_NS)
     }
 
+    /// The share of the GPU time, from 0 to 1, in which none of the entries' kernels, copies and fills ran.
+    ///
+    /// `None` unless both times are known and all that work was on the stream that its entry was timed on.
+    pub fn idle_share(&self) -> Option<f64> {
+        self.idle_share
+    }
+
+    /// Bytes of device memory allocated less bytes freed, children included. `None` if memory was not followed.
+    pub fn memory(&self) -> Option<i64> {
+        self.memory.map(|memory| memory.total)
+    }
+
+    /// The same without the children.
+    pub fn self_memory(&self) -> Option<i64> {
+        self.memory.map(|memory| memory.own)
+    }
+
     /// The field `shapes`, if the report is grouped by it.
     pub fn shapes(&self) -> Option<&str> {
         self.group.shapes.as_deref()
@@ -89,7 +115,7 @@ impl Row {
         self.flops.total
     }
 
-    /// The sum of the field `bytes`.
+    /// The sum of the field `bytes`, or of the sizes of the copies or fills.
     pub fn bytes(&self) -> Option<f64> {
         self.bytes.total
     }
@@ -100,6 +126,7 @@ impl Row {
     }
 
     /// `bytes` over the profile's [main measure](crate::Profile::main_measure), for the entries that have both.
+    /// For copies and fills it is their bandwidth.
     pub fn bytes_per_second(&self) -> Option<f64> {
         self.bytes.per_second()
     }

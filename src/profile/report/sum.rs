@@ -3,6 +3,7 @@
 use foldhash::HashMap;
 
 use super::group::{self, Group, GroupBy, Groups};
+use super::kernels;
 use super::row::{Row, Times, Work};
 use crate::profile::measure::{Time, Tree, add};
 use crate::profile::{Measure, Profile, Value};
@@ -31,6 +32,9 @@ pub(super) fn rows(profile: &Profile, by: &GroupBy) -> Vec<Row> {
         rows.iter_mut().zip(sums).for_each(|(row, sum)| row.times[measure as usize] = sum.finish());
     }
 
+    kernels::add_idle_shares(&tree, &groups, &mut rows);
+    kernels::add_memory(&tree, &groups, &mut rows);
+
     let nested = matches!(by, GroupBy::Path | GroupBy::Instance);
     rows.extend(kernel_rows(&tree, nested.then_some(&groups)));
     for index in 0..rows.len() {
@@ -56,7 +60,9 @@ fn kernel_rows(tree: &Tree<'_>, under: Option<&Groups>) -> impl Iterator<Item = 
             rows.len() - 1
         });
         rows[row].0.calls += 1;
-        rows[row].1.add(Time { total_ns: activity.duration_ns, self_ns: activity.duration_ns }, false);
+        let time = Time { total_ns: activity.duration_ns, self_ns: activity.duration_ns };
+        activity.bytes.into_iter().for_each(|bytes| rows[row].0.bytes.add_amount(bytes as f64, Some(time)));
+        rows[row].1.add(time, false);
     }
     rows.into_iter().map(|(mut row, sum)| {
         row.times[Measure::Kernel as usize] = sum.finish();
@@ -66,8 +72,8 @@ fn kernel_rows(tree: &Tree<'_>, under: Option<&Groups>) -> impl Iterator<Item = 
 
 impl Row {
     fn empty(group: Group) -> Self {
-        let (flops, bytes) = Default::default();
-        Self { group, path: None, depth: 0, activity: None, calls: 0, times: [None; 3], flops, bytes }
+        let (path, activity, times, flops, bytes, idle_share, memory) = Default::default();
+        Self { group, path, depth: 0, activity, calls: 0, times, flops, bytes, idle_share, memory }
     }
 }
 
@@ -78,7 +84,12 @@ impl Work {
             Value::Text(text) => text.parse().ok(),
             number => number.as_f64(),
         });
-        let Some(amount) = amount.filter(|amount| amount.is_finite() && *amount >= 0.0) else { return };
+        if let Some(amount) = amount.filter(|amount| amount.is_finite() && *amount >= 0.0) {
+            self.add_amount(amount, time);
+        }
+    }
+
+    fn add_amount(&mut self, amount: f64, time: Option<Time>) {
         *self.total.get_or_insert(0.0) += amount;
         if let Some(time) = time {
             self.timed += amount;

@@ -45,6 +45,7 @@ impl Report<'_> {
             max_name_width: if is_path { MAX_PATH_WIDTH + 4 } else { defaults.max_name_width },
             names_left_aligned: is_path,
             cuda: self.measure != Measure::Host,
+            cuda_memory: self.profile.memory.is_some(),
             flops: true,
             extra_titles: extras.iter().map(|(title, _)| *title).collect(),
             ..defaults
@@ -67,6 +68,7 @@ impl Report<'_> {
         if self.measure == Measure::Gpu && self.profile.has(Measure::Kernel) {
             extras.push(("Self kernel", |row, _| Some(format_ns(row.times(Measure::Kernel)?.self_ns))));
             extras.push(("Kernel total", |row, _| Some(format_ns(row.times(Measure::Kernel)?.total_ns))));
+            extras.push(("Idle %", |row, _| Some(format!("{:.2}%", row.idle_share()? * 100.0))));
         }
         if detail == Detail::PyTorch {
             return extras;
@@ -93,13 +95,19 @@ impl Report<'_> {
             total: micros(times.total_ns),
             mean: micros(times.mean_ns),
         };
-        let cell = |(_, cell): &Extra| cell(row, self.measure).unwrap_or_else(|| MISSING.to_owned());
+        // As in PyTorch, a kernel's row has its own time in the CUDA columns.
+        let measure = if row.is_kernel() { Measure::Kernel } else { self.measure };
+        let cell = |(_, cell): &Extra| cell(row, measure).unwrap_or_else(|| MISSING.to_owned());
         Line {
             name: self.label(row).into(),
             calls: row.calls,
             cpu: row.times(Measure::Host).map(in_micros).unwrap_or_default(),
-            cuda: row.times(self.measure).filter(|_| self.measure != Measure::Host).map(in_micros),
-            in_cuda_total: self.measure == Measure::Gpu || row.activity.is_some_and(|kind| kind.is_work()),
+            cuda: row.times(measure).filter(|_| measure != Measure::Host).map(in_micros),
+            in_cuda_total: match self.measure {
+                Measure::Gpu => !row.is_kernel(),
+                _ => row.activity.is_some_and(|kind| kind.is_work()),
+            },
+            memory: [0, 0, row.memory().unwrap_or(0), row.self_memory().unwrap_or(0)],
             near_noise_floor: detail == Detail::Full && row.near_noise_floor(),
             shapes: Printable(row.shapes().unwrap_or_default()).to_string().into(),
             has_shapes: row.shapes().is_some(),

@@ -52,21 +52,24 @@ enum Kind {
 struct TorchArgs<'a> {
     launch: Launch,
     shapes: Option<Json<'a>>,
+    bytes: Option<u64>,
 }
 
 impl<'a> TorchArgs<'a> {
     fn of(event: &Event<'a>) -> Result<Self, String> {
-        let [mut operator, mut call, mut shapes] = [Json::default(); 3];
+        let [mut operator, mut call, mut shapes, mut bytes] = [Json::default(); 4];
         event.args.members("args", |key, value| match key {
             b"External id" | b"external id" => operator = value,
             b"correlation" => call = value,
             b"Input Dims" | b"Input dims" => shapes = value,
+            b"bytes" => bytes = value,
             _ => {}
         })?;
         // An id of 0 means none.
         let id = |json: Json<'_>, key| json.whole(key).map(|id| NonZeroU64::new(id? as u64));
         let launch = Launch { operator: id(operator, "External id")?, call: id(call, "correlation")? };
-        Ok(Self { launch, shapes: shapes.present() })
+        let bytes = bytes.whole("bytes").ok().flatten().and_then(|bytes| bytes.try_into().ok());
+        Ok(Self { launch, shapes: shapes.present(), bytes })
     }
 }
 
@@ -137,6 +140,7 @@ impl Importer {
                     track,
                     start_ns,
                     duration_ns,
+                    bytes: args.bytes.filter(|_| matches!(kind, ActivityKind::Copy | ActivityKind::Fill)),
                 });
                 self.found.launches.push(args.launch);
             }

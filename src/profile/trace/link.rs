@@ -56,8 +56,9 @@ impl Unlinked {
         }
         self.rebase(base_ns);
         let Self { entries, activities, .. } = self;
-        Profile { entries, activities: Vec::new(), coverage, process: Process::default() }
-            .with_activities(activities)
+        let mut profile = Profile { entries, ..Profile::new(Vec::new(), coverage, Process::default()) };
+        profile.set_activities(activities);
+        profile
     }
 
     /// Each entry's parent, by position: the innermost slice of its thread that holds it.

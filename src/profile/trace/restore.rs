@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 use super::event::{Event, FieldCache};
 use super::saved::{Header, SavedActivity, SavedEntry, SavedGpuTime, VERSION};
-use crate::profile::{Activity, Coverage, Entry, GpuTime, Lag, Profile, Untimed, UntimedCounts};
+use crate::profile::{Activity, Coverage, Entry, EntryId, GpuTime, Lag, Profile, Untimed, UntimedCounts};
 use crate::text::bounded;
 
 pub(super) struct Restorer {
@@ -14,6 +14,7 @@ pub(super) struct Restorer {
     lost: UntimedCounts,
     entries: Vec<Entry>,
     activities: Vec<Activity>,
+    memory: Vec<(EntryId, i64)>,
     kernel_names: foldhash::HashSet<Arc<str>>,
     fields: FieldCache,
 }
@@ -35,14 +36,16 @@ impl Restorer {
         for (label, &count) in &header.lost {
             lost.add(reason(label)?, count);
         }
-        let (entries, activities, kernel_names, fields) = Default::default();
-        Ok(Self { header, lost, entries, activities, kernel_names, fields })
+        let (entries, activities, memory, kernel_names, fields) = Default::default();
+        Ok(Self { header, lost, entries, activities, memory, kernel_names, fields })
     }
 
     /// Events with neither an entry nor an activity are there for viewers.
     pub(super) fn take(&mut self, event: &Event<'_>) -> Result<(), String> {
         if let Some(saved) = event.entry.present() {
-            let entry = self.entry(event, &saved.parse("entry")?)?;
+            let saved = saved.parse("entry")?;
+            let entry = self.entry(event, &saved)?;
+            self.memory.extend(saved.memory_bytes.map(|bytes| (entry.id, bytes)));
             self.entries.push(entry);
         } else if let Some(saved) = event.activity.present() {
             let activity = self.activity(event, &saved.parse("activity")?)?;
@@ -52,9 +55,14 @@ impl Restorer {
     }
 
     pub(super) fn finish(self) -> Profile {
-        let Header { process, over_limit, open, notes, .. } = self.header;
+        let Header { process, over_limit, open, notes, has_memory, .. } = self.header;
         let coverage = Coverage { over_limit, lost: self.lost, open, notes };
-        Profile::new(self.entries, coverage, process).with_activities(self.activities)
+        let mut profile = Profile::new(self.entries, coverage, process);
+        profile.set_activities(self.activities);
+        if has_memory {
+            profile.set_memory(self.memory);
+        }
+        profile
     }
 
     fn entry(&mut self, event: &Event<'_>, saved: &SavedEntry<'_>) -> Result<Entry, String> {
@@ -96,6 +104,7 @@ impl Restorer {
             name,
             kind: saved.kind,
             entry: saved.entry,
+            bytes: saved.bytes,
             track: listed(&self.header.tracks, saved.track, "track")?,
             start_ns: self.unix_ns(event.start_ns()?)?,
             duration_ns: saved.duration_ns.map_or_else(|| event.duration_ns(), Ok)?,

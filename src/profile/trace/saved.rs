@@ -31,6 +31,9 @@ pub(super) struct Header {
     pub(super) lost: BTreeMap<String, u64>,
     pub(super) open: u64,
     pub(super) notes: Vec<String>,
+    /// Whether allocations were followed, so that an entry without `memory_bytes` had none.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) has_memory: bool,
     pub(super) sites: Vec<Arc<Site>>,
     pub(super) threads: Vec<Arc<Thread>>,
     pub(super) tracks: Vec<Arc<Track>>,
@@ -51,6 +54,8 @@ pub(super) struct SavedEntry<'a> {
     pub(super) duration_ns: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) gpu: Option<SavedGpuTime>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) memory_bytes: Option<i64>,
     #[serde(borrow, skip_serializing_if = "Option::is_none")]
     pub(super) untimed: Option<&'a str>,
 }
@@ -74,6 +79,8 @@ pub(super) struct SavedActivity {
     pub(super) track: usize,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) entry: Option<EntryId>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) bytes: Option<u64>,
     /// Only if the slice had to be drawn shorter.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) duration_ns: Option<u64>,

@@ -13,7 +13,7 @@ use serde_json::json;
 use super::lanes::{self, Slice};
 use super::saved::{Args, HEADER_EVENT, Header, SavedActivity, SavedEntry, SavedGpuTime, VERSION};
 use crate::profile::measure::Tree;
-use crate::profile::{Entry, Profile, Site, Thread, Track};
+use crate::profile::{Activity, Entry, Profile, Site, Thread, Track};
 
 const SECONDS_PER_DAY: u64 = 86_400;
 /// Tracks that are no thread are numbered from here, above Linux's thread ids.
@@ -139,6 +139,7 @@ impl<'a, 'out> ProfileWriter<'a, 'out> {
             lost: coverage.lost.iter().map(|(reason, count)| (reason.label().to_owned(), count)).collect(),
             open: coverage.open,
             notes: coverage.notes.clone(),
+            has_memory: self.profile.memory.is_some(),
             sites: self.sites.items.clone(),
             threads: self.threads.items.clone(),
             tracks: self.tracks.items.clone(),
@@ -211,6 +212,7 @@ impl<'a, 'out> ProfileWriter<'a, 'out> {
                 self_ns: gpu.self_ns,
                 lag_ns: gpu.lag.map(|lag| (lag.start_ns, lag.end_ns, lag.error_ns)),
             }),
+            memory_bytes: self.profile.memory_of(entry),
             untimed: entry.untimed().map(|reason| reason.label()),
         }
     }
@@ -253,8 +255,11 @@ impl<'a, 'out> ProfileWriter<'a, 'out> {
                 let activity = &activities[slice.item];
                 let duration_ns = slice.lost_duration(activity.duration_ns);
                 this.events.open_slice("kernel", &activity.name, tid, slice)?;
-                let saved = SavedActivity { kind: activity.kind, track, entry: activity.entry, duration_ns };
-                this.events.member("activity", saved)?;
+                let Activity { kind, entry, bytes, .. } = *activity;
+                if let Some(bytes) = bytes {
+                    this.events.member("args", json!({ "bytes": bytes }))?;
+                }
+                this.events.member("activity", SavedActivity { kind, track, entry, bytes, duration_ns })?;
                 this.events.close()?;
                 let Some(entry) = tree.launcher(slice.item) else { return Ok(()) };
                 this.events

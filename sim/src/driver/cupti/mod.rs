@@ -1,0 +1,209 @@
+//! A simulated CUPTI, exported by the same library.
+//!
+//! It is as awkward as the real one is allowed to be: records are shuffled and spread over several buffers, which come
+//! back in any order and only when all in them have ended; every driver call uses up a correlation id; and its clock
+//! and its stream ids are not the driver's.
+
+mod abi;
+mod buffers;
+mod records;
+
+use std::cell::{Cell, RefCell};
+use std::ffi::{c_char, c_void};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+
+use self::buffers::Buffers;
+use self::records::Pending;
+use super::abi::{Call, SYMBOLS};
+use super::activity::Activity;
+use super::entry::{MEASURED_COSTS, spin_until};
+use super::timeline::host_now;
+use super::{Driver, costs};
+
+const DRIVER_API: u32 = 1;
+/// From the GPU's clock to CUPTI's.
+const CLOCK_OFFSET: u64 = 1_000_000_000_000_000;
+/// From the driver's id of a stream to CUPTI's. Small, so that the two sets overlap.
+const STREAM_ID_OFFSET: u64 = 1;
+
+/// How the simulated CUPTI behaves. The default is a healthy CUDA 13.0.
+#[derive(Clone, Copy, Debug)]
+pub struct CuptiStaging {
+    /// What `cuptiGetVersion` gives.
+    pub version: u32,
+    /// Another client has subscribed.
+    pub is_taken: bool,
+    /// The error that `cuptiActivityEnable` gives, if not zero.
+    pub enable_error: u32,
+    /// Decides the order of records and buffers.
+    pub seed: u64,
+    /// Each buffer gets between one and this many records, if it has the room.
+    pub records_per_buffer: usize,
+    /// This many of the next records are dropped, as if there were no buffer for them.
+    pub records_to_drop: usize,
+}
+
+impl Default for CuptiStaging {
+    fn default() -> Self {
+        Self {
+            version: 130_001,
+            is_taken: false,
+            enable_error: 0,
+            seed: 1,
+            records_per_buffer: 2_000,
+            records_to_drop: 0,
+        }
+    }
+}
+
+/// What has been done with the simulated CUPTI.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct CuptiCounters {
+    /// From `cuptiSubscribe` to `cuptiFinalize`: unsubscribing is not enough.
+    pub is_in_driver: bool,
+    /// Whether it has a subscriber.
+    pub is_subscribed: bool,
+    /// Whether allocations and frees give records.
+    pub follows_memory: bool,
+    /// Successful calls of `cuptiSubscribe`.
+    pub subscriptions: u64,
+    /// Calls of the subscriber.
+    pub callbacks: u64,
+    /// Buffers that it holds.
+    pub buffers_held: u64,
+    /// Buffers that it has returned.
+    pub buffers_returned: u64,
+    /// Requests that got no buffer or a misaligned one, dead subscribers used, and `cuptiFinalize` outside an exit
+    /// callback or with buffers held.
+    pub misuses: u64,
+}
+
+type OnCall = unsafe extern "C" fn(*mut c_void, u32, u32, *const CallbackData);
+
+/// A `CUpti_CallbackData`.
+#[repr(C)]
+struct CallbackData {
+    site: u32,
+    function_name: *const c_char,
+    unmodelled: [usize; 4],
+    context_uid: u32,
+    correlation_data: *mut u64,
+    correlation: u32,
+}
+
+#[derive(Default)]
+struct Cupti {
+    staging: CuptiStaging,
+    counters: CuptiCounters,
+    /// With its user data.
+    subscriber: Option<(OnCall, usize)>,
+    /// By callback id.
+    enabled_calls: Vec<bool>,
+    buffers: Buffers,
+}
+
+static IS_IN_DRIVER: AtomicBool = AtomicBool::new(false);
+/// A bit for each kind of record.
+static ENABLED_KINDS: AtomicU64 = AtomicU64::new(0);
+static LAST_CORRELATION: AtomicU32 = AtomicU32::new(0);
+
+thread_local! {
+    /// What the call that this thread is in has queued.
+    static QUEUED: RefCell<Vec<Pending>> = const { RefCell::new(Vec::new()) };
+    static IS_IN_EXIT_CALLBACK: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Never taken while the driver's lock is held.
+fn lock() -> MutexGuard<'static, Cupti> {
+    static CUPTI: LazyLock<Mutex<Cupti>> = LazyLock::new(Mutex::default);
+    CUPTI.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub fn stage(staging: CuptiStaging) {
+    let mut cupti = lock();
+    cupti.buffers.reseed(staging.seed);
+    cupti.staging = staging;
+}
+
+pub fn counters() -> CuptiCounters {
+    let cupti = lock();
+    CuptiCounters {
+        is_in_driver: IS_IN_DRIVER.load(Relaxed),
+        is_subscribed: cupti.subscriber.is_some(),
+        follows_memory: is_enabled(records::MEMORY),
+        buffers_held: cupti.buffers.held(),
+        ..cupti.counters
+    }
+}
+
+fn is_enabled(kind: u32) -> bool {
+    ENABLED_KINDS.load(Relaxed) & 1 << kind != 0
+}
+
+/// What tracing adds to each piece of work on its stream.
+pub fn work_gap() -> u64 {
+    if is_enabled(records::KERNEL) && MEASURED_COSTS.load(Relaxed) { costs::TRACED_WORK_GAP } else { 0 }
+}
+
+/// Makes a driver call between its two callbacks, and files the records of what it queued.
+pub fn around<T>(call: Call, run: impl FnOnce() -> T) -> T {
+    if !IS_IN_DRIVER.load(Relaxed) {
+        return run();
+    }
+    let correlation = LAST_CORRELATION.fetch_add(1, Relaxed).wrapping_add(1);
+    let is_followed = call_back(call, 0, correlation);
+    let answer = run();
+    let queued = QUEUED.try_with(RefCell::take).unwrap_or_default();
+    if !queued.is_empty() {
+        let began = host_now();
+        let is_peer = matches!(call, Call::cuMemcpyPeerAsync);
+        buffers::file(queued.into_iter().map(|pending| pending.of_call(correlation, is_peer)));
+        spin_until(began + if MEASURED_COSTS.load(Relaxed) { costs::TRACED_LAUNCH } else { 0 });
+    }
+    if is_followed {
+        IS_IN_EXIT_CALLBACK.set(true);
+        call_back(call, 1, correlation);
+        IS_IN_EXIT_CALLBACK.set(false);
+    }
+    answer
+}
+
+/// A call's id is one more than its position in [`SYMBOLS`]. Says whether the subscriber wanted it.
+fn call_back(call: Call, site: u32, correlation: u32) -> bool {
+    let id = call as usize + 1;
+    let mut cupti = lock();
+    let Some((on_call, user_data)) = cupti.subscriber.filter(|_| cupti.enabled_calls[id]) else {
+        return false;
+    };
+    cupti.counters.callbacks += 1;
+    drop(cupti);
+    let data = CallbackData {
+        site,
+        function_name: call_name(id).unwrap_or(std::ptr::null()),
+        unmodelled: [0; 4],
+        context_uid: 0,
+        correlation_data: &mut 0,
+        correlation,
+    };
+    // SAFETY: the subscriber gave this function for this purpose.
+    unsafe { on_call(user_data as *mut c_void, DRIVER_API, id as u32, &data) };
+    true
+}
+
+fn call_name(id: usize) -> Option<*const c_char> {
+    static NAMES: LazyLock<Vec<String>> =
+        LazyLock::new(|| ["INVALID"].iter().chain(SYMBOLS).map(|name| format!("{name}\0")).collect());
+    NAMES.get(id).map(|name| name.as_ptr().cast())
+}
+
+impl Driver {
+    pub(super) fn profile(&self, activity: &Activity) {
+        if ENABLED_KINDS.load(Relaxed) != 0 {
+            let stream = &self.streams[activity.stream];
+            let pending = Pending::new(activity, self.device_of(stream.context) as u32, stream.id);
+            let _ = QUEUED.try_with(|queued| queued.borrow_mut().push(pending));
+        }
+    }
+}

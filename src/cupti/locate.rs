@@ -1,0 +1,84 @@
+//! Where libcupti may be, and who else may be using it.
+
+use std::env;
+use std::path::{Path, PathBuf};
+
+const VARIABLE: &str = "TRACING_CUDA_CUPTI";
+const NAMES: [&str; 3] = ["libcupti.so.13", "libcupti.so.12", "libcupti.so"];
+const IN_TOOLKIT: [&str; 3] = ["lib64", "extras/CUPTI/lib64", "lib"];
+const IN_SITE_PACKAGES: [&str; 2] = ["nvidia/cu13/lib", "nvidia/cuda_cupti/lib"];
+
+/// A tool that started this process, and the variable that shows it.
+///
+/// Asking CUPTI is not enough: under Nsight Systems its calls can succeed, and spoil the tool's report.
+pub(super) fn rival() -> Option<(&'static str, &'static str)> {
+    [
+        ("Nsight Systems", "NSYS_PROFILING_SESSION_ID"),
+        ("Nsight Compute", "NV_NSIGHT_INJECTION_TRANSPORT_TYPE"),
+        ("Nsight Compute", "NV_NSIGHT_INJECTION_PORT_BASE"),
+        ("an injected tool", "CUDA_INJECTION64_PATH"),
+    ]
+    .into_iter()
+    .find(|(_, variable)| path_in(variable).is_some())
+}
+
+/// The path that the user gave, in the options or the environment.
+pub(super) fn chosen(option: Option<&Path>) -> Option<PathBuf> {
+    let path = option.map(Path::to_owned).or_else(|| path_in(VARIABLE))?;
+    Some(libraries_in(&path).next().unwrap_or(path))
+}
+
+/// What to try, in order. A bare name is for the loader to look up.
+pub(super) fn candidates() -> Vec<PathBuf> {
+    // Two copies would not know of each other's subscribers.
+    if let Some(loaded) = already_loaded() {
+        return vec![loaded];
+    }
+    let toolkits = ["CUDA_HOME", "CUDA_PATH", "CUDA_ROOT", "CONDA_PREFIX"].into_iter().filter_map(path_in);
+    let toolkits = toolkits.chain(["/usr/local/cuda", "/opt/cuda"].map(PathBuf::from));
+    let folders = toolkits.flat_map(|toolkit| IN_TOOLKIT.map(|folder| toolkit.join(folder)));
+    let wheels = site_packages().flat_map(|packages| IN_SITE_PACKAGES.map(|folder| packages.join(folder)));
+    let files = folders.chain(wheels).filter_map(|folder| libraries_in(&folder).next());
+    NAMES.into_iter().map(PathBuf::from).chain(files).collect()
+}
+
+pub(super) fn not_found() -> String {
+    format!(
+        "libcupti was not found: install the CUDA toolkit or NVIDIA's wheel (nvidia-cuda-cupti, or \
+         nvidia-cuda-cupti-cu12 for CUDA 12), or set {VARIABLE} to its path"
+    )
+}
+
+fn path_in(variable: &str) -> Option<PathBuf> {
+    env::var_os(variable).filter(|value| !value.is_empty()).map(PathBuf::from)
+}
+
+fn libraries_in(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    NAMES.map(|name| folder.join(name)).into_iter().filter(|path| path.is_file())
+}
+
+/// A copy that something else, such as PyTorch, has loaded.
+fn already_loaded() -> Option<PathBuf> {
+    let maps = std::fs::read_to_string("/proc/self/maps").ok()?;
+    let paths = maps.lines().filter_map(|line| Some(Path::new(&line[line.find('/')?..])));
+    let is_cupti = |path: &&Path| {
+        let name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
+        (name.starts_with("libcupti.so") || name.starts_with("libcupti-")) && path.is_file()
+    };
+    paths.into_iter().find(is_cupti).map(Path::to_owned)
+}
+
+/// Where pip installs: the active environment first.
+fn site_packages() -> impl Iterator<Item = PathBuf> {
+    let prefixes = ["VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().filter_map(path_in);
+    let prefixes = prefixes.chain(path_in("HOME").map(|home| home.join(".local")));
+    let pythons = prefixes
+        .chain(["/usr/local", "/usr"].map(PathBuf::from))
+        .flat_map(|prefix| prefix.join("lib").read_dir().into_iter().flatten().flatten())
+        .filter(|folder| folder.file_name().as_encoded_bytes().starts_with(b"python3"));
+    let listed: Vec<_> = env::var_os("PYTHONPATH").iter().flat_map(env::split_paths).collect();
+    let installed =
+        pythons.flat_map(|python| ["site-packages", "dist-packages"].map(|to| python.path().join(to)));
+    // An empty entry means the working directory, which is no place to load code from.
+    listed.into_iter().filter(|folder| folder.is_absolute()).chain(installed)
+}
