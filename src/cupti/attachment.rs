@@ -12,7 +12,7 @@ use super::api::{Api, CallError, Subscriber, Version};
 use super::inbox::{self, Call};
 use super::{abi, callbacks, locate};
 use crate::cuda::process::{self, DriverAccess};
-use crate::cuda::{self, Context, Relaxed};
+use crate::cuda::{self, Context};
 use crate::{Stream, clock};
 
 const WORK_RECORDS: [u32; 4] = [abi::KERNEL, abi::COPY, abi::PEER_COPY, abi::FILL];
@@ -173,7 +173,7 @@ impl Attachment {
             static WATCH: Once = Once::new();
             WATCH.call_once(process::watch_exit);
         }
-        let _relaxed = Relaxed::enter();
+        let _relaxed = cuda::Relaxed::enter();
         // SAFETY: the call takes no handle.
         let _ = unsafe { self.api.flush(flags) };
     }
@@ -210,7 +210,7 @@ impl Attachment {
         let _ = self.switch(false, |_| true, &WORK_RECORDS);
         let _ = self.switch(false, |_| false, &[abi::MEMORY]);
         self.force_flush();
-        let _relaxed = Relaxed::enter();
+        let _relaxed = cuda::Relaxed::enter();
         // Finalizing may wait for queued work and hold launches up meanwhile, so that work must be known to end.
         let is_finalized = self.version.can_finalize()
             && !self.has_abandoned_work.load(Relaxed)

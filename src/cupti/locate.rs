@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 const VARIABLE: &str = "TRACING_CUDA_CUPTI";
 const NAMES: [&str; 3] = ["libcupti.so.13", "libcupti.so.12", "libcupti.so"];
 const IN_TOOLKIT: [&str; 3] = ["lib64", "extras/CUPTI/lib64", "lib"];
-const IN_SITE_PACKAGES: [&str; 2] = ["nvidia/cu13/lib", "nvidia/cuda_cupti/lib"];
+const IN_WHEELS: [&str; 2] = ["nvidia/cu13/lib", "nvidia/cuda_cupti/lib"];
 
 /// A tool that started this process, and the variable that shows it.
 ///
@@ -35,10 +35,18 @@ pub(super) fn candidates() -> Vec<PathBuf> {
         return vec![loaded];
     }
     let toolkits = ["CUDA_HOME", "CUDA_PATH", "CUDA_ROOT", "CONDA_PREFIX"].into_iter().filter_map(path_in);
-    let toolkits = toolkits.chain(["/usr/local/cuda", "/opt/cuda"].map(PathBuf::from));
-    let folders = toolkits.flat_map(|toolkit| IN_TOOLKIT.map(|folder| toolkit.join(folder)));
-    let wheels = site_packages().flat_map(|packages| IN_SITE_PACKAGES.map(|folder| packages.join(folder)));
-    let files = folders.chain(wheels).filter_map(|folder| libraries_in(&folder).next());
+    let listed: Vec<_> = env::var_os("PYTHONPATH").iter().flat_map(env::split_paths).collect();
+    let environments = ["VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().filter_map(path_in);
+    let system = path_in("HOME").map(|home| home.join(".local")).into_iter().chain(["/usr/local".into()]);
+
+    // What the environment names comes before what is merely installed.
+    let folders = (toolkits.flat_map(within(IN_TOOLKIT)))
+        .chain(listed.into_iter().chain(environments.flat_map(site_packages)).flat_map(within(IN_WHEELS)))
+        .chain(["/usr/local/cuda", "/opt/cuda"].map(PathBuf::from).into_iter().flat_map(within(IN_TOOLKIT)))
+        .chain(system.flat_map(site_packages).flat_map(within(IN_WHEELS)));
+    // An empty entry of a list means the working directory, which is no place to load code from.
+    let files =
+        folders.filter(|folder| folder.is_absolute()).filter_map(|folder| libraries_in(&folder).next());
     NAMES.into_iter().map(PathBuf::from).chain(files).collect()
 }
 
@@ -68,17 +76,13 @@ fn already_loaded() -> Option<PathBuf> {
     paths.into_iter().find(is_cupti).map(Path::to_owned)
 }
 
-/// Where pip installs: the active environment first.
-fn site_packages() -> impl Iterator<Item = PathBuf> {
-    let prefixes = ["VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().filter_map(path_in);
-    let prefixes = prefixes.chain(path_in("HOME").map(|home| home.join(".local")));
-    let pythons = prefixes
-        .chain(["/usr/local", "/usr"].map(PathBuf::from))
-        .flat_map(|prefix| prefix.join("lib").read_dir().into_iter().flatten().flatten())
-        .filter(|folder| folder.file_name().as_encoded_bytes().starts_with(b"python3"));
-    let listed: Vec<_> = env::var_os("PYTHONPATH").iter().flat_map(env::split_paths).collect();
-    let installed =
-        pythons.flat_map(|python| ["site-packages", "dist-packages"].map(|to| python.path().join(to)));
-    // An empty entry means the working directory, which is no place to load code from.
-    listed.into_iter().filter(|folder| folder.is_absolute()).chain(installed)
+fn within<const N: usize>(folders: [&'static str; N]) -> impl Fn(PathBuf) -> [PathBuf; N] {
+    move |root| folders.map(|folder| root.join(folder))
+}
+
+/// Where pip installs under this prefix.
+fn site_packages(prefix: PathBuf) -> impl Iterator<Item = PathBuf> {
+    let folders = prefix.join("lib").read_dir().into_iter().flatten().flatten();
+    let pythons = folders.filter(|folder| folder.file_name().as_encoded_bytes().starts_with(b"python3"));
+    pythons.map(|python| python.path()).flat_map(within(["site-packages", "dist-packages"]))
 }
