@@ -15,24 +15,23 @@ type Result<T> = std::result::Result<T, Box<dyn Error>>;
 /// A name, and a run that gives a figure.
 type Contender<'a> = (&'a str, &'a dyn Fn() -> Result<f64>);
 
-const REPEATS: usize = 9;
-
 fn main() -> Result<()> {
     let device = gpu::Gpu::open()?;
-    println!("{device}\nEach figure is the median of {REPEATS} interleaved runs.");
+    println!("{device}");
     overhead()?;
     accuracy(&device)
 }
 
 /// Prints each contender's median, and gives them.
-fn race<const N: usize>(contenders: [Contender; N]) -> Result<[f64; N]> {
+fn race<const N: usize>(title: &str, repeats: usize, contenders: [Contender; N]) -> Result<[f64; N]> {
+    println!("\n{title}, as the median of {repeats} interleaved runs");
     let mut figures = [(); N].map(|()| Vec::new());
-    for _ in 0..REPEATS {
+    for _ in 0..repeats {
         for ((_, run), figures) in contenders.iter().zip(&mut figures) {
             figures.push(run()?);
         }
     }
-    let medians = figures.map(|mut figures| *figures.select_nth_unstable_by(REPEATS / 2, f64::total_cmp).1);
+    let medians = figures.map(|mut figures| *figures.select_nth_unstable_by(repeats / 2, f64::total_cmp).1);
     contenders.iter().zip(medians).for_each(|((name, _), median)| println!("  {name:<58}{median:>10.1}"));
     Ok(medians)
 }
@@ -42,7 +41,8 @@ fn verdict(is_met: bool) -> &'static str {
 }
 
 fn overhead() -> Result<()> {
-    const CALLS: usize = 1_000_000;
+    // A run is shorter than a time slice, so that other processes disturb few of them.
+    const CALLS: usize = 10_000;
     let module = |input: &u64| Ok::<_, Infallible>(input + 1);
     let inputs = [1, 2, 3, 4];
     let call = |index: usize| _ = black_box(module(black_box(&inputs[index % inputs.len()])));
@@ -50,28 +50,31 @@ fn overhead() -> Result<()> {
     let mut bench = ThroughputBenchmark::new(module);
     inputs.into_iter().for_each(|input| _ = bench.add_input(input));
 
-    println!("\nNanoseconds for each call of an empty module");
-    let [bare, by_hand, harness] = race([
-        ("A bare loop", &|| {
-            let start = Instant::now();
-            (0..CALLS).for_each(call);
-            per_call(start)
-        }),
-        ("A loop that draws an input and keeps each call's time", &|| {
-            let (mut times, mut random) = (Vec::with_capacity(CALLS), fastrand::Rng::with_seed(0));
-            let start = Instant::now();
-            for _ in 0..CALLS {
-                let (index, began) = (random.usize(..inputs.len()), Instant::now());
-                call(index);
-                times.push(began.elapsed());
-            }
-            black_box(&times);
-            per_call(start)
-        }),
-        ("ThroughputBenchmark", &|| {
-            Ok(1e9 / bench.benchmark(Options::default().num_iters(CALLS as u64))?.iters_per_second())
-        }),
-    ])?;
+    let [bare, by_hand, harness] = race(
+        "Nanoseconds for each call of an empty module",
+        201,
+        [
+            ("A bare loop", &|| {
+                let start = Instant::now();
+                (0..CALLS).for_each(call);
+                per_call(start)
+            }),
+            ("A loop that draws an input and keeps each call's time", &|| {
+                let (mut times, mut random) = (Vec::with_capacity(CALLS), fastrand::Rng::with_seed(0));
+                let start = Instant::now();
+                for _ in 0..CALLS {
+                    let (index, began) = (random.usize(..inputs.len()), Instant::now());
+                    call(index);
+                    times.push(began.elapsed());
+                }
+                black_box(&times);
+                per_call(start)
+            }),
+            ("ThroughputBenchmark", &|| {
+                Ok(1e9 / bench.benchmark(Options::default().num_iters(CALLS as u64))?.iters_per_second())
+            }),
+        ],
+    )?;
     let added = harness - bare;
     let ratio = added / (by_hand - bare);
     println!(
@@ -97,15 +100,18 @@ fn accuracy(device: &gpu::Gpu) -> Result<()> {
         Ok(rate)
     };
 
-    println!("\nIterations a second of a 1 ms kernel on one stream");
-    let [_, waiting, harness] = race([
-        ("A clock that stops at the last launch, as PyTorch's does", &|| rate(false)),
-        ("A loop that waits after each launch", &|| rate(true)),
-        ("ThroughputBenchmark", &|| {
-            let options = Options::default().num_iters(CALLS.into());
-            Ok(ThroughputBenchmark::new(launch).add_input(()).benchmark(options)?.iters_per_second())
-        }),
-    ])?;
+    let [_, waiting, harness] = race(
+        "Iterations a second of a 1 ms kernel on one stream",
+        9,
+        [
+            ("A clock that stops at the last launch, as PyTorch's does", &|| rate(false)),
+            ("A loop that waits after each launch", &|| rate(true)),
+            ("ThroughputBenchmark", &|| {
+                let options = Options::default().num_iters(CALLS.into());
+                Ok(ThroughputBenchmark::new(launch).add_input(()).benchmark(options)?.iters_per_second())
+            }),
+        ],
+    )?;
     let [off, waiting] = [harness, waiting].map(|rate| (rate - 1000.0).abs() / 10.0);
     println!(
         "It is {off:.2}% from 1,000, and the waiting loop {waiting:.2}%. Within 2%: {}",
