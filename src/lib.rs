@@ -60,6 +60,8 @@ mod manual {
     doc_pages!(
         formats,
         pytorch,
+        streams,
         testing,
+        throughput,
     );
 }
