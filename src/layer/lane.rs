@@ -12,6 +12,7 @@ pub(super) struct Lane {
     pub(super) link: Arc<LaneLink>,
     /// The lane's latest marks, oldest first. The oldest are free once the worker has let go of them.
     marks: VecDeque<Arc<Mark>>,
+    known_free: usize,
     /// How many marks were ever recorded, which is also the number of the last.
     pub(super) recorded: u64,
     /// Timed entries that have not exited.
@@ -24,7 +25,15 @@ pub(super) struct Lane {
 impl Lane {
     pub(super) fn new(location: Location) -> Self {
         let link = Arc::new(LaneLink::new(location));
-        Self { link, marks: VecDeque::new(), recorded: 0, open: 0, stream: None, last_bound_at: 0 }
+        Self {
+            link,
+            marks: VecDeque::new(),
+            known_free: 0,
+            recorded: 0,
+            open: 0,
+            stream: None,
+            last_bound_at: 0,
+        }
     }
 
     /// Whether its context was destroyed, so that the same handles may now mean another stream.
@@ -39,9 +48,14 @@ impl Lane {
 
     #[inline]
     pub(super) fn take_free_mark(&mut self) -> Option<Arc<Mark>> {
-        self.marks.front().filter(|mark| Arc::strong_count(mark) == 1)?;
-        // Orders the worker's last reading of the event before our next record of it.
-        fence(Acquire);
+        if self.known_free == 0 {
+            // The worker touched them last, so each is a cache miss. Looking at many at once overlaps those.
+            self.known_free =
+                self.marks.iter().take(32).take_while(|mark| Arc::strong_count(mark) == 1).count();
+            // Orders the worker's last reading of each event before our next record of it.
+            fence(Acquire);
+        }
+        self.known_free = self.known_free.checked_sub(1)?;
         self.marks.pop_front()
     }
 

@@ -23,7 +23,7 @@ pub(super) struct Limits {
 
 impl Limits {
     /// The driver blocks the host at about 1,020 queued commands.
-    pub(super) const STEP: Self = Self { queue: 512, pool: 8192 };
+    pub(super) const STEP: Self = Self { queue: 512, pool: 4096 };
     /// Leaves room for steps, which matter most.
     pub(super) const DETAIL: Self = Self { queue: 480, ..Self::STEP };
     pub(super) const RECORDING: Self = Self { queue: u32::MAX, pool: 32 * 1024 };

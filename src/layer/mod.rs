@@ -7,6 +7,7 @@ mod outbox;
 mod sampler;
 mod stack;
 mod tallies;
+mod timer;
 
 use std::any::Any;
 use std::cell::{Cell, RefCell};
@@ -22,6 +23,7 @@ use tracing_subscriber::registry::LookupSpan;
 
 use self::sampler::Wallet;
 use self::stack::Stack;
+use self::timer::Timer;
 use crate::link::{Entered, Shared};
 use crate::nvtx::Annotator;
 use crate::profile::{EntryId, Fields, Untimed};
@@ -45,7 +47,7 @@ pub struct CudaLayer {
     pub(crate) keeps_worker: Box<dyn Any + Send + Sync>,
 }
 
-/// What a [`Stack`] may ask about a span. It asks as little as it can, since each answer costs a lookup.
+/// What a [`Timer`] may ask about a span. It asks as little as it can, since each answer costs a lookup.
 trait Spans {
     fn metadata(&self, id: &span::Id) -> Option<&'static Metadata<'static>>;
     fn fields(&self, id: &span::Id) -> Fields;
@@ -95,7 +97,7 @@ impl CudaLayer {
     #[cold]
     fn first_entry<'a>(&self, stacks: &'a mut Vec<Stack>) -> Option<&'a mut Stack> {
         stacks.retain(|stack| !stack.shared().stopped.load(Relaxed));
-        stacks.push(Stack::new(&self.shared, &self.wallet)?);
+        stacks.push(Stack::new(Timer::new(&self.shared, &self.wallet)?));
         stacks.last_mut()
     }
 

@@ -1,98 +1,32 @@
-//! One thread's open entries, and what happens as each is entered and exited.
+//! One thread's open entries.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, Release};
 
-use tracing::{Metadata, span};
+use tracing::span;
 
-use super::lanes::{LaneIndex, Lanes, Limits, Marked};
-use super::outbox::Outbox;
-use super::sampler::{Payer, Sampler, Wallet};
-use super::tallies::Tallies;
+use super::timer::{Frame, Timer};
 use super::{FRAMES, Spans};
-use crate::clock::{self, SECOND};
-use crate::cuda::{Binding, Identity};
-use crate::link::{Boundary, Enter, Exit, Kept, Phase, Role, Shared, ThreadLink, Weights};
-use crate::profile::{EntryId, Fields, Untimed};
+use crate::link::Shared;
+use crate::profile::{EntryId, Untimed};
 
 const MAX_DEPTH: usize = 4096;
-/// An entry that has been open this long is a scope, such as a server's loop, and its later children are steps.
-const LONGEST_STEP_NS: u64 = SECOND;
 
-/// What an entry passes down to its children.
-#[derive(Clone, Copy)]
-struct Plan {
-    binding: Option<Binding>,
-    /// Whether the thread had a stream, and on which device if that is known.
-    device: Option<Option<&'static Identity>>,
-    /// The weight that its children are timed with, or why they are not.
-    children: Result<f32, Untimed>,
-    payer: Payer,
-    phase: Phase,
-}
-
-impl Plan {
-    const UNBOUND: Self = Self {
-        binding: None,
-        device: None,
-        children: Err(Untimed::Unbound),
-        payer: Payer::Nobody,
-        phase: Phase::Wait,
-    };
-}
-
-struct Frame {
-    span: span::Id,
-    /// `None` if nothing needed it.
-    metadata: Option<&'static Metadata<'static>>,
-    /// By the coarse clock.
-    entered_at: u64,
-    plan: Plan,
-    /// The sampler's slot, for a root.
-    slot: Option<u16>,
-    is_open_step: bool,
-    /// Set if the worker knows of the entry.
-    sent: Option<Sent>,
-}
-
-struct Sent {
-    id: EntryId,
-    /// The lane and the number of the first mark, or why there is none.
-    start: Result<(LaneIndex, u64), Untimed>,
-    /// The thread's spending once the entry had started.
-    cost_ns: u64,
-}
-
+/// Frames are filled in and read where they lie: moving one costs as much as the rest of an untimed entry.
 pub(super) struct Stack {
-    shared: Arc<Shared>,
-    link: Arc<ThreadLink>,
     frames: Vec<Frame>,
     /// Entries beyond [`MAX_DEPTH`], which are taken to exit in order.
     excess: usize,
-    lanes: Lanes,
-    sampler: Sampler,
-    tallies: Tallies,
-    outbox: Outbox,
+    timer: Timer,
 }
 
 impl Stack {
-    pub(super) fn new(shared: &Arc<Shared>, wallet: &Arc<Wallet>) -> Option<Self> {
-        let link = shared.register_thread()?;
-        Some(Self {
-            shared: Arc::clone(shared),
-            frames: Vec::new(),
-            excess: 0,
-            lanes: Lanes::new(Arc::clone(shared), Arc::clone(&link)),
-            sampler: Sampler::new(Arc::clone(wallet), &link),
-            tallies: Tallies::default(),
-            outbox: Outbox::default(),
-            link,
-        })
+    pub(super) fn new(timer: Timer) -> Self {
+        Self { frames: Vec::new(), excess: 0, timer }
     }
 
     #[inline]
     pub(super) fn shared(&self) -> &Arc<Shared> {
-        &self.shared
+        &self.timer.shared
     }
 
     /// Gives the entry's id if the worker was told of it, and whether it is timed.
@@ -102,212 +36,28 @@ impl Stack {
         span: &span::Id,
         spans: &impl Spans,
     ) -> Result<(Option<EntryId>, bool), Untimed> {
-        if self.frames.len() == MAX_DEPTH {
-            self.excess += 1;
-            return Err(Untimed::TooDeep);
-        }
-        let mut frame = self.new_frame(span);
-        let binding = Binding::current();
-        let may_be_bound = binding.is_some() || self.shared.settings.default_stream.is_some();
-        frame.metadata = (may_be_bound || self.shared.is_recording()).then(|| spans.metadata(span)).flatten();
-        let timed = match frame.metadata {
-            Some(metadata) => self.plan_and_start(&mut frame, metadata, binding),
-            None => Err(Untimed::Unbound),
-        };
-        self.link.entered.add(1);
-        if let Err(reason) = timed {
-            self.link.untimed[reason as usize].add(1);
-        }
-        if let (true, Some(slot)) = (frame.is_open_step, frame.slot) {
-            self.link.begin_step(slot, frame.entered_at, timed.is_ok());
-        }
-        let id = frame.sent.as_ref().map(|sent| sent.id);
-        self.push(frame);
-        Ok((id, timed.is_ok()))
+        let has_room = self.push(span);
+        let (frame, outer) = self.frames.split_last_mut().filter(|_| has_room).ok_or(Untimed::TooDeep)?;
+        Ok(self.timer.enter(frame, outer.last(), spans))
     }
 
     /// Holds the entry's place, so that its exit is not taken for that of an outer entry of the same span.
     pub(super) fn enter_while_off(&mut self, span: &span::Id) {
-        match self.frames.len() {
-            0 => {}
-            MAX_DEPTH => self.excess += 1,
-            _ => self.push(self.new_frame(span)),
+        if !self.frames.is_empty() {
+            self.push(span);
         }
     }
 
     #[inline]
-    fn new_frame(&self, span: &span::Id) -> Frame {
-        let entered_at = self.shared.coarse_now.load(Relaxed);
-        Frame {
-            span: span.clone(),
-            metadata: None,
-            entered_at,
-            plan: Plan::UNBOUND,
-            slot: None,
-            is_open_step: false,
-            sent: None,
+    fn push(&mut self, span: &span::Id) -> bool {
+        if self.frames.len() == MAX_DEPTH {
+            self.excess += 1;
+            return false;
         }
-    }
-
-    #[inline]
-    fn push(&mut self, frame: Frame) {
-        self.frames.push(frame);
+        // Unlike `push`, this makes room first, so that the frame is built in its place.
+        self.frames.extend(std::iter::once_with(|| Frame::new(span)));
         FRAMES.set(FRAMES.get() + 1);
-    }
-
-    #[inline]
-    fn plan_and_start(
-        &mut self,
-        frame: &mut Frame,
-        metadata: &'static Metadata<'static>,
-        binding: Option<Binding>,
-    ) -> Result<(), Untimed> {
-        let now = frame.entered_at;
-        let outer = self.frames.last();
-        let parent = outer.filter(|outer| now.saturating_sub(outer.entered_at) <= LONGEST_STEP_NS);
-        let steps = &self.shared.settings.steps;
-        let is_named = steps.iter().any(|name| name == metadata.name());
-        let is_step = if steps.is_empty() { parent.is_none() } else { is_named };
-        let phase = match outer {
-            _ if !self.shared.schedule.is_running() => Phase::Wait,
-            _ if is_step => self.shared.schedule.next_step(),
-            Some(outer) => outer.plan.phase,
-            None => Phase::Wait,
-        };
-        let by_plain = self.shared.recordings.load(Relaxed) > 0;
-        let kept = Kept { by_plain, by_schedule: phase == Phase::Active };
-        let forced = by_plain || phase != Phase::Wait;
-
-        let inherited = parent.map(|parent| parent.plan);
-        let inherited =
-            inherited.filter(|plan| !is_named && plan.binding == binding && plan.device.is_some());
-        let mut role = Role { is_step, is_root: inherited.is_none(), ..Role::default() };
-        let lane = match inherited {
-            Some(plan) => {
-                frame.plan = Plan { phase, ..plan };
-                // Most entries of a sampled program end here.
-                if !forced {
-                    plan.children?;
-                }
-                let weight = plan.children.unwrap_or(0.0);
-                role.weights = Weights { ends: weight, tree: weight };
-                self.lanes.current(binding, now)
-            }
-            None => {
-                // The first bound entry inside an unbound one is outermost as far as the GPU can tell.
-                let is_first_bound = parent.is_some_and(|parent| parent.plan.device.is_none());
-                let lane = self.lanes.current(binding, now);
-                role.is_step |= is_first_bound && lane.is_ok() && self.shared.settings.steps.is_empty();
-                frame.plan = Plan { binding, phase, ..Plan::UNBOUND };
-                self.plan_root(frame, metadata, lane, forced, &mut role)
-            }
-        };
-        if !forced {
-            lane?;
-        }
-        self.start(frame, metadata, lane, role, kept, forced)
-    }
-
-    /// Decides for an entry that is sampled on its own, and for the tree under it.
-    #[inline]
-    fn plan_root(
-        &mut self,
-        frame: &mut Frame,
-        metadata: &'static Metadata<'static>,
-        lane: Result<LaneIndex, Untimed>,
-        forced: bool,
-        role: &mut Role,
-    ) -> Result<LaneIndex, Untimed> {
-        if lane == Err(Untimed::Unbound) {
-            return lane;
-        }
-        frame.plan.device = Some(lane.ok().map(|lane| self.lanes.device(lane)));
-        let slot = self.sampler.slot(metadata, &self.link);
-        frame.slot = Some(slot);
-        frame.is_open_step = role.is_step && lane.is_ok();
-        frame.plan.children = Err(Untimed::SampledOut);
-        (role.weights, frame.plan.payer) = if forced || !self.shared.settings.samples() {
-            (Weights::ONE, Payer::Nobody)
-        } else {
-            // Without a lane yet, the entry may still make the first CUDA call, and its children be timed.
-            let cost_ns = lane.map_or(0.0, |lane| self.lanes.event_cost_ns(lane));
-            let choice = self.sampler.choose(slot, cost_ns, frame.entered_at);
-            choice.ok_or(lane.err().unwrap_or(Untimed::SampledOut))?
-        };
-        role.past_allowance = !self.sampler.has_allowance();
-        if role.weights.tree > 0.0 {
-            frame.plan.children = Ok(role.weights.tree);
-        }
-        lane
-    }
-
-    /// Records the entry's first mark and tells the worker. A recording is told even if there is no mark.
-    fn start(
-        &mut self,
-        frame: &mut Frame,
-        metadata: &'static Metadata<'static>,
-        lane: Result<LaneIndex, Untimed>,
-        role: Role,
-        kept: Kept,
-        forced: bool,
-    ) -> Result<(), Untimed> {
-        let limits = match (forced, role.is_root) {
-            (true, _) => Limits::RECORDING,
-            (false, true) => Limits::STEP,
-            (false, false) => Limits::DETAIL,
-        };
-        let has_room = self.outbox.has_room(&self.link);
-        let marked = match lane {
-            Ok(lane) if has_room && !self.shared.saturated.load(Relaxed) => {
-                frame.plan.device = Some(Some(self.lanes.device(lane)));
-                self.lanes.start(lane, limits)
-            }
-            Ok(_) => Err(Untimed::Backlog),
-            Err(reason) => Err(reason),
-        };
-        let start = lane.and_then(|lane| Ok((lane, marked.as_ref().map_err(|reason| *reason)?.number)));
-
-        let is_kept = kept.by_plain || kept.by_schedule;
-        if start.is_ok() || (is_kept && has_room) {
-            let id = self.outbox.next_id();
-            let (boundary, host_ns) = self.boundary(marked, lane, frame.plan.payer);
-            self.outbox.send_enter(Enter { id, metadata, host_ns, boundary, role, kept }, &self.shared);
-            frame.sent = Some(Sent { id, start, cost_ns: self.link.cost_ns.get() });
-        } else if is_kept {
-            self.shared.lost.add(Untimed::Backlog);
-        } else if let (Some(slot), Err(reason @ (Untimed::QueueFull | Untimed::Backlog))) =
-            (frame.slot, start)
-        {
-            self.sampler.put_back(slot, role.weights);
-            frame.plan.children = Err(reason);
-        }
-        if let Ok(lane) = lane {
-            self.lanes.after_boundary(lane, start.is_ok());
-        }
-        start.map(|_| ())
-    }
-
-    /// Pays for a boundary's event, if it has one of its own, and gives its host time.
-    #[inline]
-    fn boundary(
-        &mut self,
-        marked: Result<Marked, Untimed>,
-        lane: Result<LaneIndex, Untimed>,
-        payer: Payer,
-    ) -> (Result<Boundary, Untimed>, u64) {
-        if let (Ok(Marked { boundary: Boundary::Fresh(_), .. }), Ok(lane)) = (&marked, lane) {
-            let cost_ns = self.lanes.event_cost_ns(lane);
-            self.sampler.charge_event(payer, cost_ns);
-            self.link.events.add(1);
-            self.link.cost_ns.add(cost_ns as u64);
-        }
-        match marked {
-            Ok(marked) => (Ok(marked.boundary), marked.host_ns),
-            Err(reason) => {
-                self.lanes.end_sharing();
-                (Err(reason), clock::now())
-            }
-        }
+        true
     }
 
     #[inline]
@@ -316,49 +66,13 @@ impl Stack {
             self.excess -= 1;
             return;
         }
-        let frame = match self.frames.pop_if(|frame| frame.span == *span) {
-            Some(frame) => frame,
-            None => match self.frames.iter().rposition(|frame| frame.span == *span) {
-                Some(crossed) => self.frames.remove(crossed),
-                None => return,
-            },
-        };
+        let Some(depth) = self.frames.iter().rposition(|frame| frame.span == *span) else { return };
+        self.timer.exit(&self.frames[depth], spans);
         FRAMES.set(FRAMES.get() - 1);
-        let Some(metadata) = frame.metadata else { return };
-
-        // Read at exit, so that values recorded during the entry count.
-        let wants_fields = frame.sent.is_some() || !self.shared.settings.attributes.is_empty();
-        let fields = if wants_fields && !metadata.fields().is_empty() {
-            spans.fields(span)
+        if depth + 1 == self.frames.len() {
+            self.frames.truncate(depth);
         } else {
-            Fields::default()
-        };
-        if let Some(device) = frame.plan.device {
-            self.tallies.count(metadata, device, &fields, &self.shared, &self.link);
-        }
-        if let Some(sent) = &frame.sent {
-            self.end(&frame, sent, fields);
-        }
-        if frame.is_open_step {
-            self.link.end_step();
-        }
-    }
-
-    fn end(&mut self, frame: &Frame, sent: &Sent, fields: Fields) {
-        let tree_cost_ns = self.link.cost_ns.get() - sent.cost_ns;
-        let lane = sent.start.map(|(lane, _)| lane);
-        let marked = sent.start.and_then(|(lane, start)| self.lanes.end(lane, start));
-        let was_marked = marked.is_ok();
-        let (boundary, host_ns) = self.boundary(marked, lane, frame.plan.payer);
-        self.outbox.send_exit(Exit { id: sent.id, host_ns, boundary, fields }, &self.shared);
-        if let Ok(lane) = lane {
-            self.lanes.after_boundary(lane, was_marked);
-        }
-        if let Some(slot) = frame.slot {
-            if was_marked && frame.plan.children.is_ok() {
-                self.sampler.note_tree_cost(slot, tree_cost_ns as f64);
-            }
-            self.sampler.settle(host_ns);
+            self.frames.remove(depth);
         }
     }
 }
@@ -366,7 +80,5 @@ impl Stack {
 impl Drop for Stack {
     fn drop(&mut self) {
         FRAMES.set(FRAMES.get() - self.frames.len());
-        self.link.end_step();
-        self.link.closed.store(true, Release);
     }
 }

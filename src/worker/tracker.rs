@@ -20,7 +20,7 @@ use crate::profile::{Entry, Fields, Untimed};
 use crate::sink::{Batch, Collector, CollectorId, FlightRecorder};
 
 /// Boundaries that may wait for the GPU, over all streams. Beyond this, threads stop timing.
-const MAX_WAITING: usize = 128 * 1024;
+const MAX_WAITING: usize = 64 * 1024;
 /// Threads that have ended and whose counts the worker has yet to pass on, or that are alive.
 const MAX_THREADS: usize = 64 * 1024;
 

@@ -165,7 +165,7 @@ fn a_stuck_sink_holds_up_no_thread_and_events_stay_bounded() {
     rig.assert_balanced(100_000);
     assert!(rig.untimed(Untimed::Backlog) > 80_000);
     assert_eq!(rig.untimed(Untimed::QueueFull), 0, "the GPU was not behind");
-    assert!(rig.sim.counters().live_events < 8300, "{:?}", rig.sim.counters());
+    assert!(rig.sim.counters().live_events < 4200, "{:?}", rig.sim.counters());
 
     drop(release);
     assert_eq!(rig.flushed().calls, 100_000);
