@@ -1,0 +1,103 @@
+//! What one enter and exit of a stored span costs the launching thread.
+
+use std::sync::Barrier;
+use std::time::Instant;
+
+use cudarc::driver::sys;
+use sim::{Event, Gpu};
+use tracing::trace_span;
+use tracing_cuda::{Budget, Stream, Untimed, builder};
+
+use crate::peers::Peer;
+use crate::{median, thread_cpu_time};
+
+/// A step and the entries in it.
+const STEP: usize = 100;
+
+pub fn untimed(gpu: &Gpu) {
+    let starved = Budget::new(1e-6).expect("a share");
+    let peers = [
+        Peer::bare(),
+        Peer::ours("switched off", builder().enabled(false)),
+        Peer::ours("counted, not timed", builder().budget(starved)),
+        Peer::chrome(),
+    ];
+    // Uses up the starting allowance.
+    while !peers[2].handle().is_some_and(|h| h.status().untimed().any(|(why, _)| why == Untimed::SampledOut))
+    {
+        nanoseconds_each(gpu, &peers[2], 1);
+    }
+    println!("Enter and exit: ns of CPU time; after the first row, over the bare registry");
+    println!("{:28}{:>10}{:>10}{:>10}{:>10}", "threads", 1, 2, 4, 8);
+    let columns = [1, 2, 4, 8].map(|threads| {
+        let round = |_| peers.each_ref().map(|peer| nanoseconds_each(gpu, peer, threads));
+        (0..15).map(round).collect::<Vec<_>>()
+    });
+    for (row, peer) in peers.iter().enumerate() {
+        let cost = |round: &[f64; 4]| if row == 0 { round[0] } else { round[row] - round[0] };
+        let cells =
+            columns.iter().map(|rounds| format!("{:10.1}", median(rounds.iter().map(cost).collect())));
+        println!("{:28}{}", peer.name, cells.collect::<String>());
+    }
+}
+
+fn nanoseconds_each(gpu: &Gpu, peer: &Peer, threads: usize) -> f64 {
+    const STEPS: usize = 300;
+    let ready = Barrier::new(threads);
+    let thread = || {
+        let _bound = Stream::from(gpu.stream()).bind();
+        let (step, inner) = (trace_span!("step"), trace_span!("inner"));
+        let steps =
+            |count| (0..count).for_each(|_| step.in_scope(|| (1..STEP).for_each(|_| inner.in_scope(|| ()))));
+        steps(10);
+        ready.wait();
+        let start = thread_cpu_time();
+        steps(STEPS);
+        (thread_cpu_time() - start).as_nanos() as f64 / (STEPS * STEP) as f64
+    };
+    std::thread::scope(|scope| {
+        let running: Vec<_> = (0..threads).map(|_| scope.spawn(|| peer.run(thread))).collect();
+        median(running.into_iter().map(|thread| thread.join().expect("it does not panic")).collect())
+    })
+}
+
+/// Compares with a loop that makes the same driver calls: two records, each after asking about capture.
+pub fn timed(gpu: &Gpu) {
+    let stream = gpu.stream();
+    let _bound = Stream::from(&stream).bind();
+    let events: Vec<_> = (0..2 * STEP).map(|_| Event::new().expect("cuEventCreate")).collect();
+    let mark = |event: &Event| {
+        let mut status = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        // SAFETY: the stream is alive, and `status` is valid for writing.
+        unsafe { sys::cuStreamIsCapturing(stream.cu_stream(), &mut status) };
+        event.record(&stream).expect("cuEventRecord");
+    };
+    let time = |peer: &Peer, inside: &dyn Fn(&[Event])| {
+        peer.run(|| {
+            let (step, inner) = (trace_span!("step"), trace_span!("inner"));
+            let start = Instant::now();
+            step.in_scope(|| {
+                inside(&events[..2]);
+                events[2..].chunks(2).for_each(|pair| inner.in_scope(|| inside(pair)));
+            });
+            start.elapsed().as_nanos() as f64 / STEP as f64
+        })
+    };
+    let (bare, ours) =
+        (Peer::bare(), Peer::ours("", builder().budget(Budget::UNLIMITED).share_events(false)));
+    let round = |_| {
+        let direct = time(&bare, &|pair| pair.iter().for_each(mark));
+        stream.synchronize().expect("cuStreamSynchronize");
+        let layer = time(&ours, &|_| ());
+        // A busy worker would compete for the driver's lock, and that wait is the driver's.
+        ours.flush();
+        (direct, layer)
+    };
+    let (direct, layer): (Vec<_>, Vec<_>) = (0..3001).map(round).unzip();
+    let status = ours.handle().expect("it is ours").status();
+    assert_eq!(status.timed(), status.entered(), "{status}");
+    let (direct, layer) = (median(direct), median(layer));
+    println!("A timed entry with two events of its own: {layer:.0} ns");
+    println!("The bare registry and the same driver calls: {direct:.0} ns");
+    println!("The layer's part: {:.0} ns", layer - direct);
+}

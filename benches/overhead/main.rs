@@ -1,0 +1,57 @@
+//! What the layer costs, beside its peers in the same run. It uses a GPU if there is one.
+//!
+//! `cargo bench --bench overhead [-- PART...]`
+
+mod entries;
+mod models;
+mod peers;
+mod soak;
+mod worker;
+
+use std::time::Duration;
+
+use sim::{Gpu, Sim};
+
+/// The soak comes first, so that the memory it reports is its own.
+const PARTS: [(&str, fn(&Gpu)); 6] = [
+    ("soak", soak::run),
+    ("entries", entries::untimed),
+    ("timed", entries::timed),
+    ("worker", worker::run),
+    ("models", models::overhead),
+    ("scaling", models::scaling),
+];
+
+fn main() {
+    let wanted: Vec<_> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
+    let names = PARTS.map(|(name, _)| name);
+    if let Some(unknown) = wanted.iter().find(|name| !names.contains(&name.as_str())) {
+        return eprintln!("overhead: no part is named {unknown:?}; there are {}", names.join(", "));
+    }
+    let sim = (!sim::real_gpu_present()).then(Sim::start);
+    sim.iter().for_each(|sim| sim.set_measured_costs(true));
+    let gpu = Gpu::open(0);
+    match sim {
+        Some(_) => println!("SIMULATED driver, charging the costs that were measured on an H100 and an H200"),
+        None => println!("{}", gpu.context().name().expect("the device has a name")),
+    }
+    for (name, run) in PARTS {
+        if wanted.is_empty() || wanted.iter().any(|wanted| wanted == name) {
+            println!();
+            run(&gpu);
+        }
+    }
+}
+
+fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
+
+/// The calling thread's time on a core, which does not grow when there are more threads than cores.
+fn thread_cpu_time() -> Duration {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: `time` is valid for writing.
+    unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &mut time) };
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}
