@@ -59,6 +59,9 @@ macro_rules! doc_pages {
 mod manual {
     doc_pages!(
         formats,
+        hangs,
+        metrics,
+        numbers,
         pytorch,
         streams,
         testing,
