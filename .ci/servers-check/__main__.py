@@ -1,0 +1,208 @@
+"""Each process of the example is scraped by Prometheus, through the `metrics` crate, and pushes OTLP to
+VictoriaMetrics, which is down for a while. Both must then give the right answer to every query."""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import expected
+from backends import Prometheus, TraceReceiver, VictoriaMetrics, fetch
+from throughput import Load, Server
+
+DASHBOARDS = Path("dashboards").resolve()
+WINDOW = 10  # Seconds that stand for the five minutes of the rules.
+TOKEN_MICROS = 1000
+failures, passes = [], 0
+
+
+def check(what, is_right, found):
+    global passes
+    passes += bool(is_right)
+    if not is_right:
+        failures.append(f"{what}: {found}")
+
+
+def compare(database, what, expression, at, answer, only=lambda key: True):
+    """`only` picks the series to judge."""
+    found = {}
+    for labels, value in database.query(expression, at):
+        # Over OTLP, the instance is the exporter's own id, which starts with the rank.
+        labels["instance"] = labels.get("instance", "").split("-")[0]
+        key = " ".join(filter(None, map(labels.get, ("instance", "span_name", "le", "reason", "kind"))))
+        check(f"{database.name}, {what}", key not in found, f"two series for {key!r}")
+        found[key] = value
+    for key in filter(only, found.keys() | answer.keys() - {None}):
+        wanted = answer.get(key, answer.get(None))
+        wanted = wanted(key) if callable(wanted) else wanted
+        is_right = wanted and key in found and wanted[0] <= found[key] <= wanted[1]
+        check(f"{database.name}, {what}, {key!r}", is_right, f"found {found.get(key)}, wanted {wanted}")
+
+
+def check_selectors(database, expression, at):
+    """A misspelt name would pass for an alert that is rightly quiet."""
+    for selector in re.findall(r"(?<![:\w])gpu_\w+(?:\{.*?\})?", expression):
+        check(f"{database.name}, {selector}", database.query(f"last_over_time({selector}[10m])", at), "no series")
+
+
+def check_dashboard(database, at, answers):
+    dashboard = json.loads((DASHBOARDS / "grafana.json").read_text())
+    chosen = {"job": ".*", "instance": ".*", "span": "mlp", "__rate_interval": f"{WINDOW}s", "__range": f"{WINDOW}s"}
+    fill = lambda text: re.sub(r"\$(\w+)", lambda name: chosen[name[1]], text)
+    for panel in dashboard["panels"]:
+        for target, answer in zip(panel.get("targets", []), answers.get(panel["title"], []), strict=True):
+            compare(database, panel["title"], fill(target["expr"]), at, answer)
+    counts = {"job": 3, "instance": 6, "span": 6}
+    for variable in dashboard["templating"]["list"][1:]:
+        selector, label = re.fullmatch(r"label_values\((.*), (\w+)\)", fill(variable["query"])).groups()
+        values = {series[label] for series in database.api("series", **{"match[]": selector})}
+        check(f"{database.name}, ${variable['name']}", len(values) == counts[variable["name"]], values)
+
+
+def rule_expressions(prometheus, baseline_age):
+    """The rules as Prometheus loaded them, in seconds for hours, with each recorded name replaced by its query."""
+    expressions = {}
+    for rule in prometheus.api("rules")["groups"][0]["rules"]:
+        check(rule["name"], rule["health"] == "ok", rule.get("lastError"))
+        query = rule["query"].replace("[5m]", f"[{WINDOW}s]")
+        query = query.replace("[6h] offset 1h", f"[2s:1s] offset {baseline_age:.0f}s")
+        expressions[rule["name"]] = re.sub(r"[a-z_]+:\w+:\w+", lambda name: f"({expressions[name[0]]})", query)
+    return expressions
+
+
+def check_rules(database, prometheus, before, after, answers):
+    for name, expression in rule_expressions(prometheus, after - before).items():
+        check_selectors(database, expression, after)
+        compare(database, name, expression, after, answers[name])
+    # On a busy machine, gaps can really slow the other spans.
+    is_steady = lambda key: not key.endswith(("norm", *expected.GAPS))
+    for name, expression in rule_expressions(prometheus, 3).items():
+        if name.startswith("Gpu"):
+            compare(database, f"{name} while all is well", expression, before, {}, is_steady)
+
+
+def check_totals(database, loads):
+    """Nothing is lost, to the outage or at exit."""
+    total = lambda series: f"sum by (instance) (last_over_time({series}[10m]))"
+    calls = {name: expected.LAYERS * len({batch for _, batch, _ in load.answers}) for name, load in loads.items()}
+    work = {name: sum(tokens for *_, tokens in load.answers) for name, load in loads.items()}
+    for series, totals in [('gpu_span_calls_total{span_name="mlp"}', calls), ("gpu_span_work_total", work)]:
+        answer = {name: (count, count) for name, count in totals.items()}
+        compare(database, series, total(series), time.time(), answer, loads.__contains__)
+
+
+def check_routes(server):
+    lint = subprocess.run(
+        ["promtool", "check", "metrics"], input=fetch(server.address, "/metrics"), text=True, capture_output=True
+    )
+    check("promtool check metrics", lint.returncode == 0, lint.stderr)
+    status = fetch(server.admin, "/status")
+    check("/status", "budget of 1%" in status, status)
+    table = fetch(server.admin, "/profile?seconds=0.5", b"")
+    check("/profile", all(name in table for name in expected.SHARES), table)
+    trace = json.loads(fetch(server.admin, "/profile?seconds=0.5&format=trace", b""))
+    check("/profile as a trace", any(event["name"] == "mlp" for event in trace["traceEvents"]), "no mlp")
+
+
+def check_traces(spans, load):
+    """From each request to its batch, and from there to the GPU's spans."""
+    named = lambda name: [span for span in spans if span["name"] == name]
+    requests, batches = named("request"), {span["trace"]: span for span in named("batch")}
+    check("request spans", len(requests) == len(load.answers), len(requests))
+    on_gpu = {span["trace"] for span in named("mlp (GPU)")}
+    is_linked = lambda span: any(span["trace"] in batches[it]["links"] and it in on_gpu for it in span["links"])
+    check("links to batches", all(map(is_linked, requests)), f"{sum(map(is_linked, requests))} of {len(requests)}")
+    times = sorted(span["time"] for span in named("mlp (GPU)"))
+    low, high = expected.near(TOKEN_MICROS / 1e6 * expected.BATCH_TOKENS * expected.SHARES["mlp"] / expected.LAYERS)
+    check("a GPU span's time", low < times[len(times) // 2] < high, times[len(times) // 2])
+
+
+def run(program, folder, cleanup):
+    prometheus, victoria, traces = Prometheus(folder, DASHBOARDS), VictoriaMetrics(folder, DASHBOARDS), TraceReceiver()
+    servers, loads, token_times = {}, {}, {}
+
+    def start(name, job, token_micros=TOKEN_MICROS, **variables):
+        if name.startswith("rank"):
+            variables["RANK"] = name.removeprefix("rank")
+        else:
+            variables["OTEL_RESOURCE_ATTRIBUTES"] = f"service.instance.id={name}"
+        servers[name] = server = Server(
+            program,
+            "--max-batch=4",
+            f"--token-micros={token_micros}",
+            log=cleanup.enter_context(open(folder / f"{name}.log", "w")),
+            OTEL_EXPORTER_OTLP_METRICS_ENDPOINT=f"http://{victoria.address}/opentelemetry/v1/metrics",
+            OTEL_METRIC_EXPORT_INTERVAL="1000",
+            OTEL_SERVICE_NAME=job,
+            NO_PROXY="127.0.0.1",
+            RUST_LOG="info",
+            # The expected values are those of the simulated driver.
+            CUDA_VISIBLE_DEVICES="",
+            **variables,
+        )
+        cleanup.callback(server.process.kill)
+        check("the first line", "simulated" in server.device, server.device)
+        prometheus.scrape(server.address, job=job, instance=name)
+        if job == "embed":
+            loads[name], token_times[name] = Load(server, 12, expected.BATCH_TOKENS // 4), token_micros / 1e6
+
+    def ranks(at):
+        live = [name for name in loads if loads[name].running]
+        return {name: expected.Rank(token_times[name], *loads[name].rates(at - WINDOW, at)) for name in live}
+
+    for database in (prometheus, victoria):
+        cleanup.callback(database.stop)
+        database.start()
+    start("rank0", "embed", OTEL_EXPORTER_OTLP_TRACES_ENDPOINT=f"http://{traces.address}/v1/traces")
+    start("rank1", "embed")
+    start("rank2", "embed")
+    start("stalled", "stalled", token_micros=4_000_000_000)
+    start("silent", "silent")
+    time.sleep(2)
+    victoria.stop()
+    time.sleep(4)
+    victoria.start()
+
+    # The layer reports a stall after 30 seconds, which sets the pace of the rest.
+    Load(servers["stalled"], clients=1, tokens=10)
+    stalled_at = time.time()
+    time.sleep(WINDOW + 3)
+    before = time.time() - 1
+    earlier = ranks(before)
+
+    loads["rank2"].stop()
+    servers["rank2"].stop()
+    servers["silent"].stop()
+    start("rank3", "embed", token_micros=4 * TOKEN_MICROS)
+    after = stalled_at + 34
+    time.sleep(max(after + 1 - time.time(), 0))
+    later = ranks(after)
+
+    check_routes(servers["rank0"])
+    for load in loads.values():
+        load.stop()
+    time.sleep(3)
+    fetch(victoria.address, "/internal/force_flush")
+    # Prometheus never scraped the last moments of the process that was stopped.
+    check_totals(prometheus, {name: loads[name] for name in later})
+    check_totals(victoria, loads)
+    for database in (prometheus, victoria):
+        check_dashboard(database, after, expected.panels(later, WINDOW, after - stalled_at))
+        check_rules(database, prometheus, before, after, expected.rules(later, earlier))
+
+    servers["rank0"].stop()
+    check_traces(traces.spans, loads["rank0"])
+    log = (folder / "rank0.log").read_text()
+    outage = re.findall("are (?:not )?reaching", log)
+    check("the outage in the log", outage == ["are not reaching", "are reaching"], outage)
+    check("the log's level", " INFO " in log and "attention" not in log, log[:1000])
+
+
+with tempfile.TemporaryDirectory() as folder, ExitStack() as cleanup:
+    run(sys.argv[1], Path(folder), cleanup)
+print(*sorted(failures), f"{passes} checks passed, {len(failures)} failed", sep="\n")
+sys.exit(bool(failures))

@@ -1,0 +1,80 @@
+//! An embedding service: HTTP on tokio, one thread that batches requests for the GPU, and a made-up model.
+//!
+//! All that tracing-cuda needs is in `telemetry.rs`, and one `bind` in `batcher.rs`.
+
+mod admin;
+mod api;
+mod batcher;
+#[path = "../../support/gpu.rs"]
+mod gpu;
+mod model;
+mod telemetry;
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::num::NonZeroUsize;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use clap::Parser;
+use tokio::net::TcpListener;
+use tokio::signal::unix::{SignalKind, signal};
+
+use self::batcher::Queue;
+use self::gpu::Gpu;
+use self::model::Model;
+use self::telemetry::Telemetry;
+
+/// An embedding service with GPU metrics, traces and profiles.
+#[derive(Parser)]
+struct Args {
+    /// Where to serve /embed and /metrics
+    #[arg(long, default_value = "127.0.0.1:8080")]
+    listen: SocketAddr,
+    /// The port of /status and /profile, which are always on loopback
+    #[arg(long, default_value_t = 8081)]
+    admin_port: u16,
+    /// The most requests in one batch
+    #[arg(long, default_value = "32")]
+    max_batch: NonZeroUsize,
+    /// The GPU time that the made-up model takes for each token, in microseconds
+    #[arg(long, default_value_t = 5)]
+    token_micros: u32,
+    /// Leave the GPU layer out, to measure what it costs
+    #[arg(long)]
+    no_layer: bool,
+}
+
+fn main() -> Result<()> {
+    let args = Args::parse();
+    let gpu = Gpu::open()?;
+    println!("{gpu}");
+    // Entries still pending at shutdown would be lost with the context, so that outlives the telemetry.
+    let _context = gpu.context().clone();
+
+    // Before the model is built: spans made without a subscriber stay disabled.
+    let telemetry = Telemetry::install(!args.no_layer)?;
+    let model = Model::load(gpu, Duration::from_micros(args.token_micros.into()))?;
+    let (queue, batcher) = batcher::start(model, args.max_batch.get())?;
+
+    tokio::runtime::Runtime::new()?.block_on(serve(&args, queue, &telemetry))?;
+    batcher.join().map_err(|_| anyhow!("the GPU thread panicked"))
+}
+
+async fn serve(args: &Args, queue: Queue, telemetry: &Telemetry) -> Result<()> {
+    let bind = async |address: SocketAddr| {
+        TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))
+    };
+    let (public, private) =
+        (bind(args.listen).await?, bind((Ipv4Addr::LOCALHOST, args.admin_port).into()).await?);
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    println!("Serving on http://{}, admin on http://{}", public.local_addr()?, private.local_addr()?);
+
+    if let Some(gpu) = telemetry.gpu() {
+        tokio::spawn(axum::serve(private, admin::routes(gpu)).into_future());
+    }
+    let routes = api::routes(queue, telemetry.metrics());
+    let stop = async move {
+        tokio::select! { _ = terminate.recv() => (), _ = interrupt.recv() => () }
+    };
+    Ok(axum::serve(public, routes).with_graceful_shutdown(stop).await?)
+}
