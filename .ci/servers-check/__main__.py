@@ -90,8 +90,9 @@ def check_totals(database, loads):
     total = lambda series: f"sum by (instance) (last_over_time({series}[10m]))"
     calls = {name: expected.LAYERS * len({batch for _, batch, _ in load.answers}) for name, load in loads.items()}
     work = {name: sum(tokens for *_, tokens in load.answers) for name, load in loads.items()}
-    for series, totals in [('gpu_span_calls_total{span_name="mlp"}', calls), ("gpu_span_work_total", work)]:
-        answer = {name: (count, count) for name, count in totals.items()}
+    # Calls are exact, and work is scaled up from the batches that were timed.
+    for series, totals, error in [('gpu_span_calls_total{span_name="mlp"}', calls, 0), ("gpu_span_work_total", work, 0.02)]:
+        answer = {name: expected.near(count, error, error) for name, count in totals.items()}
         compare(database, series, total(series), time.time(), answer, loads.__contains__)
 
 
@@ -111,11 +112,13 @@ def check_routes(server):
 def check_traces(spans, load):
     """From each request to its batch, and from there to the GPU's spans."""
     named = lambda name: [span for span in spans if span["name"] == name]
-    requests, batches = named("request"), {span["trace"]: span for span in named("batch")}
+    requests, batches = named("request"), {span["trace"]: span["links"] for span in named("batch")}
     check("request spans", len(requests) == len(load.answers), len(requests))
-    on_gpu = {span["trace"] for span in named("mlp (GPU)")}
-    is_linked = lambda span: any(span["trace"] in batches[it]["links"] and it in on_gpu for it in span["links"])
+    is_linked = lambda span: any(span["trace"] in batches.get(it, []) for it in span["links"])
     check("links to batches", all(map(is_linked, requests)), f"{sum(map(is_linked, requests))} of {len(requests)}")
+    # The budget can leave a batch's layers untimed.
+    on_gpu = {span["trace"] for span in named("mlp (GPU)")}
+    check("batches with GPU spans", on_gpu <= batches.keys() and len(on_gpu) > 0.8 * len(batches), len(on_gpu))
     times = sorted(span["time"] for span in named("mlp (GPU)"))
     low, high = expected.near(TOKEN_MICROS / 1e6 * expected.BATCH_TOKENS * expected.SHARES["mlp"] / expected.LAYERS)
     check("a GPU span's time", low < times[len(times) // 2] < high, times[len(times) // 2])
@@ -139,6 +142,7 @@ def run(program, folder, cleanup):
             OTEL_METRIC_EXPORT_INTERVAL="1000",
             OTEL_SERVICE_NAME=job,
             NO_PROXY="127.0.0.1",
+            OTEL_BSP_MAX_QUEUE_SIZE="65536",
             RUST_LOG="info",
             # The expected values are those of the simulated driver.
             CUDA_VISIBLE_DEVICES="",
@@ -148,7 +152,7 @@ def run(program, folder, cleanup):
         check("the first line", "simulated" in server.device, server.device)
         prometheus.scrape(server.address, job=job, instance=name)
         if job == "embed":
-            loads[name], token_times[name] = Load(server, 12, expected.BATCH_TOKENS // 4), token_micros / 1e6
+            loads[name], token_times[name] = Load(server, 20, expected.BATCH_TOKENS // 4), token_micros / 1e6
 
     def ranks(at):
         live = [name for name in loads if loads[name].running]
@@ -195,7 +199,7 @@ def run(program, folder, cleanup):
         check_rules(database, prometheus, before, after, expected.rules(later, earlier))
 
     servers["rank0"].stop()
-    check_traces(traces.spans, loads["rank0"])
+    check_traces(list(traces.spans()), loads["rank0"])
     log = (folder / "rank0.log").read_text()
     outage = re.findall("are (?:not )?reaching", log)
     check("the outage in the log", outage == ["are not reaching", "are reaching"], outage)

@@ -1,6 +1,7 @@
 """The servers that receive the example's telemetry, all on loopback."""
 
 import http.server
+import itertools
 import json
 import socket
 import subprocess
@@ -9,6 +10,7 @@ import time
 import urllib.parse
 import urllib.request
 
+FIXED_SIZES = {1: 8, 5: 4}  # By protobuf wire type.
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -98,19 +100,22 @@ class TraceReceiver(http.server.ThreadingHTTPServer):
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), TraceHandler)
-        self.address, self.spans = f"127.0.0.1:{self.server_port}", []
+        self.address, self.requests = f"127.0.0.1:{self.server_port}", []
         threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def spans(self):
+        messages = self.requests
+        for number in (1, 2, 2):  # resource_spans, scope_spans, spans
+            messages = [inner for message in messages for inner in fields(message).get(number, [])]
+        for span in map(fields, messages):
+            start, end = (int.from_bytes(span[number][0], "little") for number in (7, 8))
+            links = [fields(link)[1][0] for link in span.get(13, [])]
+            yield dict(trace=span[1][0], name=span[5][0].decode(), time=(end - start) / 1e9, links=links)
 
 
 class TraceHandler(http.server.BaseHTTPRequestHandler):
     def do_POST(self):
-        messages = [self.rfile.read(int(self.headers["content-length"]))]
-        for number in (1, 2, 2):  # resource_spans, scope_spans, spans
-            messages = [inner for message in messages for inner in fields(message).get(number, [])]
-        for span in map(fields, messages):
-            start, end = (int.from_bytes(span[number][0], "little") / 1e9 for number in (7, 8))
-            links = [fields(link)[1][0] for link in span.get(13, [])]
-            self.server.spans.append(dict(trace=span[1][0], name=span[5][0].decode(), time=end - start, links=links))
+        self.server.requests.append(self.rfile.read(int(self.headers["content-length"])))
         self.send_response(200)
         self.end_headers()
 
@@ -119,7 +124,7 @@ class TraceHandler(http.server.BaseHTTPRequestHandler):
 
 
 def fields(message):
-    """A protobuf message's fields, as lists of bytes by number. Varints come out empty."""
+    """A protobuf message's fields, as lists of bytes by number. Varints are left out."""
     found, rest = {}, iter(message)
 
     def varint():
@@ -130,6 +135,7 @@ def fields(message):
                 return value
 
     while tag := varint():
-        size = {0: lambda: varint() * 0, 1: lambda: 8, 2: varint, 5: lambda: 4}[tag & 7]()
-        found.setdefault(tag >> 3, []).append(bytes(next(rest) for _ in range(size)))
+        size = FIXED_SIZES.get(tag & 7) or varint()
+        if tag & 7:
+            found.setdefault(tag >> 3, []).append(bytes(itertools.islice(rest, size)))
     return found

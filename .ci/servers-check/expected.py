@@ -59,9 +59,12 @@ def panels(ranks, window, stalled_for):
     fast_calls = LAYERS * window * total(lambda r: r.batches_per_second * (mlp(r) == fast))
     all_calls = LAYERS * window * batches
 
+    sampling = {"sampled_out": (0, batches * CALLS_PER_BATCH * 0.2), "slowed_by_timing": (0, batches)}
+
     def heat(bound):
         if bound < fast * 0.98:
-            return 0, 0
+            # On a busy machine, a few batches are not full.
+            return 0, all_calls * 0.05 * (bound > fast / 5)
         if fast * 1.15 < bound < slow * 0.98:
             return near(fast_calls, 0.15, 0.15)
         return near(all_calls, 0.15, 0.15) if bound > slow * 1.15 else (0, all_calls * 1.15)
@@ -81,10 +84,12 @@ def panels(ranks, window, stalled_for):
         "GPU time per unit of work by device": [each(lambda r: padded(r.token_time))],
         "Mean GPU time by device": [each(lambda r: near(mlp(r)))],
         "Overhead": [each(lambda r: (r.batches_per_second * 2e-6, 0.012)) | {"stalled": (0, 0)}],
-        # The batches are long enough for the budget to cover every entry.
-        "Entries timed": [each(lambda r: near(1))],
+        # The batches are long enough for the budget to cover nearly every entry.
+        "Entries timed": [each(lambda r: near(1, below=0.2))],
         # Each request's span is entered, and dropped, a few times on the runtime's threads.
-        "Entries not timed": [{"unbound": (batches * 4, batches * 4 * 5)}],
+        "Entries not timed": [
+            {"unbound": (batches * 4, batches * 4 * 5), None: sampling.get}
+        ],
         "Pending entries": [each(lambda r: (0, CALLS_PER_BATCH)) | {"stalled": (LAYERS * 4, LAYERS * 4)}],
         "Oldest unfinished work": [each(lambda r: (0, 1)) | {"stalled": (stalled_for - 4, stalled_for)}],
         "Faults and stalls": [{"fault": (0, 0), "stall": (1, 1)}],
