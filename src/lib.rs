@@ -58,7 +58,10 @@ macro_rules! doc_pages {
 #[rustfmt::skip]
 mod manual {
     doc_pages!(
+        configuration,
+        dashboards,
         formats,
+        guides,
         hangs,
         metrics,
         numbers,
@@ -66,5 +69,6 @@ mod manual {
         streams,
         testing,
         throughput,
+        traces,
     );
 }

@@ -16,10 +16,11 @@ const DEFAULT_DEADLINE: Duration = Duration::from_secs(5);
 /// periodic exports go on afterwards.
 #[must_use = "the last samples are flushed when the guard is dropped"]
 pub struct Guard {
-    handle: Handle,
-    profile: Option<(Recording, PathBuf)>,
+    /// Dropped before the handle, so that the exporter's shutdown, which has no deadline, is left to the worker.
     #[cfg(feature = "otlp")]
     pub(super) exporter: Option<super::otlp::Exporter>,
+    handle: Handle,
+    profile: Option<(Recording, PathBuf)>,
     is_finished: bool,
 }
 

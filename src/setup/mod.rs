@@ -68,9 +68,9 @@ impl Builder {
     pub fn build_with_otlp(self) -> Result<(CudaLayer, Guard)> {
         let variables = Variables::new(std::env::vars_os());
         let overrides = Overrides::parse(&variables)?;
-        let Some(exporter) = otlp::Exporter::start(&variables)? else { return Ok(overrides.build(self)) };
-        let (layer, mut guard) = overrides.build(exporter.attach(self));
-        guard.exporter = Some(exporter);
+        let exporter = otlp::Exporter::start(&variables)?;
+        let (layer, mut guard) = overrides.build(self);
+        guard.exporter = exporter.inspect(|exporter| exporter.attach(&guard));
         Ok((layer, guard))
     }
 }

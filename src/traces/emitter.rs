@@ -18,7 +18,7 @@ use crate::sink::attribute;
 use crate::{Batch, Entry, Sink};
 
 /// A parent can stay open for ever, or lose its time to a fault. Its children then go under the host's span.
-const PATIENCE: Duration = Duration::from_secs(10);
+const PATIENCE: Duration = Duration::from_secs(5);
 
 pub(super) struct Emitter {
     tracer: BoxedTracer,

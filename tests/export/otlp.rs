@@ -55,6 +55,16 @@ fn exports_go_on_without_the_guard() {
 }
 
 #[test]
+fn it_starts_and_finishes_inside_an_async_runtime() {
+    alone(|_, backend| {
+        tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(async {
+            aimed_at(backend, &[]).build_with_otlp().unwrap().1.finish(PATIENCE).unwrap();
+        });
+        assert_eq!(backend.requests()[0].line, "POST /v1/metrics HTTP/1.1");
+    });
+}
+
+#[test]
 fn the_standard_variables_are_honoured() {
     alone(|_, backend| {
         let endpoint = format!(" {}/own/path ", backend.url);

@@ -216,6 +216,21 @@ fn a_child_on_another_stream_may_finish_after_its_parent() {
 }
 
 #[test]
+fn a_child_of_a_span_that_stays_open_goes_under_the_host_span_in_the_end() {
+    let service = Service::new(builder());
+    let _bound = Stream::from(&service.stream).bind();
+    dispatcher::with_default(&service.dispatch, || {
+        let _open = info_span!("session").entered();
+        service.spin(&trace_span!("layer"), 1);
+        let start = std::time::Instant::now();
+        while service.spans().is_empty() && start.elapsed() < PATIENCE {
+            std::thread::sleep(100 * MS);
+        }
+    });
+    assert_eq!(service.paths(), ["session", "session > layer (GPU)", "session > session (GPU)"]);
+}
+
+#[test]
 fn only_listed_fields_reach_the_trace() {
     let service = Service::new(builder().attributes(["phase"]).work_field("tokens"));
     service.run(|| {

@@ -19,7 +19,7 @@ use self::config::{Config, Endpoint};
 use super::variables::Variables;
 use crate::link::lock;
 use crate::profile::Process;
-use crate::{Batch, Builder, Error, ErrorKind, Result};
+use crate::{Batch, Error, ErrorKind, Handle, Result};
 
 pub(super) struct Exporter {
     provider: SdkMeterProvider,
@@ -58,11 +58,14 @@ impl Exporter {
         Ok(Some(Self { provider, backend }))
     }
 
-    pub(super) fn attach(&self, builder: Builder) -> Builder {
+    pub(super) fn attach(&self, handle: &Handle) {
         let scope = InstrumentationScope::builder("tracing-cuda").with_version(env!("CARGO_PKG_VERSION"));
         let provider = self.provider.clone();
+        handle.add_meter(provider.meter_with_scope(scope.build()));
         // The sink only holds the provider, so that exports last as long as the layer and not just the guard.
-        builder.meter(provider.meter_with_scope(scope.build())).sink(move |_: &Batch| _ = &provider)
+        handle.worker().add_sink(Box::new(move |_: &Batch| {
+            let _held = &provider;
+        }));
     }
 
     pub(super) fn flush(&self, timeout: Duration) -> Result<()> {
