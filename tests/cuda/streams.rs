@@ -1,3 +1,5 @@
+#![allow(clippy::mutable_key_type, reason = "a stream hashes by its device and handle alone")]
+
 use std::collections::HashSet;
 use std::sync::Arc;
 

@@ -142,8 +142,9 @@ fn the_clock_leaves_out_the_warm_up_and_latency_counts_the_threads() {
 fn host_quantiles_show_a_slow_tail() {
     let _sim = Sim::start();
     let calls = AtomicU64::new(0);
-    let module =
-        always(|| thread::sleep(if calls.fetch_add(1, SeqCst) % 50 == 0 { 30 * MS } else { Duration::ZERO }));
+    let module = always(|| {
+        thread::sleep(if calls.fetch_add(1, SeqCst).is_multiple_of(50) { 30 * MS } else { Duration::ZERO })
+    });
     let host = run(module, options(1, 0, 100)).unwrap().host_latency().unwrap();
     assert!([host.min(), host.p50(), host.p90(), 29 * MS, host.p99(), host.max()].is_sorted(), "{host:?}");
     assert!(host.mean() >= 30 * MS / 50);
