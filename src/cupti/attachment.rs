@@ -61,7 +61,7 @@ pub(super) struct Attachment {
     path: PathBuf,
     subscriber: Subscriber,
     calls: Vec<(u32, Call)>,
-    pub(super) since_ns: u64,
+    since_ns: u64,
     /// Records were flushed before their work ended, so there is no telling when it does.
     has_abandoned_work: AtomicBool,
     claim: Option<Claim>,
@@ -178,6 +178,10 @@ impl Attachment {
         let _ = unsafe { self.api.flush(flags) };
     }
 
+    fn has_abandoned_work(&self) -> bool {
+        self.has_abandoned_work.load(Relaxed)
+    }
+
     pub(super) fn abandon_work(&self) {
         self.has_abandoned_work.store(true, Relaxed);
     }
@@ -207,13 +211,14 @@ impl Attachment {
     /// Says whether CUPTI has left the driver altogether. If not it is idle, but launches may stay slower.
     pub(super) fn detach(self) -> bool {
         let Some(_access) = DriverAccess::acquire_watched() else { return false };
-        let _ = self.switch(false, |_| true, &WORK_RECORDS);
+        // The callbacks stay on, to see any capture that begins.
+        let _ = self.switch(false, |_| false, &WORK_RECORDS);
         let _ = self.switch(false, |_| false, &[abi::MEMORY]);
         self.force_flush();
         let _relaxed = cuda::Relaxed::enter();
         // Finalizing may wait for queued work and hold launches up meanwhile, so that work must be known to end.
         let is_finalized = self.version.can_finalize()
-            && !self.has_abandoned_work.load(Relaxed)
+            && !self.has_abandoned_work()
             // SAFETY: the subscriber is live.
             && unsafe { self.api.enable_domain(1, self.subscriber, abi::DRIVER_API) }.is_ok()
             && callbacks::finalize_during(|| _ = Context::current());

@@ -29,6 +29,7 @@ static DECODER: LazyLock<Mutex<Decoder>> = LazyLock::new(Mutex::default);
 /// By callback id: zero, or one more than the [`Call`].
 static CALLS: [AtomicU8; MAX_CALL_IDS as usize] = [const { AtomicU8::new(0) }; MAX_CALL_IDS as usize];
 
+static OPEN_CAPTURES: AtomicU32 = AtomicU32::new(0);
 static WANTS_FINALIZE: AtomicBool = AtomicBool::new(false);
 static FINALIZING: AtomicU32 = AtomicU32::new(0);
 static IS_FINALIZED: AtomicBool = AtomicBool::new(false);
@@ -37,6 +38,7 @@ static IS_FINALIZED: AtomicBool = AtomicBool::new(false);
 pub(super) fn prepare(api: Api) -> Vec<(u32, Call)> {
     ORIGIN.get_or_init(Origin::here);
     *lock(&API) = Some(api);
+    OPEN_CAPTURES.store(0, SeqCst);
     let follow = |(id, slot): (u32, &AtomicU8)| {
         let call = api.driver_call(id).and_then(Call::named);
         slot.store(call.map_or(0, |call| call as u8 + 1), Relaxed);
@@ -48,6 +50,11 @@ pub(super) fn prepare(api: Api) -> Vec<(u32, Call)> {
 /// Whether this is a forked child of a process that used CUPTI, whose locks may be held for ever.
 pub(super) fn is_inherited() -> bool {
     ORIGIN.get().is_some_and(|origin| origin.is_forked())
+}
+
+/// Whether the program is capturing a graph, which waiting for the GPU could ruin.
+pub(super) fn is_capturing() -> bool {
+    OPEN_CAPTURES.load(SeqCst) > 0
 }
 
 /// Has `cuptiFinalize` called on the way out of any driver call, the one place where that is safe while other
@@ -67,7 +74,7 @@ pub(super) fn finalize_during(provoke: impl FnOnce()) -> bool {
 #[cold]
 fn finalize() {
     FINALIZING.fetch_add(1, SeqCst);
-    let api = *lock(&API);
+    let api = lock(&API).filter(|_| !is_capturing());
     // SAFETY: this is an exit callback, from which CUPTI lets any number of threads make the call.
     if WANTS_FINALIZE.load(SeqCst) && api.is_some_and(|api| unsafe { api.finalize() }.is_ok()) {
         IS_FINALIZED.store(true, SeqCst);
@@ -88,23 +95,24 @@ pub(super) unsafe extern "C" fn on_call(_: *mut c_void, domain: u32, id: u32, da
     }
     // SAFETY: in this domain `data` is a `CUpti_CallbackData`.
     let (site, correlation) = unsafe { (abi::CALL_SITE.read(data), abi::CALL_CORRELATION.read(data)) };
-    if site != abi::API_ENTER {
-        if WANTS_FINALIZE.load(Relaxed) {
-            guarded(finalize);
-        }
-        return;
-    }
     let known = CALLS.get(id as usize).map_or(0, |slot| slot.load(Relaxed));
-    let call = [Call::Work, Call::Graph, Call::Memory].into_iter().find(|&call| call as u8 + 1 == known);
-    if let (Some(call), Some(reader)) = (call, inbox::reader()) {
-        guarded(|| {
+    let call = Call::ALL.into_iter().find(|&call| call as u8 + 1 == known);
+    match (site == abi::API_ENTER, call) {
+        (true, Some(Call::BeginCapture)) => _ = OPEN_CAPTURES.fetch_add(1, SeqCst),
+        (false, Some(Call::EndCapture)) => {
+            _ = OPEN_CAPTURES.fetch_update(SeqCst, SeqCst, |open| open.checked_sub(1))
+        }
+        (true, Some(call @ (Call::Work | Call::Graph | Call::Memory))) => guarded(|| {
+            let Some(reader) = inbox::reader() else { return };
             inbox::post_launch(Launch {
                 correlation,
                 call,
                 at_ns: clock::now(),
                 scope: scope::innermost(reader),
             });
-        });
+        }),
+        (false, _) if WANTS_FINALIZE.load(Relaxed) => guarded(finalize),
+        _ => {}
     }
 }
 

@@ -22,9 +22,15 @@ pub(super) enum Call {
     Graph,
     /// Allocates or frees.
     Memory,
+    /// These two are only counted, and are never a [`Launch`].
+    BeginCapture,
+    EndCapture,
 }
 
 impl Call {
+    pub(super) const ALL: [Self; 5] =
+        [Self::Work, Self::Graph, Self::Memory, Self::BeginCapture, Self::EndCapture];
+
     /// Goes by name, so that the variants which each release adds are followed too.
     pub(super) fn named(name: &str) -> Option<Self> {
         let is = |prefixes: &[&str]| prefixes.iter().any(|prefix| name.starts_with(prefix));
@@ -33,6 +39,8 @@ impl Call {
             () if is(&["cuLaunch", "cuMemcpy", "cuMemset"]) => Some(Self::Work),
             () if is(&["cuGraphLaunch"]) => Some(Self::Graph),
             () if is(&["cuMemAlloc", "cuMemFree", "cuMemCreate", "cuMemRelease"]) => Some(Self::Memory),
+            () if is(&["cuStreamBeginCapture"]) => Some(Self::BeginCapture),
+            () if is(&["cuStreamEndCapture"]) => Some(Self::EndCapture),
             () => None,
         }
     }

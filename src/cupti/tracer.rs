@@ -10,7 +10,7 @@ use tracing::span;
 use super::attachment::Attachment;
 use super::join::{Counts, Join};
 use super::scope::{self, Scope, TracerId};
-use super::{Options, inbox};
+use super::{Options, callbacks, inbox};
 use crate::clock::{self, MILLISECOND, SECOND};
 use crate::cuda::process::Origin;
 use crate::cuda::{Binding, Context, Identity};
@@ -21,8 +21,8 @@ use crate::{Device, Stream};
 
 /// A flush takes up to 4 ms of the worker's time.
 const FLUSH_EVERY: u64 = 100 * MILLISECOND;
-/// Work that is still running this long after the last use may never end.
-const LONGEST_DRAIN: u64 = SECOND;
+/// Work or a graph capture that still runs this long after the last use may never end.
+const LONGEST_DRAIN: u64 = 5 * SECOND;
 
 #[derive(Debug)]
 pub(crate) struct Tracer {
@@ -33,7 +33,7 @@ pub(crate) struct Tracer {
     default_stream: Option<Stream>,
     is_running: AtomicBool,
     flushed_at: AtomicU64,
-    /// Held while attaching, so that the status must not take it. No lock is held while flushing.
+    /// Held while attaching, so that the status must not take it. No callback takes any of these locks.
     uses: Mutex<Uses>,
     /// The builder's use, while the layer is on. Only the worker touches it.
     standing: Mutex<Option<Result<Use, String>>>,
@@ -240,7 +240,7 @@ impl Tracer {
             let Ok(uses) = self.uses.try_lock() else { return false };
             let mut slot = lock(&self.attachment);
             let Some(attachment) = slot.as_ref().filter(|_| uses.all == 0) else { return false };
-            if attachment.owes_buffers(uses.ended_at) {
+            if attachment.owes_buffers(uses.ended_at) || callbacks::is_capturing() {
                 if clock::now() - uses.ended_at < LONGEST_DRAIN {
                     return false;
                 }

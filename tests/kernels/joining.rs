@@ -2,6 +2,9 @@
 
 use std::time::{Duration, Instant};
 
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
 use sim::{CaptureMode, CuptiStaging, Subprocess};
 use tracing::info_span;
 use tracing_cuda::profile::{GroupBy, Measure};
@@ -56,6 +59,46 @@ fn crossed_exits_and_recursion_give_kernels_to_the_innermost_open_entry() {
             cupti_status(&rig.handle),
             "4 kernels, copies and fills tied to a span, 1 outside any span",
         );
+    });
+}
+
+#[test]
+fn any_order_of_enters_exits_and_launches_gives_each_entry_its_own_kernels() {
+    Rig::run(|rig| {
+        let streams = [rig.stream.clone(), rig.gpu.stream(), rig.gpu.per_thread()];
+        let config = Config { cases: 60, failure_persistence: None, ..Config::default() };
+        let mut runner = TestRunner::new_with_rng(config, TestRng::deterministic_rng(RngAlgorithm::ChaCha));
+        let programs = (any::<u64>(), 1..20usize, vec((0..4u8, 0..1000usize), 0..200));
+        let check = |(seed, records_per_buffer, ops): (_, _, Vec<(u8, usize)>)| {
+            rig.sim.stage_cupti(CuptiStaging { seed, records_per_buffer, ..Default::default() });
+            let (mut expected, mut open) = (Vec::new(), Vec::new());
+            let profile = rig.record(|| {
+                for (op, pick) in ops {
+                    match op {
+                        0 => {
+                            open.push((
+                                expected.len(),
+                                info_span!("entry", number = expected.len()).entered(),
+                            ));
+                            expected.push(us(0));
+                        }
+                        1 if !open.is_empty() => drop(open.remove(pick % open.len())),
+                        _ => {
+                            rig.gpu.spin(&streams[pick % 3], us(pick as u64 / 100));
+                            open.last().inspect(|(number, _)| expected[*number] += us(pick as u64 / 100));
+                        }
+                    }
+                }
+                open.clear();
+            });
+            let report = profile.report(GroupBy::Field("number".into()));
+            for (number, expected) in expected.into_iter().enumerate() {
+                let times = report.row(&format!("entry{{number={number}}}")).unwrap().times(Measure::Kernel);
+                prop_assert_eq!(times.map_or(us(0), |times| times.self_total()), expected);
+            }
+            Ok(())
+        };
+        runner.run(&programs, check).unwrap();
     });
 }
 

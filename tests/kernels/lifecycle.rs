@@ -3,7 +3,7 @@
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use sim::{CuptiStaging, Sim, Subprocess};
+use sim::{CaptureMode, CuptiStaging, Sim, Subprocess};
 use tracing::info_span;
 use tracing_cuda::profile::Measure;
 use tracing_subscriber::prelude::*;
@@ -76,6 +76,21 @@ fn a_dropped_recording_detaches_once_its_work_has_ended() {
         let recording = rig.handle.record_kernels(simulated());
         rig.spin(50_000);
         drop(recording);
+        wait_until_off(rig);
+        assert!(!rig.sim.cupti().is_in_driver);
+    });
+}
+
+#[test]
+fn detaching_waits_for_a_graph_capture_to_end() {
+    Rig::run(|rig| {
+        let recording = rig.handle.record_kernels(simulated());
+        let finish = || {
+            drop(recording.finish());
+            (0..3).for_each(|_| assert!(rig.handle.flush(PATIENCE)));
+            assert_eq!(cupti_status(&rig.handle), "detaching");
+        };
+        rig.gpu.capture(&rig.stream, CaptureMode::Global, finish).unwrap();
         wait_until_off(rig);
         assert!(!rig.sim.cupti().is_in_driver);
     });

@@ -116,8 +116,10 @@ fn subscribed(subscriber: u64) -> Answer<MutexGuard<'static, Cupti>> {
 }
 
 fn finalize() -> Answer {
+    let is_capturing = !entry::lock_state().captures.is_empty();
     let mut cupti = lock();
-    cupti.counters.misuses += u64::from(!IS_IN_EXIT_CALLBACK.get() || cupti.buffers.held() > 0);
+    cupti.counters.misuses +=
+        u64::from(!IS_IN_EXIT_CALLBACK.get() || is_capturing || cupti.buffers.held() > 0);
     (cupti.subscriber, cupti.buffers) = (None, Buffers::default());
     IS_IN_DRIVER.store(false, Relaxed);
     ENABLED_KINDS.store(0, Relaxed);

@@ -76,7 +76,7 @@ pub struct CuptiCounters {
     /// Buffers that it has returned.
     pub buffers_returned: u64,
     /// Requests that got no buffer or a misaligned one, dead subscribers used, and `cuptiFinalize` outside an exit
-    /// callback or with buffers held.
+    /// callback, during a graph capture or with buffers held.
     pub misuses: u64,
 }
 
