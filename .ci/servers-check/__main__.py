@@ -125,8 +125,8 @@ def check_traces(spans, load):
 
 
 def run(program, folder, cleanup):
-    prometheus, victoria, traces = Prometheus(folder, DASHBOARDS), VictoriaMetrics(folder, DASHBOARDS), TraceReceiver()
-    servers, loads, token_times = {}, {}, {}
+    victoria, traces = VictoriaMetrics(folder, DASHBOARDS), TraceReceiver()
+    servers, loads, token_times, targets = {}, {}, {}, []
 
     def start(name, job, token_micros=TOKEN_MICROS, **variables):
         if name.startswith("rank"):
@@ -150,22 +150,29 @@ def run(program, folder, cleanup):
         )
         cleanup.callback(server.process.kill)
         check("the first line", "simulated" in server.device, server.device)
-        prometheus.scrape(server.address, job=job, instance=name)
-        if job == "embed":
-            loads[name], token_times[name] = Load(server, 20, expected.BATCH_TOKENS // 4), token_micros / 1e6
+        targets.append({"targets": [server.address], "labels": {"job": job, "instance": name}})
+        token_times[name] = token_micros / 1e6
+
+    def put_under_load(*names):
+        loads.update({name: Load(servers[name], clients=20, tokens=expected.BATCH_TOKENS // 4) for name in names})
 
     def ranks(at):
         live = [name for name in loads if loads[name].running]
         return {name: expected.Rank(token_times[name], *loads[name].rates(at - WINDOW, at)) for name in live}
 
-    for database in (prometheus, victoria):
-        cleanup.callback(database.stop)
-        database.start()
+    cleanup.callback(victoria.stop)
+    victoria.start()
     start("rank0", "embed", OTEL_EXPORTER_OTLP_TRACES_ENDPOINT=f"http://{traces.address}/v1/traces")
     start("rank1", "embed")
     start("rank2", "embed")
+    start("rank3", "embed", token_micros=4 * TOKEN_MICROS)
     start("stalled", "stalled", token_micros=4_000_000_000)
     start("silent", "silent")
+    prometheus = Prometheus(folder, DASHBOARDS, targets)
+    cleanup.callback(prometheus.stop)
+    prometheus.start()
+
+    put_under_load("rank0", "rank1", "rank2")
     time.sleep(2)
     victoria.stop()
     time.sleep(4)
@@ -178,17 +185,18 @@ def run(program, folder, cleanup):
     before = time.time() - 1
     earlier = ranks(before)
 
+    # A deployment replaces one process by a slow one.
     loads["rank2"].stop()
     servers["rank2"].stop()
     servers["silent"].stop()
-    start("rank3", "embed", token_micros=4 * TOKEN_MICROS)
+    put_under_load("rank3")
     after = stalled_at + 34
     time.sleep(max(after + 1 - time.time(), 0))
     later = ranks(after)
 
     check_routes(servers["rank0"])
-    for load in loads.values():
-        load.stop()
+    for name in later:
+        loads[name].stop()
     time.sleep(3)
     fetch(victoria.address, "/internal/force_flush")
     # Prometheus never scraped the last moments of the process that was stopped.

@@ -58,14 +58,12 @@ class Database:
 
 
 class Prometheus(Database):
-    def __init__(self, folder, dashboards):
-        self.address, self.targets, self.targets_file = free_address(), [], folder / "targets.json"
-        self.targets_file.write_text("[]")
-        discovery = {"files": [str(self.targets_file)], "refresh_interval": "1s"}
+    def __init__(self, folder, dashboards, targets):
+        self.address = free_address()
         config = {
             "global": {"scrape_interval": "1s", "evaluation_interval": "5s"},
             "rule_files": [str(dashboards / "rules.yml")],
-            "scrape_configs": [{"job_name": "example", "file_sd_configs": [discovery]}],
+            "scrape_configs": [{"job_name": "example", "static_configs": targets}],
         }
         (folder / "prometheus.yml").write_text(json.dumps(config))
         super().__init__(
@@ -75,10 +73,6 @@ class Prometheus(Database):
             f"--storage.tsdb.path={folder}/prometheus",
             f"--web.listen-address={self.address}",
         )
-
-    def scrape(self, address, **labels):
-        self.targets.append({"targets": [address], "labels": labels})
-        self.targets_file.write_text(json.dumps(self.targets))
 
 
 class VictoriaMetrics(Database):
