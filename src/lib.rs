@@ -65,6 +65,7 @@ mod manual {
         hangs,
         metrics,
         numbers,
+        nsight,
         pytorch,
         streams,
         testing,
