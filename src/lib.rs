@@ -60,6 +60,7 @@ mod manual {
     doc_pages!(
         configuration,
         dashboards,
+        cli,
         formats,
         guides,
         hangs,
@@ -67,6 +68,7 @@ mod manual {
         numbers,
         nsight,
         pytorch,
+        reports,
         streams,
         testing,
         throughput,
