@@ -60,6 +60,7 @@ mod manual {
     doc_pages!(
         configuration,
         dashboards,
+        candle,
         cli,
         formats,
         guides,
