@@ -65,6 +65,7 @@ mod manual {
         formats,
         guides,
         hangs,
+        kernels,
         metrics,
         numbers,
         nsight,

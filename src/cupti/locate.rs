@@ -3,7 +3,7 @@
 use std::env;
 use std::path::{Path, PathBuf};
 
-const VARIABLE: &str = "TRACING_CUDA_CUPTI";
+const VARIABLE: &str = "CUPTI_LIBRARY_PATH";
 const NAMES: [&str; 3] = ["libcupti.so.13", "libcupti.so.12", "libcupti.so"];
 const IN_TOOLKIT: [&str; 3] = ["lib64", "extras/CUPTI/lib64", "lib"];
 const IN_WHEELS: [&str; 2] = ["nvidia/cu13/lib", "nvidia/cuda_cupti/lib"];

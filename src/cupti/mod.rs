@@ -58,7 +58,7 @@ impl Options {
         Self { kernel_names, ..self }
     }
 
-    /// Loads this libcupti, or the one in this folder, and looks nowhere else. The variable `TRACING_CUDA_CUPTI`
+    /// Loads this libcupti, or the one in this folder, and looks nowhere else. The variable `CUPTI_LIBRARY_PATH`
     /// does the same. Neither has an effect while the layer is already using CUPTI.
     pub fn library(self, path: impl Into<PathBuf>) -> Self {
         Self { library: Some(path.into()), ..self }

@@ -11,7 +11,7 @@ use tracing_cuda::profile::Measure;
 use crate::rig::*;
 
 const VARIABLES: [&str; 7] = [
-    "TRACING_CUDA_CUPTI",
+    "CUPTI_LIBRARY_PATH",
     "CUDA_HOME",
     "CUDA_PATH",
     "CUDA_ROOT",
@@ -98,7 +98,7 @@ fn put(root: &Path, file: &str) -> PathBuf {
 #[test]
 fn the_library_is_found_in_a_toolkit_in_a_wheel_and_at_a_given_path() {
     let places = [
-        ("TRACING_CUDA_CUPTI", "libcupti.so.12"),
+        ("CUPTI_LIBRARY_PATH", "libcupti.so.12"),
         ("LD_LIBRARY_PATH", "libcupti.so.13"),
         ("CUDA_HOME", "extras/CUPTI/lib64/libcupti.so.12"),
         ("CUDA_PATH", "lib64/libcupti.so.13"),

@@ -10,6 +10,7 @@ pub const COPY: u64 = 2_800;
 pub const FILL: u64 = QUICKEST_LAUNCH;
 pub const UNTIMED_RECORD: u64 = 135;
 /// What CUPTI's callbacks and records add to a launch, from their share of a step of the two host-bound recordings.
+/// A followed allocation or free is charged the same, which is a guess.
 pub const TRACED_LAUNCH: u64 = 1_900;
 /// What they add to its stream.
 pub const TRACED_WORK_GAP: u64 = 300;

@@ -203,7 +203,9 @@ impl Driver {
         if ENABLED_KINDS.load(Relaxed) != 0 {
             let stream = &self.streams[activity.stream];
             let pending = Pending::new(activity, self.device_of(stream.context) as u32, stream.id);
-            let _ = QUEUED.try_with(|queued| queued.borrow_mut().push(pending));
+            if is_enabled(pending.kind()) {
+                let _ = QUEUED.try_with(|queued| queued.borrow_mut().push(pending));
+            }
         }
     }
 }
