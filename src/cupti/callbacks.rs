@@ -151,16 +151,10 @@ unsafe fn read(api: &Api, buffer: *mut u8, valid: usize) -> (Vec<Record>, u64) {
     // SAFETY: the caller vouches for the buffer, and each `place` is the last one that CUPTI gave.
     unsafe {
         let _ = api.dropped(std::ptr::null_mut(), 0, &mut dropped);
-        while valid > 0 {
-            match api.next_record(buffer, valid, &mut place) {
-                Ok(()) => places.push(place),
-                Err(error) => {
-                    // How many follow an unreadable record is not known.
-                    dropped += usize::from(error.code != abi::NO_MORE_RECORDS);
-                    break;
-                }
-            }
-        }
+        let mut next = || api.next_record(buffer, valid, &mut place).map(|()| places.push(place));
+        let end = (valid > 0).then(|| std::iter::repeat_with(&mut next).find_map(Result::err)).flatten();
+        // How many follow an unreadable record is not known.
+        dropped += usize::from(end.is_some_and(|error| error.code != abi::NO_MORE_RECORDS));
         let mut decoder = lock(&DECODER);
         (places.into_iter().filter_map(|place| decoder.decode(place)).collect(), dropped as u64)
     }

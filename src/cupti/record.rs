@@ -44,13 +44,16 @@ pub(super) struct Work {
     pub(super) bytes: u64,
 }
 
+/// A copy's direction, and the kind of memory that it reads.
+type Source = (u8, u8);
+
 /// Stores each name once.
 #[derive(Default)]
 pub(super) struct Decoder {
     /// By content, since a name's address is reused once its module is unloaded.
     kernels: HashMap<Box<[u8]>, Arc<str>>,
     stored_bytes: usize,
-    transfers: HashMap<(Option<(u8, u8)>, u16), Arc<str>>,
+    transfers: HashMap<(Option<Source>, u16), Arc<str>>,
 }
 
 impl Decoder {
@@ -110,8 +113,8 @@ impl Decoder {
         name
     }
 
-    /// `from` is a copy's direction and source. A fill has none.
-    fn transfer_name(&mut self, from: Option<(u8, u8)>, to: u16) -> Arc<str> {
+    /// A fill has no source.
+    fn transfer_name(&mut self, from: Option<Source>, to: u16) -> Arc<str> {
         let name = self.transfers.entry((from, to)).or_insert_with(|| {
             let to = abi::place_name(to);
             let Some((direction, from)) = from else { return format!("Memset ({to})").into() };

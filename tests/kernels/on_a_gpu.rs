@@ -30,7 +30,8 @@ fn on_each_gpu(test: impl Fn(&Gpu, &Handle, Options)) {
     assert!(outcome.status.success(), "on the real GPU:\n{}{}", outcome.stdout, outcome.stderr);
     if outcome.stdout.contains("ran") {
         // Past the test runner's capture.
-        writeln!(std::io::stderr(), "{} ran on a real GPU", std::thread::current().name().unwrap()).unwrap();
+        let line = format!("{} ran on a real GPU\n", std::thread::current().name().unwrap());
+        std::io::stderr().write_all(line.as_bytes()).unwrap();
     }
 }
 
