@@ -4,7 +4,7 @@ use std::sync::Barrier;
 use std::time::Instant;
 
 use cudarc::driver::sys;
-use sim::{Event, Gpu};
+use sim::{Event, Gpu, Sim};
 use tracing::trace_span;
 use tracing_cuda::{Budget, Stream, Untimed, builder};
 
@@ -62,7 +62,9 @@ fn nanoseconds_each(gpu: &Gpu, peer: &Peer, threads: usize) -> f64 {
 }
 
 /// Compares with a loop that makes the same driver calls: two records, each after asking about capture.
-pub fn timed(gpu: &Gpu) {
+/// The simulated driver also says how long its calls took, which is left out of both.
+pub fn timed(gpu: &Gpu, sim: Option<&Sim>) {
+    let in_driver = || sim.map(Sim::time_in_driver).unwrap_or_default();
     let stream = gpu.stream();
     let _bound = Stream::from(&stream).bind();
     let events: Vec<_> = (0..2 * STEP).map(|_| Event::new().expect("cuEventCreate")).collect();
@@ -75,12 +77,12 @@ pub fn timed(gpu: &Gpu) {
     let time = |peer: &Peer, inside: &dyn Fn(&[Event])| {
         peer.run(|| {
             let (step, inner) = (trace_span!("step"), trace_span!("inner"));
-            let start = Instant::now();
+            let (before, start) = (in_driver(), Instant::now());
             step.in_scope(|| {
                 inside(&events[..2]);
                 events[2..].chunks(2).for_each(|pair| inner.in_scope(|| inside(pair)));
             });
-            start.elapsed().as_nanos() as f64 / STEP as f64
+            (start.elapsed() - (in_driver() - before)).as_nanos() as f64 / STEP as f64
         })
     };
     let (bare, ours) =
@@ -97,7 +99,11 @@ pub fn timed(gpu: &Gpu) {
     let status = ours.handle().expect("it is ours").status();
     assert_eq!(status.timed(), status.entered(), "{status}");
     let (direct, layer) = (median(direct), median(layer));
-    println!("A timed entry with two events of its own: {layer:.0} ns");
-    println!("The bare registry and the same driver calls: {direct:.0} ns");
-    println!("The layer's part: {:.0} ns", layer - direct);
+    println!(
+        "A timed entry with two events of its own: {:.0} ns over the bare registry and the same calls",
+        layer - direct
+    );
+    let start = Instant::now();
+    (0..1_000_000).for_each(|_| _ = std::hint::black_box(Instant::now()));
+    println!("  That includes 4 readings of the clock, at {} ns each", start.elapsed().as_millis());
 }

@@ -13,20 +13,13 @@ use std::time::Duration;
 use sim::{Gpu, Sim};
 
 /// The soak comes first, so that the memory it reports is its own.
-const PARTS: [(&str, fn(&Gpu)); 6] = [
-    ("soak", soak::run),
-    ("entries", entries::untimed),
-    ("timed", entries::timed),
-    ("worker", worker::run),
-    ("models", models::overhead),
-    ("scaling", models::scaling),
-];
+const PARTS: [&str; 6] = ["soak", "entries", "timed", "worker", "models", "scaling"];
 
 fn main() {
     let wanted: Vec<_> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
-    let names = PARTS.map(|(name, _)| name);
-    if let Some(unknown) = wanted.iter().find(|name| !names.contains(&name.as_str())) {
-        return eprintln!("overhead: no part is named {unknown:?}; there are {}", names.join(", "));
+
+    if let Some(unknown) = wanted.iter().find(|name| !PARTS.contains(&name.as_str())) {
+        return eprintln!("overhead: no part is named {unknown:?}; there are {}", PARTS.join(", "));
     }
     let sim = (!sim::real_gpu_present()).then(Sim::start);
     sim.iter().for_each(|sim| sim.set_measured_costs(true));
@@ -35,10 +28,15 @@ fn main() {
         Some(_) => println!("SIMULATED driver, charging the costs that were measured on an H100 and an H200"),
         None => println!("{}", gpu.context().name().expect("the device has a name")),
     }
-    for (name, run) in PARTS {
-        if wanted.is_empty() || wanted.iter().any(|wanted| wanted == name) {
-            println!();
-            run(&gpu);
+    for part in PARTS.into_iter().filter(|part| wanted.is_empty() || wanted.iter().any(|name| name == part)) {
+        println!();
+        match part {
+            "soak" => soak::run(&gpu),
+            "entries" => entries::untimed(&gpu),
+            "timed" => entries::timed(&gpu, sim.as_ref()),
+            "worker" => worker::run(&gpu),
+            "models" => models::overhead(&gpu),
+            _ => models::scaling(&gpu),
         }
     }
 }
