@@ -1,4 +1,33 @@
-//! GPU times for `tracing` spans.
+//! GPU times for `tracing` spans: in a profiler table, as OpenTelemetry metrics, and as NVTX ranges in Nsight Systems.
+//!
+//! ```
+//! use tracing_subscriber::prelude::*;
+//!
+//! let (layer, gpu) = tracing_cuda::builder().build();
+//! tracing_subscriber::registry().with(layer).init(); // Before the model is built.
+//! let _bound = tracing_cuda::Stream::per_thread().bind(); // The stream that this thread launches on.
+//!
+//! let recording = gpu.record();
+//! tracing::info_span!("decode").in_scope(|| { /* launch kernels */ });
+//! let profile = recording.finish();
+//! assert_eq!(profile.entries()[0].name(), "decode");
+//! println!("{profile}");
+//! ```
+//!
+//! The unit is an [`Entry`]: one enter-to-exit of a span on one thread. Its GPU time is the time that passed on the
+//! thread's [bound](Stream::bind) stream between two events, idle gaps included. A worker thread reads the events, so
+//! the program never waits for the GPU. Outside a [`Recording`], steps are sampled to keep within a [`Budget`].
+//!
+//! | To | Use |
+//! | --- | --- |
+//! | Export metrics, or hear of hangs and faults | [`Builder`], [`setup`] |
+//! | Record, or learn why nothing is timed | [`Handle`], [`Status`] |
+//! | Print, group, save and compare profiles | [`Profile`], [`profile`] |
+//! | Call CUDA and NVTX as PyTorch does | [`Stream`], [`Event`], [`Device`], [`nvtx`] |
+//! | Benchmark a model | [`throughput`] |
+//!
+//! The README lists the features, and the manual is in the package's `docs` folder.
+#![cfg_attr(docsrs, feature(doc_cfg))]
 #![warn(missing_docs)]
 #![deny(unsafe_code)]
 
@@ -57,6 +86,10 @@ macro_rules! doc_pages {
 
 #[rustfmt::skip]
 mod manual {
+    #[cfg(doctest)]
+    #[doc = include_str!("../README.md")]
+    mod readme {}
+
     doc_pages!(
         configuration,
         dashboards,

@@ -33,6 +33,7 @@ pub enum IncidentKind {
 }
 
 impl IncidentKind {
+    #[cfg(any(feature = "opentelemetry", feature = "metrics"))]
     pub(crate) const ALL: [Self; 2] = [Self::Fault, Self::Stall];
 
     /// The name used in metrics.
