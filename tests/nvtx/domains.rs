@@ -41,7 +41,7 @@ fn a_name_has_the_same_colour_in_every_run_whatever_its_fields() {
         info_span!("b").in_scope(|| ());
     });
     let pushes: Vec<_> = calls.iter().filter_map(|call| call.strip_prefix("push app:")).collect();
-    assert_eq!(pushes, ["[a] #ffc290a0", "a n=1 #ffc290a0", "[b] #ffc28ec9"]);
+    assert_eq!(pushes, ["[a] #ffc0a5d1", "a n=1 #ffc0a5d1", "[b] #ffa96592"]);
 }
 
 #[test]
