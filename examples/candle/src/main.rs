@@ -38,8 +38,11 @@ struct Args {
     /// Also save a Chrome trace, for Perfetto
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
+    /// Also record each span's kernels, through CUPTI
+    #[arg(long)]
+    kernels: bool,
     /// Print what the layer adds to a step instead of the table
-    #[arg(long, conflicts_with = "trace")]
+    #[arg(long, conflicts_with_all = ["trace", "kernels"])]
     overhead: bool,
 }
 
@@ -63,7 +66,7 @@ fn main() -> Result<()> {
     if args.overhead {
         return overhead::compare(&workload, &gpu, args.steps.get());
     }
-    let recording = gpu.record();
+    let recording = if args.kernels { gpu.record_kernels(Default::default()) } else { gpu.record() };
     workload.run(args.steps.get())?;
     let profile = recording.finish();
     println!("{profile}");

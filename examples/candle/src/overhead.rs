@@ -27,7 +27,7 @@ pub fn compare(workload: &Workload, gpu: &Handle, steps: usize) -> Result<()> {
     for round in 0..ROUNDS {
         for turn in 0..MODES.len() {
             let index = (round + turn) % MODES.len();
-            times[index].extend(block(workload, gpu, MODES[index].0, steps)?);
+            times[index].push(block(workload, gpu, MODES[index].0, steps)?);
         }
     }
 
@@ -35,7 +35,7 @@ pub fn compare(workload: &Workload, gpu: &Handle, steps: usize) -> Result<()> {
         times.sort();
         times[times.len() / 2].as_secs_f64()
     });
-    println!("median of {} steps in each mode", ROUNDS * steps);
+    println!("mean step, in the median of {ROUNDS} blocks of {steps}");
     for ((_, name), median) in MODES.iter().zip(medians) {
         println!("{name:20}{:10.3} ms{:8.3}x", median * 1e3, median / medians[0]);
     }
@@ -43,17 +43,16 @@ pub fn compare(workload: &Workload, gpu: &Handle, steps: usize) -> Result<()> {
     Ok(())
 }
 
-fn block(workload: &Workload, gpu: &Handle, mode: Mode, steps: usize) -> Result<Vec<Duration>> {
+/// The mean, since a median would hide the few steps that the default mode times in full.
+fn block(workload: &Workload, gpu: &Handle, mode: Mode, steps: usize) -> Result<Duration> {
     gpu.set_enabled(!matches!(mode, Mode::Off));
     let recording = matches!(mode, Mode::Recording).then(|| gpu.record());
-    let timed_step = |_| {
-        let start = Instant::now();
-        workload.step().map(|()| start.elapsed())
-    };
-    let times = (0..steps).map(timed_step).collect();
+    let start = Instant::now();
+    workload.run(steps)?;
+    let mean = start.elapsed().div_f64(steps as f64);
     // The worker finishes with this block before the next one starts.
     drop(recording.map(|recording| recording.finish()));
     gpu.flush(Duration::from_secs(5));
     gpu.set_enabled(true);
-    times
+    Ok(mean)
 }

@@ -57,7 +57,7 @@ impl Workload {
         (0..steps).try_for_each(|_| self.step())
     }
 
-    pub fn step(&self) -> Result<()> {
+    fn step(&self) -> Result<()> {
         let _step = info_span!("step").entered();
         let output = match &self.model {
             // A sentence embedding: the mean over the tokens.
