@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use super::Device;
 use super::driver::{self, DriverError, DriverResult, Raw};
 
-/// A context that the program made. After the program destroys it, calls in it return errors.
+/// A context that the program made. The program may destroy it at any time: see [`Life`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Context(pub(super) Raw);
 
@@ -60,10 +60,38 @@ impl Context {
     }
 
     /// Tells this context from an earlier one that had the same handle.
-    pub(super) fn id(self) -> u64 {
+    #[inline]
+    pub(super) fn id(self) -> DriverResult<u64> {
         let mut id = 0;
-        // SAFETY: the handle came from the driver.
-        unsafe { driver::context_id(self.0, &mut id) }.map_or(self.0.0 as u64, |()| id)
+        // SAFETY: the handle came from the driver, and this call is documented to say if it was destroyed.
+        match unsafe { driver::context_id(self.0, &mut id) } {
+            // Before CUDA 12 there is only the handle to go by.
+            Err(DriverError::MissingSymbol(_)) => Ok(self.0.0 as u64),
+            answer => answer.map(|()| id),
+        }
+    }
+}
+
+/// One life of a context. Its events and streams end with it, and using one afterwards is undefined behaviour.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Life {
+    pub(super) context: Context,
+    id: u64,
+}
+
+impl Life {
+    pub(super) fn of(context: Context) -> DriverResult<Self> {
+        Ok(Self { context, id: context.id()? })
+    }
+
+    /// Fails once this life is over.
+    #[inline]
+    pub(super) fn check(self) -> DriverResult {
+        match self.context.id() {
+            Ok(id) if id == self.id => Ok(()),
+            Err(error) if error.kills_context() => Err(error),
+            _ => Err(DriverError::DESTROYED),
+        }
     }
 }
 

@@ -51,6 +51,12 @@ pub(crate) enum DriverError {
 pub(super) type DriverResult<T = ()> = Result<T, DriverError>;
 
 impl DriverError {
+    pub(super) const DESTROYED: Self = Self::Call {
+        call: "cuCtxGetId",
+        code: CONTEXT_IS_DESTROYED,
+        name: Some("CUDA_ERROR_CONTEXT_IS_DESTROYED"),
+    };
+
     pub(super) fn code(self) -> Option<u32> {
         match self {
             Self::Call { code, .. } => Some(code),
@@ -75,8 +81,9 @@ impl DriverError {
 
     /// A fault on the device, after which every call in its context fails the same way.
     pub(crate) fn is_fault(self) -> bool {
-        // Uncorrectable ECC and NVLink errors, a contained error, and the ways for a kernel to crash.
-        matches!(self.code(), Some(214 | 220 | 226 | 700 | 702 | 710 | 714..=719 | 721))
+        // Uncorrectable ECC and NVLink errors, a contained error, the ways for a kernel to crash, an MPS client
+        // that was terminated, and a failed external device.
+        matches!(self.code(), Some(214 | 220 | 226 | 700 | 702 | 710 | 714..=719 | 721 | 810 | 911))
     }
 
     pub(crate) fn kills_context(self) -> bool {
@@ -206,15 +213,17 @@ impl Driver {
         for name in names {
             // SAFETY: loading the driver runs only its own initialisers, and makes no context.
             let Ok(library) = (unsafe { Library::new(*name) }) else { continue };
-            let library = Box::leak(Box::new(library));
             // SAFETY: this is the call's signature. It writes one integer, and needs no `cuInit`.
             let answer = unsafe {
-                symbol::<unsafe extern "C" fn(&mut c_int) -> u32>(library, &["cuDriverGetVersion"])
+                library
+                    .get::<unsafe extern "C" fn(&mut c_int) -> u32>("cuDriverGetVersion")
+                    .ok()
                     .map(|version| version(&mut 0))
             };
             if answer != Some(STUB_LIBRARY) {
-                return Ok(Self::new(library));
+                return Ok(Self::new(Box::leak(Box::new(library))));
             }
+            // The stub is closed again. Left open, it would answer to the real driver's name too.
             failure = DriverError::Stub;
         }
         Err(failure)

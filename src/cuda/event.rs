@@ -96,7 +96,10 @@ impl Event {
     }
 
     /// Opens another process's event on `device`, where this process must already have a context.
-    pub fn from_ipc_handle(device: Device, handle: IpcHandle) -> Result<Self> {
+    ///
+    /// # Safety
+    /// The other process must keep its event for as long as this one is used, or CUDA's behaviour is undefined.
+    pub unsafe fn from_ipc_handle(device: Device, handle: IpcHandle) -> Result<Self> {
         let raw = device.with_context(|context| Ok(RawEvent::open(context, RawIpcHandle(handle.0))?))?;
         let event = Self::options().interprocess(true).build();
         event.created.get_or_init(|| (raw, device));
@@ -131,7 +134,7 @@ impl Event {
         let Some(event) = self.created() else { return Ok(()) };
         binding::note_barrier();
         // SAFETY: `event` owns its handle.
-        Ok(unsafe { driver::event_synchronize(event.raw) }?)
+        Ok(unsafe { driver::event_synchronize(event.live()?) }?)
     }
 
     /// Milliseconds from this event to `end`. It never waits.
@@ -164,7 +167,7 @@ impl Event {
         })?;
         let mut handle = RawIpcHandle([0; 64]);
         // SAFETY: `event` owns its handle.
-        unsafe { driver::ipc_get(&mut handle, event.raw) }?;
+        unsafe { driver::ipc_get(&mut handle, event.live()?) }?;
         Ok(IpcHandle(handle.0))
     }
 
@@ -175,7 +178,7 @@ impl Event {
 
     /// The `CUevent`, once it has been created.
     pub fn as_raw(&self) -> Option<*mut c_void> {
-        self.created().map(|event| event.raw.as_ptr())
+        self.created().map(|event| event.address().as_ptr())
     }
 
     pub(super) fn created(&self) -> Option<&RawEvent> {
@@ -207,7 +210,7 @@ impl Event {
 impl fmt::Debug for Event {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.created() {
-            Some(event) => write!(f, "<torch.cuda.Event {:#x}>", event.raw.0),
+            Some(event) => write!(f, "<torch.cuda.Event {:#x}>", event.address().0),
             None => f.write_str("<torch.cuda.Event uninitialized>"),
         }
     }

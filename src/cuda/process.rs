@@ -45,14 +45,20 @@ pub(super) fn is_exiting() -> bool {
 /// Makes exit wait for [`DriverAccess`] before it runs the handlers of the libraries that have started so far.
 pub(crate) fn watch_exit() {
     extern "C" fn at_exit() {
-        EXITING.store(true, SeqCst);
+        if EXITING.swap(true, SeqCst) {
+            return;
+        }
         let start = Instant::now();
         while IN_DRIVER.load(SeqCst) > 0 && start.elapsed() < EXIT_GRACE {
             std::thread::sleep(Duration::from_micros(100));
         }
     }
-    // SAFETY: the handler is a plain function that does not unwind.
-    unsafe { libc::atexit(at_exit) };
+    // Each start of CUPTI asks again, but a process loads only a few libraries.
+    static LEFT: AtomicU32 = AtomicU32::new(64);
+    if LEFT.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok() {
+        // SAFETY: the handler is a plain function that does not unwind.
+        unsafe { libc::atexit(at_exit) };
+    }
 }
 
 /// Leave for a background thread to call the driver. While it is held, exit does not tear the driver down.

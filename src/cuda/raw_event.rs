@@ -2,13 +2,15 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use super::context::Life;
 use super::driver::{self, DriverResult, Raw, RawIpcHandle, if_ready};
 use super::process::{self, Origin};
 use super::{Context, Relaxed};
 
 #[derive(Debug)]
 pub(crate) struct RawEvent {
-    pub(super) raw: Raw,
+    raw: Raw,
+    life: Life,
     origin: Origin,
     abandoned: AtomicBool,
 }
@@ -32,21 +34,34 @@ impl RawEvent {
     fn made_by(context: Context, make: impl FnOnce(&mut Raw) -> DriverResult) -> DriverResult<Self> {
         let _relaxed = Relaxed::enter();
         let mut raw = Raw::default();
+        let life = Life::of(context)?;
         context.enter(|| make(&mut raw))?;
-        Ok(Self { raw, origin: Origin::here(), abandoned: AtomicBool::new(false) })
+        Ok(Self { raw, life, origin: Origin::here(), abandoned: AtomicBool::new(false) })
+    }
+
+    /// The handle, if the program has not destroyed its context.
+    #[inline]
+    pub(super) fn live(&self) -> DriverResult<Raw> {
+        self.life.check().map(|()| self.raw)
+    }
+
+    /// The handle, to show or to give away.
+    pub(super) fn address(&self) -> Raw {
+        self.raw
     }
 
     /// Whether the GPU has reached the event. Outside [`Relaxed`], this ruins another thread's capture.
     pub(crate) fn is_finished(&self) -> DriverResult<bool> {
         // SAFETY: `self` owns the event.
-        Ok(if_ready(unsafe { driver::event_query(self.raw) })?.is_some())
+        Ok(if_ready(unsafe { driver::event_query(self.live()?) })?.is_some())
     }
 
     /// Milliseconds from `start` to this event, or `None` until the GPU has reached both.
     pub(crate) fn ms_since(&self, start: &Self) -> DriverResult<Option<f32>> {
         let mut ms = 0.0;
-        // SAFETY: `self` and `start` own their events.
-        Ok(if_ready(unsafe { driver::event_elapsed(&mut ms, start.raw, self.raw) })?.map(|()| ms))
+        let start = if start.life == self.life { start.raw } else { start.live()? };
+        // SAFETY: both events are owned, and their contexts alive.
+        Ok(if_ready(unsafe { driver::event_elapsed(&mut ms, start, self.live()?) })?.map(|()| ms))
     }
 
     /// Leaves the event to its dead context, so that dropping it calls nothing.
@@ -60,8 +75,9 @@ impl Drop for RawEvent {
         if *self.abandoned.get_mut() || self.origin.is_forked() || process::is_exiting() {
             return;
         }
+        let Ok(raw) = self.live() else { return };
         let _relaxed = Relaxed::enter();
         // SAFETY: `self` owns the event. The driver frees a pending one once the GPU has reached it.
-        let _ = unsafe { driver::event_destroy(self.raw) };
+        let _ = unsafe { driver::event_destroy(raw) };
     }
 }

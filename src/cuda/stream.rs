@@ -8,6 +8,7 @@ use std::sync::Arc;
 use cudarc::driver::CudaStream;
 
 use super::binding::{self, BindGuard};
+use super::context::Life;
 use super::driver::{self, DriverResult, Raw, if_ready};
 use super::process::{self, Origin};
 use super::{Context, Device, Event, Identity, Priority, RawEvent, Relaxed, stream_pool};
@@ -139,7 +140,7 @@ impl Stream {
         let Some(event) = event.created() else { return Ok(()) };
         binding::note_barrier();
         // SAFETY: `self` is a live stream and `event` owns its handle.
-        Ok(self.call(|| unsafe { driver::stream_wait_event(self.raw, event.raw, 0) })?)
+        Ok(self.call(|| unsafe { driver::stream_wait_event(self.raw, event.live()?, 0) })?)
     }
 
     /// Holds back later work on this stream until the work now on `other` completes.
@@ -207,7 +208,7 @@ impl Stream {
     #[inline]
     pub(crate) fn record(&self, event: &RawEvent) -> DriverResult {
         // SAFETY: `self` is a live stream and `event` owns its handle.
-        self.call(|| unsafe { driver::event_record(event.raw, self.raw) })
+        self.call(|| unsafe { driver::event_record(event.live()?, self.raw) })
     }
 
     /// Unique in the process, and different for each thread's per-thread stream.
@@ -220,7 +221,7 @@ impl Stream {
     pub(crate) fn locate(&self) -> DriverResult<Location> {
         let context = self.context()?;
         let device = Identity::of(context.device()?)?;
-        Ok(Location { context, context_id: context.id(), stream_id: self.id()?, device })
+        Ok(Location { context, context_id: context.id()?, stream_id: self.id()?, device })
     }
 
     fn key(&self) -> (Option<Device>, Raw) {
@@ -279,17 +280,18 @@ pub(super) fn create(context: Context, priority: Priority) -> DriverResult<Raw> 
 #[derive(Debug)]
 pub(crate) struct PrivateStream {
     raw: Raw,
+    life: Life,
     origin: Origin,
 }
 
 impl PrivateStream {
     pub(crate) fn new(context: Context) -> DriverResult<Self> {
-        Ok(Self { raw: create(context, Priority::High)?, origin: Origin::here() })
+        Ok(Self { life: Life::of(context)?, raw: create(context, Priority::High)?, origin: Origin::here() })
     }
 
     pub(crate) fn record(&self, event: &RawEvent) -> DriverResult {
-        // SAFETY: `self` and `event` own their handles.
-        unsafe { driver::event_record(event.raw, self.raw) }
+        // SAFETY: `self` and `event` own their handles, and the context that they share is alive.
+        unsafe { driver::event_record(event.live()?, self.raw) }
     }
 
     /// Leaves the stream to its dead context.
@@ -300,7 +302,7 @@ impl PrivateStream {
 
 impl Drop for PrivateStream {
     fn drop(&mut self) {
-        if !self.origin.is_forked() && !process::is_exiting() {
+        if !self.origin.is_forked() && !process::is_exiting() && self.life.check().is_ok() {
             let _relaxed = Relaxed::enter();
             // SAFETY: `self` owns the stream.
             let _ = unsafe { driver::stream_destroy(self.raw) };

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::sync::{Mutex, PoisonError};
 
+use super::context::Life;
 use super::driver::Raw;
 use super::{Context, Device, stream};
 use crate::Result;
@@ -35,8 +36,7 @@ impl From<Priority> for i32 {
 }
 
 struct DevicePools {
-    context: Context,
-    context_id: u64,
+    life: Life,
     low: Pool,
     high: Pool,
 }
@@ -51,24 +51,19 @@ pub(super) fn next(device: Device, priority: Priority) -> Result<(Context, Raw)>
     static POOLS: Mutex<BTreeMap<Device, DevicePools>> = Mutex::new(BTreeMap::new());
     let mut pools = POOLS.lock().unwrap_or_else(PoisonError::into_inner);
     // A device reset destroys the streams, and may bring the context back under its old handle.
-    pools.retain(|own, pools| *own != device || pools.context.id() == pools.context_id);
-    let DevicePools { context, low, high, .. } = match pools.entry(device) {
+    pools.retain(|own, pools| *own != device || pools.life.check().is_ok());
+    let DevicePools { life, low, high } = match pools.entry(device) {
         Entry::Occupied(pools) => pools.into_mut(),
         Entry::Vacant(slot) => {
             let context = device.retain_active_primary()?;
-            slot.insert(DevicePools {
-                context,
-                context_id: context.id(),
-                low: Pool::default(),
-                high: Pool::default(),
-            })
+            slot.insert(DevicePools { life: Life::of(context)?, low: Pool::default(), high: Pool::default() })
         }
     };
     let pool = if priority == Priority::High { high } else { low };
     if pool.turn == pool.streams.len() {
-        pool.streams.push(stream::create(*context, priority)?);
+        pool.streams.push(stream::create(life.context, priority)?);
     }
     let raw = pool.streams[pool.turn];
     pool.turn = (pool.turn + 1) % STREAMS_PER_POOL;
-    Ok((*context, raw))
+    Ok((life.context, raw))
 }

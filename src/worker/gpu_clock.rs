@@ -114,16 +114,6 @@ impl GpuClock {
     }
 }
 
-impl Drop for GpuClock {
-    fn drop(&mut self) {
-        // The program may have destroyed the context since it was last used. An event can say so safely.
-        let _relaxed = self.stream.is_some().then(crate::cuda::Relaxed::enter);
-        if self.stream.is_some() && self.probe.is_finished().is_err() {
-            self.abandon();
-        }
-    }
-}
-
 /// The time at which `event` was seen finished, if that was by about `deadline`.
 fn poll(event: &RawEvent, deadline: u64) -> Result<Option<u64>, DriverError> {
     loop {

@@ -22,7 +22,8 @@ fn every_call_says(cause: &str) {
         stream.wait_stream(&Stream::legacy()),
         shared.record(),
         shared.ipc_handle().map(drop),
-        Event::from_ipc_handle(Device::new(0), [0; 64].into()).map(drop),
+        // SAFETY: it fails, so there is no event to use.
+        unsafe { Event::from_ipc_handle(Device::new(0), [0; 64].into()) }.map(drop),
     ];
     for result in results {
         assert_fails(result, ErrorKind::NoDriver, &format!("no CUDA driver ({cause}"));

@@ -152,7 +152,9 @@ fn another_process_sees_the_event_through_its_handle() {
     let in_child = |check: fn(Event)| {
         Subprocess::new().env("HANDLE_FILE", file.path()).run(|| {
             let bytes: [u8; 64] = fs::read(env::var_os("HANDLE_FILE").unwrap()).unwrap().try_into().unwrap();
-            let opened = on_fresh_thread(|| Event::from_ipc_handle(Device::new(0), bytes.into())).unwrap();
+            // SAFETY: the parent keeps its event until this process has ended.
+            let opened =
+                on_fresh_thread(|| unsafe { Event::from_ipc_handle(Device::new(0), bytes.into()) }).unwrap();
             assert_eq!(opened.device(), Some(Device::new(0)));
             check(opened);
         });
@@ -166,7 +168,8 @@ fn another_process_sees_the_event_through_its_handle() {
 fn opening_a_handle_creates_no_context_and_shows_the_drivers_refusal() {
     let sim = Sim::start();
     let _gpu = sim.gpu(0);
-    let open = |index| Event::from_ipc_handle(Device::new(index), IpcHandle::from([0; 64]));
+    // SAFETY: it fails, so there is no event to use.
+    let open = |index| unsafe { Event::from_ipc_handle(Device::new(index), IpcHandle::from([0; 64])) };
     assert_fails(open(0), ErrorKind::Driver(1), "cuIpcOpenEventHandle failed with CUDA_ERROR_INVALID_VALUE");
     assert_fails(open(1), ErrorKind::InvalidInput, "cuda:1 has no CUDA context");
     assert_eq!(sim.counters().contexts_created, [1, 0]);

@@ -61,7 +61,10 @@ fn compile_stub(library: &Path) {
     let functions: String =
         SYMBOLS.iter().map(|name| format!("int {name}(void) {{ return 34; }}\n")).collect();
     fs::write(&source, functions).expect("the folder is writable");
-    let status = Command::new("cc").args(["-shared", "-fPIC", "-o"]).args([library, &source]).status();
+    let status = Command::new("cc")
+        .args(["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o"])
+        .args([library, &source])
+        .status();
     assert!(status.expect("a C compiler is installed").success(), "the stub driver did not compile");
 }
 
