@@ -1,5 +1,6 @@
 //! Sets up a layer and joins its parts.
 
+use std::collections::HashSet;
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -67,13 +68,14 @@ impl Builder {
     }
 
     /// Makes these span fields attributes of the metrics. Each keeps its first 64 values; later ones become
-    /// `(other)`. A field belongs to its own span: children do not inherit it.
+    /// `(other)`. A field belongs to its own span: children do not inherit it. One whose label is taken,
+    /// such as `span.name` or `le`, is left out.
     pub fn attributes(mut self, fields: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.settings.attributes.clear();
+        // A second label of the same name, as Prometheus spells it, would make a backend refuse the series.
+        let mut labels = HashSet::from(["span_name", "hw_id", "le"].map(String::from));
         for field in fields.into_iter().map(Into::into) {
-            // A second label of the same name would make a backend refuse the series.
-            if !["span.name", "hw.id"].contains(&field.as_str()) && !self.settings.attributes.contains(&field)
-            {
+            if labels.insert(field.replace(|c: char| !c.is_alphanumeric(), "_")) {
                 self.settings.attributes.push(field);
             }
         }

@@ -44,14 +44,14 @@ impl Handle {
 
     /// Starts timing and keeping every entry, on all threads, whatever the budget. Recordings may overlap.
     pub fn record(&self) -> Recording {
-        Recording::start(self)
+        Recording::new(self, false).start(None)
     }
 
     /// Starts a recording that also has the kernels, copies and fills of each entry, from CUPTI. If that cannot be
     /// used, the profile's footer says why.
     #[cfg(feature = "cupti")]
     pub fn record_kernels(&self, options: crate::cupti::Options) -> Recording {
-        Recording::start_with_kernels(self, &options)
+        Recording::new(self, false).with_kernels(Some(&options)).start(None)
     }
 
     /// Starts a recording that keeps only the steps that `schedule` picks.
@@ -62,7 +62,9 @@ impl Handle {
         if schedule.active == 0 {
             return Err(Error::invalid_input("a schedule needs at least one active step"));
         }
-        Recording::start_scheduled(self, schedule)
+        Some(Recording::new(self, true).start(Some(schedule)))
+            .filter(Recording::is_running)
+            .ok_or_else(|| Error::invalid_input("another scheduled recording is running: finish it first"))
     }
 
     /// Waits until every entry that has exited so far has finished on the GPU and reached the metrics and sinks.

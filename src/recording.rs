@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use crate::profile::{Coverage, Entry, UntimedCounts};
 use crate::sink::{Collector, CollectorId};
 use crate::worker::Tracker;
-use crate::{Error, Handle, Profile, Result, Schedule, clock, cuda, status};
+use crate::{Handle, Profile, Schedule, clock, cuda, status};
 
 const DEFAULT_DEADLINE: Duration = Duration::from_secs(5);
 
@@ -24,51 +24,57 @@ pub struct Recording {
 }
 
 impl Recording {
-    pub(crate) fn start(handle: &Handle) -> Self {
-        let recording = Self::new(handle, handle.worker().tracker().as_deref_mut(), false);
-        handle.shared().recordings.fetch_add(1, Relaxed);
-        recording
-    }
-
-    pub(crate) fn start_scheduled(handle: &Handle, schedule: Schedule) -> Result<Self> {
-        // The tracker's lock makes the check and the start one step.
-        let mut tracker = handle.worker().tracker();
-        if handle.shared().schedule.is_running() {
-            return Err(Error::invalid_input("another scheduled recording is running: finish it first"));
-        }
-        let recording = Self::new(handle, tracker.as_deref_mut(), true);
-        handle.shared().schedule.start(schedule);
-        Ok(recording)
-    }
-
-    fn new(handle: &Handle, tracker: Option<&mut Tracker>, is_scheduled: bool) -> Self {
-        // The next entry must not take its time from an event that precedes the recording.
-        cuda::note_barrier();
-        let shared = handle.shared();
-        let collector = Collector::new(is_scheduled, clock::now(), shared.settings.recording_limit);
-        let id = collector.id;
-        if let Some(tracker) = tracker {
-            tracker.collectors().push(collector);
-        }
+    /// One that has yet to be started.
+    pub(crate) fn new(handle: &Handle, is_scheduled: bool) -> Self {
         Self {
             handle: handle.clone(),
-            id,
+            id: CollectorId::new(),
             is_scheduled,
-            is_running: true,
-            lost_before: shared.lost.read(),
+            is_running: false,
+            lost_before: handle.shared().lost.read(),
             #[cfg(feature = "cupti")]
-            kernels: (shared.settings.kernels.as_ref())
-                .map(|options| crate::cupti::Capture::start(shared, options, is_scheduled)),
+            kernels: None,
         }
     }
 
+    /// CUPTI starts first, so that no entry is without its kernels, and outside the tracker's lock, since it is slow.
     #[cfg(feature = "cupti")]
-    pub(crate) fn start_with_kernels(handle: &Handle, options: &crate::cupti::Options) -> Self {
-        // CUPTI first, so that no entry is recorded without its kernels.
-        let kernels = crate::cupti::Capture::start(handle.shared(), options, false);
-        let mut recording = Self::start(handle);
-        recording.kernels = Some(kernels);
-        recording
+    pub(crate) fn with_kernels(mut self, options: Option<&crate::cupti::Options>) -> Self {
+        let start = |options| crate::cupti::Capture::start(self.handle.shared(), options, self.is_scheduled);
+        self.kernels = self.kernels.take().or_else(|| options.map(start));
+        self
+    }
+
+    /// Does nothing if it has a schedule and another is running.
+    pub(crate) fn start(mut self, schedule: Option<Schedule>) -> Self {
+        let handle = self.handle.clone();
+        let shared = handle.shared();
+        #[cfg(feature = "cupti")]
+        {
+            self = self.with_kernels(shared.settings.kernels.as_ref());
+        }
+        // The tracker's lock makes the check and the start one step.
+        let mut tracker = handle.worker().tracker();
+        if schedule.is_some() && shared.schedule.is_running() {
+            return self;
+        }
+        // The next entry must not take its time from an event that precedes the recording.
+        cuda::note_barrier();
+        let collector =
+            Collector::new(self.id, self.is_scheduled, clock::now(), shared.settings.recording_limit);
+        if let Some(tracker) = &mut tracker {
+            tracker.collectors().push(collector);
+        }
+        match schedule {
+            Some(schedule) => shared.schedule.start(schedule),
+            None => _ = shared.recordings.fetch_add(1, Relaxed),
+        }
+        self.is_running = true;
+        self
+    }
+
+    pub(crate) fn is_running(&self) -> bool {
+        self.is_running
     }
 
     /// Whether a [scheduled](Handle::record_on_schedule) recording has seen all its steps exit.

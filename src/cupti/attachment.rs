@@ -97,7 +97,12 @@ impl Attachment {
     }
 
     fn subscribe(path: &Path) -> Result<Self, Failure> {
+        static WATCH: Once = Once::new();
+        WATCH.call_once(process::watch_exit);
+        let _access =
+            DriverAccess::acquire_watched().ok_or(Failure::Unusable("the process is exiting".into()))?;
         let api = Api::load(path).map_err(Failure::NotLoaded)?.map_err(Failure::Unusable)?;
+        process::watch_exit();
         let version = api.known_version().map_err(Failure::Unusable)?;
         let failure = |error: CallError| match error.code {
             abi::TAKEN => Failure::Taken,

@@ -75,8 +75,8 @@ pub(super) fn finalize_during(provoke: impl FnOnce()) -> bool {
 fn finalize() {
     FINALIZING.fetch_add(1, SeqCst);
     let api = lock(&API).filter(|_| !is_capturing());
-    // SAFETY: this is an exit callback, from which CUPTI lets any number of threads make the call.
-    if WANTS_FINALIZE.load(SeqCst) && api.is_some_and(|api| unsafe { api.finalize() }.is_ok()) {
+    // SAFETY: this is an exit callback, and the swap lets only one thread make the call.
+    if api.is_some_and(|api| WANTS_FINALIZE.swap(false, SeqCst) && unsafe { api.finalize() }.is_ok()) {
         IS_FINALIZED.store(true, SeqCst);
     }
     FINALIZING.fetch_sub(1, SeqCst);

@@ -39,7 +39,7 @@ impl<'a> Capture<'a> {
         let settings = &self.shared.settings;
         CONVENTIONAL.contains(&name)
             || settings.attributes.iter().chain(&settings.work_field).any(|listed| listed == name)
-            || self.shared.is_recording()
+            || (self.shared.is_recording() && self.shared.is_on())
     }
 
     fn keep(&mut self, field: &Field, value: Value) {

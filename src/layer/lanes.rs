@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::lane::Lane;
 use crate::clock::{self, SECOND};
-use crate::cuda::{self, Binding, Context, DriverError, Identity, RawEvent, Stream};
+use crate::cuda::{self, Binding, Context, DriverError, Identity, Location, RawEvent, Stream};
 use crate::link::{Boundary, Mark, Shared, ThreadLink, lock};
 use crate::profile::Untimed;
 
@@ -138,21 +138,22 @@ impl Lanes {
     }
 
     fn locate(&mut self, stream: &Stream, coarse_now: u64) -> Result<LaneIndex, Untimed> {
-        let context = stream.context().map_err(|error| self.fail(None, error))?;
+        let context = stream.context().map_err(|error| self.fail(error, |_| false))?;
+        let in_context = |location: &Location| location.context == context;
         let faulted = |lane: &Lane| lane.link.failure.get().is_some_and(|error| error.is_fault());
         if let Some(index) = self.position(|lane| lane.link.location.context == context && faulted(lane)) {
             return Ok(index);
         }
         // Asking a capturing stream anything else could ruin the capture.
-        if stream.is_capturing().map_err(|error| self.fail(Some(context), error))? {
+        if stream.is_capturing().map_err(|error| self.fail(error, in_context))? {
             return Err(Untimed::Capturing);
         }
-        let id = stream.id().map_err(|error| self.fail(Some(context), error))?;
+        let id = stream.id().map_err(|error| self.fail(error, in_context))?;
         let is_it = |lane: &Lane| lane.link.location.stream_id == id && lane.link.failure.get().is_none();
         let index = match self.position(is_it) {
             Some(index) => index,
             None => {
-                let location = stream.locate().map_err(|error| self.fail(Some(context), error))?;
+                let location = stream.locate().map_err(|error| self.fail(error, in_context))?;
                 self.open(Lane::new(location))
             }
         };
@@ -165,6 +166,7 @@ impl Lanes {
     }
 
     fn open(&mut self, lane: Lane) -> LaneIndex {
+        self.shared.is_bound.store(true, Relaxed);
         self.last = None;
         let idle = self.lanes.iter().enumerate().filter(|(_, lane)| lane.open == 0);
         match idle.min_by_key(|(_, lane)| lane.last_bound_at) {
@@ -182,7 +184,7 @@ impl Lanes {
 
     /// Notes a driver error, and says what it means for the entry that met it.
     #[cold]
-    fn fail(&mut self, context: Option<Context>, error: DriverError) -> Untimed {
+    fn fail(&mut self, error: DriverError, is_affected: impl Fn(&Location) -> bool) -> Untimed {
         self.found = None;
         if error.is_no_context() {
             return Untimed::NoContext;
@@ -191,7 +193,7 @@ impl Lanes {
         if !error.kills_context() {
             return if error.is_no_driver() { Untimed::NoDriver } else { Untimed::DriverError };
         }
-        for lane in self.lanes.iter().filter(|lane| Some(lane.link.location.context) == context) {
+        for lane in self.lanes.iter().filter(|lane| is_affected(&lane.link.location)) {
             lane.link.failure.get_or_init(|| error);
         }
         self.shared.wake_worker();
@@ -199,7 +201,9 @@ impl Lanes {
     }
 
     fn fail_in(&mut self, index: LaneIndex, error: DriverError) -> Untimed {
-        self.fail(Some(self.lane(index).link.location.context), error)
+        // Not by handle: a newer context may have taken that over.
+        let context_id = self.lane(index).link.location.context_id;
+        self.fail(error, |location| location.context_id == context_id)
     }
 
     /// Marks the start of an entry, and promises room for its end.
@@ -311,6 +315,7 @@ impl Lanes {
 
         let lane = &mut self.lanes[usize::from(index.0)];
         lane.link.host_cost_ns.store(self.host_cost_ns as u32, Relaxed);
+        mark.recorded_at.store(returned_at, Relaxed);
         lane.note_recorded(&mark);
         Ok(Marked { boundary: Boundary::Fresh(mark), host_ns: now, number: lane.recorded })
     }
@@ -333,6 +338,6 @@ impl Lanes {
             return Err(Untimed::Backlog);
         }
         let event = RawEvent::timed(link.location.context).map_err(|error| self.fail_in(index, error))?;
-        Ok(Arc::new(Mark { event, lane: link }))
+        Ok(Arc::new(Mark { event, lane: link, recorded_at: 0.into() }))
     }
 }

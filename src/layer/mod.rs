@@ -152,14 +152,17 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for CudaLayer {
     }
 
     fn on_new_span(&self, attrs: &span::Attributes<'_>, id: &span::Id, ctx: Context<'_, S>) {
-        if !attrs.is_empty() {
+        let is_shown = self.shows(|| Some(attrs.metadata()));
+        if is_shown && !attrs.is_empty() {
             self.keep_fields(id, &ctx, |capture| attrs.record(capture));
         }
-        self.nvtx.on_new_span(self.shared.is_on() && self.shows(|| Some(attrs.metadata())), attrs, id, &ctx);
+        self.nvtx.on_new_span(self.shared.is_on() && is_shown, attrs, id, &ctx);
     }
 
     fn on_record(&self, id: &span::Id, values: &span::Record<'_>, ctx: Context<'_, S>) {
-        self.keep_fields(id, &ctx, |capture| values.record(capture));
+        if self.shows(|| ctx.metadata(id)) {
+            self.keep_fields(id, &ctx, |capture| values.record(capture));
+        }
         self.nvtx.on_record(id, values, &ctx);
     }
 

@@ -140,45 +140,47 @@ impl Timer {
         let parent = outer.filter(|outer| now.saturating_sub(outer.entered_at) <= LONGEST_STEP_NS);
         let steps = &self.shared.settings.steps;
         let is_named = steps.iter().any(|name| name == metadata.name());
-        let is_step = if steps.is_empty() { parent.is_none() } else { is_named };
-        let phase = match outer {
-            _ if !self.shared.schedule.is_running() => Phase::Wait,
-            _ if is_step => self.shared.schedule.next_step(),
-            Some(outer) => outer.plan.phase,
-            None => Phase::Wait,
+        let inherited = parent.map(|parent| &parent.plan);
+        let inherited =
+            inherited.filter(|plan| !is_named && plan.binding == binding && plan.device.is_some());
+        let own_lane = inherited.is_none().then(|| self.lanes.current(binding, now));
+        // The first bound entry inside an unbound one is outermost as far as the GPU can tell.
+        let is_outermost =
+            parent.is_none_or(|parent| parent.plan.device.is_none() && matches!(own_lane, Some(Ok(_))));
+        let is_step = if steps.is_empty() { is_outermost } else { is_named };
+
+        let schedule = &self.shared.schedule;
+        // A server's other threads would use a schedule up with their polls.
+        let is_counted =
+            || is_named || own_lane != Some(Err(Untimed::Unbound)) || !self.shared.is_bound.load(Relaxed);
+        let (phase, is_scheduled_step) = match outer {
+            _ if !schedule.is_running() => (Phase::Wait, false),
+            _ if is_step && is_counted() => (schedule.next_step(), true),
+            _ => (outer.map_or(Phase::Wait, |outer| outer.plan.phase), false),
         };
         let by_plain = self.shared.recordings.load(Relaxed) > 0;
         let kept = Kept { by_plain, by_schedule: phase == Phase::Active };
         let forced = by_plain || phase != Phase::Wait;
 
-        let inherited = parent.map(|parent| parent.plan);
-        let inherited =
-            inherited.filter(|plan| !is_named && plan.binding == binding && plan.device.is_some());
         let mut role = Role { is_step, is_root: inherited.is_none(), ..Role::default() };
-        let lane = match inherited {
-            Some(plan) => {
-                frame.plan = Plan { phase, ..plan };
+        frame.plan = Plan { binding, phase, ..*inherited.unwrap_or(&Plan::UNBOUND) };
+        let lane = match own_lane {
+            Some(lane) => self.plan_root(frame, metadata, lane, forced, &mut role),
+            None => {
                 // Most entries of a sampled program end here.
-                if !forced {
-                    plan.children?;
-                }
-                let weight = plan.children.unwrap_or(0.0);
+                let weight = if forced { frame.plan.children.unwrap_or(0.0) } else { frame.plan.children? };
                 role.weights = Weights { ends: weight, tree: weight };
                 self.lanes.current(binding, now)
-            }
-            None => {
-                // The first bound entry inside an unbound one is outermost as far as the GPU can tell.
-                let is_first_bound = parent.is_some_and(|parent| parent.plan.device.is_none());
-                let lane = self.lanes.current(binding, now);
-                role.is_step |= is_first_bound && lane.is_ok() && self.shared.settings.steps.is_empty();
-                frame.plan = Plan { binding, phase, ..Plan::UNBOUND };
-                self.plan_root(frame, metadata, lane, forced, &mut role)
             }
         };
         if !forced {
             lane?;
         }
-        self.start(frame, metadata, lane, role, kept, forced)
+        let started = self.start(frame, metadata, lane, role, kept, forced);
+        if is_scheduled_step && kept.by_schedule {
+            self.shared.schedule.note_active_step();
+        }
+        started
     }
 
     /// Decides for an entry that is sampled on its own, and for the tree under it.

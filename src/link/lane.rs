@@ -92,6 +92,8 @@ impl Drop for LaneLink {
 pub(crate) struct Mark {
     pub(crate) event: RawEvent,
     pub(crate) lane: Arc<LaneLink>,
+    /// When its record returned. Lag counts from then, so that a thread that lost its core in the call shows none.
+    pub(crate) recorded_at: AtomicU64,
 }
 
 impl Drop for Mark {

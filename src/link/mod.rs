@@ -34,6 +34,8 @@ pub(crate) struct Shared {
     pub(crate) stopped: AtomicBool,
     /// The worker holds as many unfinished entries as it may.
     pub(crate) saturated: AtomicBool,
+    /// Some thread has entered a span on a stream.
+    pub(crate) is_bound: AtomicBool,
     /// How many recordings want every entry.
     pub(crate) recordings: AtomicU32,
     pub(crate) schedule: RunningSchedule,
@@ -62,6 +64,7 @@ impl Shared {
             enabled: enabled.into(),
             stopped: false.into(),
             saturated: false.into(),
+            is_bound: false.into(),
             recordings: 0.into(),
             schedule: RunningSchedule::default(),
             coarse_now: clock::now().into(),

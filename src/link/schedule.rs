@@ -56,6 +56,8 @@ pub(crate) struct RunningSchedule {
     running: AtomicBool,
     parts: [AtomicU32; 4],
     steps: AtomicU64,
+    /// The active steps that the worker has been told of.
+    active_steps: AtomicU64,
 }
 
 impl RunningSchedule {
@@ -65,6 +67,7 @@ impl RunningSchedule {
             part.store(value, Relaxed);
         }
         self.steps.store(0, Relaxed);
+        self.active_steps.store(0, Relaxed);
         self.running.store(true, Release);
     }
 
@@ -79,7 +82,12 @@ impl RunningSchedule {
 
     /// Whether the last step that it keeps has begun.
     pub(crate) fn is_over(&self) -> bool {
-        self.schedule().is_over_after(self.steps.load(Relaxed))
+        let Schedule { active, repeat, .. } = self.schedule();
+        repeat > 0 && self.active_steps.load(Acquire) >= u64::from(active) * u64::from(repeat)
+    }
+
+    pub(crate) fn note_active_step(&self) {
+        self.active_steps.fetch_add(1, Release);
     }
 
     /// Counts a step, and says what becomes of it.

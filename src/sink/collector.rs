@@ -9,6 +9,13 @@ use crate::profile::Entry;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct CollectorId(u64);
 
+impl CollectorId {
+    pub(crate) fn new() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self(NEXT.fetch_add(1, Relaxed))
+    }
+}
+
 #[derive(Clone)]
 pub(crate) struct Collector {
     pub(crate) id: CollectorId,
@@ -25,9 +32,7 @@ pub(super) fn size_of_entry(entry: &Entry) -> usize {
 }
 
 impl Collector {
-    pub(crate) fn new(is_scheduled: bool, started_at: u64, limit: usize) -> Self {
-        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-        let id = CollectorId(NEXT_ID.fetch_add(1, Relaxed));
+    pub(crate) fn new(id: CollectorId, is_scheduled: bool, started_at: u64, limit: usize) -> Self {
         Self {
             id,
             is_scheduled,

@@ -126,8 +126,8 @@ pub struct Sample {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Scaling {
     pub(crate) weight: f64,
-    /// Self time, less the cost of events.
-    pub(crate) own_ns: f64,
+    /// Self time, less the cost of events, times the weight.
+    pub(crate) scaled_ns: f64,
     /// Total time, less the cost of events.
     pub(crate) net_ns: f64,
     pub(crate) typical_ns: Option<u64>,
@@ -147,7 +147,7 @@ impl Sample {
 
     /// Self GPU time, less the cost of its events, times the weight. `gpu.span.time` is the sum of these.
     pub fn scaled_self_time(&self) -> Duration {
-        Duration::from_nanos((self.scaling.own_ns * self.scaling.weight) as u64)
+        Duration::from_nanos(self.scaling.scaled_ns as u64)
     }
 
     /// The GPU time to put in a distribution such as `gpu.span.duration`.

@@ -45,8 +45,10 @@ pub(super) struct Running {
     pub(super) entry: Opened,
     start: Position,
     self_ns: u64,
-    /// Self time less the cost of events, and less the steps inside it that sampling skipped.
+    /// Self time less the cost of events.
     own_ns: f64,
+    /// An estimate of the steps inside it that sampling skipped, whose time it took for its own.
+    skipped_ns: f64,
     /// The `own_ns` of the finished entries in its tree.
     below_ns: f64,
     is_root: bool,
@@ -160,7 +162,8 @@ impl Replay {
         let elapsed = reading.elapsed_ns.unwrap_or(0.0);
         let expected = before + elapsed.round() as u64;
         if let Some(placed) = reading.placed {
-            correction = Some((placed.ns.wrapping_sub(expected) as i64 as f64, placed.error_ns));
+            correction =
+                placed.map(|placed| (placed.ns.wrapping_sub(expected) as i64 as f64, placed.error_ns));
         } else if reading.elapsed_ns.is_none() {
             correction = None;
         }
@@ -174,7 +177,7 @@ impl Replay {
         };
         let left = wanted - ns.wrapping_sub(expected) as i64 as f64;
         let correction = correction.map(|(_, error_ns)| (left, error_ns));
-        let lag_ns = ns.saturating_add_signed(left as i64).saturating_sub(host_ns);
+        let lag_ns = ns.saturating_add_signed(left as i64).saturating_sub(reading.recorded_at);
 
         let had_backlog = correction.is_some_and(|(_, error_ns)| lag_ns > BACKLOG_LAG + u64::from(error_ns));
         let cost = if had_backlog { &self.link.stream_cost_ns } else { &self.link.host_cost_ns };
@@ -202,6 +205,7 @@ impl Replay {
             start: self.position,
             self_ns: 0,
             own_ns: 0.0,
+            skipped_ns: 0.0,
             below_ns: 0.0,
             is_root: parent.is_none(),
             factor,
@@ -228,6 +232,7 @@ impl Replay {
             if let Some(outer) = &mut outer {
                 outer.self_ns += done.self_ns;
                 outer.own_ns += done.own_ns;
+                outer.skipped_ns += done.skipped_ns;
             }
             return outputs.fail(exited, reason);
         }
@@ -235,12 +240,12 @@ impl Replay {
         let (start, end, role) = (done.start, self.position, done.entry.role);
         let total_ns = end.ns - start.ns;
         let net_ns = (total_ns as f64 - (end.cost_ns - start.cost_ns)).max(0.0);
-        let own_ns = done.own_ns.max(0.0);
+        let own_ns = done.own_ns.max(0.0) - done.skipped_ns;
         if done.is_root {
             ledger.book(account, role.weights, done.factor, own_ns + done.below_ns);
         }
         match outer {
-            Some(outer) if done.is_root => outer.own_ns -= (f64::from(role.weights.ends) - 1.0) * net_ns,
+            Some(outer) if done.is_root => outer.skipped_ns += (f64::from(role.weights.ends) - 1.0) * net_ns,
             Some(outer) => outer.below_ns += own_ns + done.below_ns,
             None => {}
         }
@@ -253,6 +258,7 @@ impl Replay {
             false => Some(total_ns),
         };
         let weight = f64::from(role.weights.tree) * done.factor;
+        let scaled_ns = ledger.settle(account, own_ns * weight);
         let lag = start.correction.zip(end.correction).map(|((_, start_error), (_, end_error))| Lag {
             start_ns: start.lag_ns,
             end_ns: end.lag_ns,
@@ -261,6 +267,6 @@ impl Replay {
         let start_ns = start.ns.max(exited.entry.host_start_ns);
         let gpu = GpuTime { track: Arc::clone(&self.track), start_ns, total_ns, self_ns: done.self_ns, lag };
         self.last_finished = Some((done.entry.path, end.ns));
-        outputs.finish(exited, gpu, Scaling { weight, own_ns, net_ns, typical_ns });
+        outputs.finish(exited, gpu, Scaling { weight, scaled_ns, net_ns, typical_ns });
     }
 }

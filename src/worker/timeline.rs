@@ -25,7 +25,9 @@ const KEEP_UNUSED_CLOCK: u64 = 60 * SECOND;
 pub(super) struct Reading {
     /// Since the mark before. `None` for a lane's first mark, and on either side of one that could not be read.
     pub(super) elapsed_ns: Option<f64>,
-    pub(super) placed: Option<Placed>,
+    /// `None` if the mark follows from the one before, and `Some(None)` if the clocks could not be tied together.
+    pub(super) placed: Option<Option<Placed>>,
+    pub(super) recorded_at: u64,
 }
 
 pub(super) struct Timeline {
@@ -140,14 +142,19 @@ impl Timeline {
                 Some(previous) => mark.event.ms_since(&previous.event).map(|ms| ms.map(Some)),
                 None => mark.event.is_finished().map(|finished| finished.then_some(None)),
             };
-            let mut reading = Reading { elapsed_ns: None, placed: None };
+            let mut reading =
+                Reading { elapsed_ns: None, placed: None, recorded_at: mark.recorded_at.load(Relaxed) };
             match elapsed {
-                Ok(None) => break,
+                Ok(None) => {
+                    // Only a query is sure to report a fault in the work that the mark waits for.
+                    mark.event.is_finished().map(drop).or_else(&mut survive)?;
+                    break;
+                }
                 Ok(Some(ms)) => {
                     reading.elapsed_ns = ms.map(|ms| f64::from(ms.max(0.0)) * 1e6);
                     if self.readings.is_empty() || reading.elapsed_ns.is_none_or(|ns| ns > LONG_GAP_NS) {
                         reading.placed =
-                            self.place(mark, clocks).or_else(|error| survive(error).map(|()| None))?;
+                            Some(self.place(mark, clocks).or_else(|error| survive(error).map(|()| None))?);
                     }
                     self.previous = self.waiting.pop_front();
                 }

@@ -99,7 +99,48 @@ fn a_destroyed_context_is_no_incident_and_the_next_one_is_timed() {
     assert!(layer.flushed().incidents.is_empty());
     layer.assert_balanced(101);
     let counters = sim.counters();
-    assert!(counters.calls_on_dead_contexts <= 4 && counters.uses_of_destroyed_handles == 0, "{counters:?}");
+    assert!(
+        sim.calls().of("cuEventElapsedTime") < 50 && counters.uses_of_destroyed_handles == 0,
+        "{counters:?}"
+    );
+}
+
+#[test]
+fn events_of_a_destroyed_context_are_never_touched_again() {
+    let sim = Sim::start();
+    let layer = Installed::new(tracing_cuda::builder());
+    let handle = &layer.handle;
+    layer.on_threads(1, |_| {
+        let (gpu, _bound) = (Gpu::open(0), Stream::legacy().bind());
+        (0..10).for_each(|_| info_span!("work").in_scope(|| ()));
+        let event = Stream::legacy().record_event().unwrap();
+        assert!(handle.flush(PATIENCE));
+        drop(gpu);
+        assert!(event.query().unwrap_err().to_string().contains("CUDA_ERROR_CONTEXT_IS_DESTROYED"));
+    });
+    // The second pass retires the thread's events.
+    (0..3).for_each(|_| drop(layer.flushed()));
+    let calls = sim.calls_on("launcher");
+    assert_eq!((calls.of("cuEventDestroy"), calls.of("cuEventQuery")), (0, 0));
+    // The worker destroyed only the eight with which it measured their cost.
+    assert!(sim.calls().of("cuEventDestroy") <= 8 + 1, "{:?}", sim.calls());
+}
+
+#[test]
+fn a_span_that_outlives_its_context_does_not_stop_timing_in_the_next() {
+    let sim = Sim::start();
+    let (layer, _bound) = (Installed::new(tracing_cuda::builder()), Stream::per_thread().bind());
+    let old = sim.gpu(0);
+    let gpu = info_span!("reload").in_scope(|| {
+        drop(old);
+        let (gpu, _bound) = (sim.gpu(0), Stream::per_thread().bind());
+        info_span!("warm_up").in_scope(|| ());
+        gpu
+    });
+    drop(layer.flushed());
+    (0..3).for_each(|_| info_span!("work").in_scope(|| gpu.spin(&gpu.per_thread(), us(1))));
+    assert_eq!(layer.flushed().samples.len(), 4);
+    assert_eq!(layer.untimed(Untimed::ContextLost), 1);
 }
 
 #[test]

@@ -123,8 +123,9 @@ fn buckets_tell_microseconds_from_seconds_and_a_15_percent_regression() {
 
 #[test]
 fn only_listed_fields_become_attributes_even_if_recorded_late() {
-    let (rig, backend) = rig(tracing_cuda::builder().attributes(["model", "batch"]));
-    let span = info_span!("work", model = "a\"\n<b>", batch = Empty, user = 5);
+    let (rig, backend) =
+        rig(tracing_cuda::builder().attributes(["model", "batch", "model", "le", "span_name"]));
+    let span = info_span!("work", model = "a\"\n<b>", batch = Empty, user = 5, le = 1, span_name = 2);
     span.in_scope(|| _ = span.record("batch", 4));
     drop(rig.flushed());
     for name in ["gpu.span.calls", "gpu.span.duration", "gpu.span.time"] {

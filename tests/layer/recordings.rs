@@ -106,6 +106,21 @@ fn a_schedule_keeps_its_active_steps_whole() {
 }
 
 #[test]
+fn spans_on_threads_that_launch_nothing_do_not_use_up_a_schedule() {
+    let rig = Rig::new();
+    step(&rig, 0, 1);
+    let recording = rig.handle.record_on_schedule(Schedule::new(1, 0, 2)).unwrap();
+    let stream = &rig.stream;
+    rig.on_threads(1, |_| {
+        (0..100).for_each(|_| info_span!("poll").in_scope(|| ()));
+        let (_handler, _bound) = (info_span!("handler").entered(), Stream::from(stream).bind());
+        (1..5).for_each(|n| info_span!("step", n).in_scope(|| ()));
+    });
+    assert!(recording.is_complete());
+    assert_eq!(numbers(&recording.finish()), [2, 3]);
+}
+
+#[test]
 fn the_flight_recorder_keeps_the_last_steps_and_the_slowest() {
     let rig = Rig::with(tracing_cuda::builder().flight_recorder(3, 2));
     rig.gated(|| {

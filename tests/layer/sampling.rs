@@ -105,6 +105,18 @@ fn it_needs_no_span_around_the_model() {
 }
 
 #[test]
+fn a_span_around_sampled_steps_does_not_count_their_time_again() {
+    let rig = Rig::with(with_budget(0.05).steps(["decode"]));
+    rig.sim.set_measured_costs(true);
+    let (request, decode) = (info_span!("request"), info_span!("decode"));
+    run(&rig, |_| request.in_scope(|| decode.in_scope(|| work(&rig, us(100)))));
+    let seen = rig.flushed();
+    assert!(seen.samples.len() < 14_000, "it did not sample");
+    assert_within(scaled(&seen.samples, Some("decode")), us(100) * STEPS, 0.05);
+    assert_within(scaled(&seen.samples, None), us(100) * STEPS, 0.2);
+}
+
+#[test]
 fn a_step_that_detailed_timing_slowed_stays_out_of_the_distribution() {
     let rig = Rig::with(with_budget(0.1));
     rig.sim.set_measured_costs(true);

@@ -204,6 +204,13 @@ fn a_debug_field_that_nobody_reads_is_not_formatted() {
     }
     let (_rig, formatted) = (Rig::with(tracing_cuda::builder().attributes(["listed"])), AtomicU32::new(0));
     info_span!("work", tensor = ?Costly(&formatted), listed = ?Costly(&formatted)).in_scope(|| ());
+    assert_eq!(formatted.load(Relaxed), 1);
+
+    let hiding =
+        Installed::new(tracing_cuda::builder().filter(Targets::new().with_default(LevelFilter::INFO)));
+    hiding.record(|| trace_span!("hidden", tensor = ?Costly(&formatted)).in_scope(|| ()));
+    hiding.handle.set_enabled(false);
+    hiding.record(|| info_span!("off", tensor = ?Costly(&formatted)).in_scope(|| ()));
     assert_eq!(formatted.into_inner(), 1);
 }
 

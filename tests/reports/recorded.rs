@@ -48,7 +48,7 @@ fn minilm_and_llama_are_host_bound_and_bert_is_gpu_bound() {
     for (workload, right) in Workload::all().into_iter().zip([HostBound, HostBound, GpuBound]) {
         let sim = Sim::start();
         sim.set_measured_costs(true);
-        // A step in which a busy machine took the core away says little, so the majority of the others counts.
+        // A step in which a busy machine took the core away says little, so only the others count.
         let (deadline, mut told) = (Instant::now() + Duration::from_secs(120), Vec::new());
         while told.len() < 10 {
             assert!(Instant::now() < deadline, "{} got too few verdicts: {told:?}", workload.name());
@@ -57,8 +57,7 @@ fn minilm_and_llama_are_host_bound_and_bert_is_gpu_bound() {
                 profile.verdicts().map(|(_, verdict)| verdict).filter(|&verdict| verdict != CannotTell),
             );
         }
-        let agree = told.iter().filter(|&&verdict| verdict == right).count();
-        assert!(2 * agree > told.len(), "{}: {told:?}", workload.name());
+        assert!(told.iter().all(|&verdict| verdict == right), "{}: {told:?}", workload.name());
     }
 }
 
