@@ -6,7 +6,7 @@ use super::codes::{self, Answer, INVALID_VALUE, NOT_SUPPORTED};
 use super::ipc::IpcHandle;
 use super::memory::{HostAddress, Transfer::*};
 use super::table::Handle;
-use super::{device, entry};
+use super::{device, entry, memo};
 use crate::DEVICES;
 
 /// A pointer for a result. Only a C caller makes one, so it is null or valid.
@@ -64,17 +64,23 @@ fn write_text(buffer: Out<u8>, capacity: i32, text: &str) -> Answer {
 }
 
 macro_rules! exports {
-    ($driver:ident; $($name:ident($($argument:ident: $type:ty),*) => $body:expr;)*) => {
+    ($driver:ident; $($name:ident($($argument:ident: $type:ty),*) => $body:expr;)* @look_ups
+        $($quick:ident($($asked:ident: $asked_type:ty),*) for $key:expr => $ask:expr, $tell:expr;)*) => {
         #[derive(Clone, Copy)]
         #[allow(non_camel_case_types)]
-        pub enum Call { $($name),* }
+        pub enum Call { $($name,)* $($quick),* }
 
         /// In the order of [`Call`].
-        pub const SYMBOLS: &[&str] = &[$(stringify!($name)),*];
+        pub const SYMBOLS: &[&str] = &[$(stringify!($name),)* $(stringify!($quick)),*];
 
         $(#[unsafe(no_mangle)]
         unsafe extern "C" fn $name($($argument: $type),*) -> u32 {
             entry::enter(Call::$name, |#[allow(unused_variables)] $driver| $body)
+        })*
+
+        $(#[unsafe(no_mangle)]
+        unsafe extern "C" fn $quick($($asked: $asked_type),*) -> u32 {
+            memo::look_up(Call::$quick, $key, |$driver| $ask, $tell)
         })*
     };
 }
@@ -109,11 +115,9 @@ exports! { d;
     cuCtxCreate_v4(out: Out<Handle>, _parameters: *const c_void, _flags: u32, dev: i32) =>
         out.set(d.create_context(dev)?);
     cuCtxDestroy_v2(context: Handle) => d.destroy_context(context);
-    cuCtxGetCurrent(out: Out<Handle>) => out.set(d.current_handle());
     cuCtxSetCurrent(context: Handle) => d.set_context(context);
     cuCtxPushCurrent_v2(context: Handle) => d.push_context(context);
     cuCtxPopCurrent_v2(out: Out<Handle>) => out.offer(d.pop_context()?);
-    cuCtxGetId(context: Handle, out: Out<u64>) => out.set(d.context(context)?.id);
     cuCtxGetDevice(out: Out<i32>) => d.context(Handle::NULL).and_then(|owner| out.set(d.device_of(owner)));
     cuCtxGetDevice_v2(out: Out<i32>, context: Handle) =>
         d.context(context).and_then(|owner| out.set(d.device_of(owner)));
@@ -149,7 +153,6 @@ exports! { d;
     cuStreamBeginCapture_v2(stream: Handle, mode: u32) => d.begin_capture(stream, mode);
     cuStreamEndCapture(stream: Handle, out: Out<Handle>) =>
         out.offer(Handle::NULL).and_then(|()| out.offer(d.end_capture(stream)?));
-    cuStreamIsCapturing(stream: Handle, out: Out<u32>) => out.set(d.capture_status(stream)?);
     cuThreadExchangeStreamCaptureMode(mode: InOut) => mode.update(|mode| d.exchange_capture_mode(mode));
     cuGraphGetNodes(graph: Handle, nodes: *mut c_void, count: Out<usize>) =>
         if nodes.is_null() { count.set(d.graph(graph)?.len()) } else { Err(NOT_SUPPORTED) };
@@ -196,6 +199,12 @@ exports! { d;
         d.transfer_on(OnDevice { to, from, bytes }, stream);
     cuMemcpyPeerAsync(to: u64, _target: Handle, from: u64, _source: Handle, bytes: usize, stream: Handle) =>
         d.transfer_on(OnDevice { to, from, bytes }, stream);
+
+    @look_ups
+    cuCtxGetCurrent(out: Out<Handle>) for Handle::NULL => Ok(d.current_handle().0), |handle| out.set(Handle(handle));
+    cuCtxGetId(context: Handle, out: Out<u64>) for context => Ok(d.context(context)?.id), |id| out.set(id);
+    cuStreamIsCapturing(stream: Handle, out: Out<u32>) for stream =>
+        d.capture_status(stream).map(u64::from), |status| out.set(status as u32);
 }
 
 /// The positions in [`SYMBOLS`] of a call in all its versions.

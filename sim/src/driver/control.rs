@@ -54,11 +54,15 @@ static CUDA_SIM_CONTROL: Control = Control {
     unblock: || BLOCK_ALL_BUT.store(0, Relaxed),
     blocked_calls: || BLOCKED_CALLS.load(Relaxed),
     fault: |context, code| {
+        super::memo::forget();
         let mut driver = lock();
         let fault = (Moment::at(driver.timeline.now()), Stop::Error(code));
         driver.contexts.get_mut(Handle(context)).map(|context| context.faults.push(fault)).is_some()
     },
-    fail: |symbol, code| lock().failing[symbol] = code,
+    fail: |symbol, code| {
+        lock().failing[symbol] = code;
+        super::memo::forget();
+    },
     skip: |nanos| lock().timeline.skip(nanos),
     set_drift: |drift| lock().timeline.set_drift(drift),
     next_transfer_takes: |nanos| lock().thread().next_transfer = Some(nanos),
@@ -75,6 +79,7 @@ static CUDA_SIM_CONTROL: Control = Control {
 extern "C" fn cuda_sim_set_costs(measured: bool) {
     lock().stream_costs = if measured { StreamCosts::MEASURED } else { StreamCosts::default() };
     MEASURED_COSTS.store(measured, Relaxed);
+    super::memo::forget();
 }
 
 fn counters() -> Counters {

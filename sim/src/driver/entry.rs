@@ -9,7 +9,7 @@ use super::abi::Call;
 use super::codes::*;
 use super::context::Owner;
 use super::timeline::{Moment, host_now};
-use super::{Driver, costs, cupti};
+use super::{Driver, costs, cupti, memo};
 
 pub static MEASURED_COSTS: AtomicBool = AtomicBool::new(false);
 /// Zero, or calls block on every thread but the one with this `pthread_t`.
@@ -119,6 +119,9 @@ fn attempt(call: Call, body: &mut dyn FnMut(&mut Driver) -> Answer) -> (Answer, 
         let mut driver = lock();
         driver.epilogue.retrying = retrying;
         let answer = preempt(&driver, call).unwrap_or_else(|| body(&mut driver));
+        if !memo::is_harmless(call) || answer.is_err_and(|stop| stop != NOT_READY) {
+            memo::forget();
+        }
         if !retrying && answer != Err(Stop::Stale) {
             driver.thread().calls.by_symbol[call as usize] += 1;
         }
@@ -204,6 +207,7 @@ pub fn spin_until(host_time: u64) -> u64 {
 
 extern "C" fn at_exit() {
     EXITING.store(true, Relaxed);
+    memo::forget();
 }
 
 // The forking thread takes the lock, so that the child never inherits it from a thread that it does not have.
@@ -219,6 +223,7 @@ extern "C" fn after_fork_in_child() {
     if let Ok(Some(driver)) = HELD_FOR_FORK.try_with(RefCell::take) {
         // A child forked before `cuInit` can use the driver.
         FORKED.store(driver.initialised, Relaxed);
+        memo::forget();
     }
     BLOCK_ALL_BUT.store(0, Relaxed);
 }

@@ -16,6 +16,7 @@ mod device;
 mod entry;
 mod event;
 mod ipc;
+mod memo;
 mod memory;
 mod module;
 mod stream;

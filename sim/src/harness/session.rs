@@ -39,7 +39,8 @@ impl Sim {
     /// Makes calls and commands cost what they do on an H100, with threads queueing for one lock.
     ///
     /// Without, they cost nothing on the stream and as little as possible on the host, except that a kernel,
-    /// copy, fill or graph always takes 830 ns to queue, since no real one is quicker.
+    /// copy, fill or graph always takes 830 ns to queue, since no real one is quicker. With costs, repeated
+    /// calls of `cuCtxGetCurrent`, `cuCtxGetId` and `cuStreamIsCapturing` take a short cut, and are not counted.
     pub fn set_measured_costs(&self, on: bool) {
         (self.control.set_costs)(on);
     }

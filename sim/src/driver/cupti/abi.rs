@@ -51,7 +51,11 @@ exports! {
         slot.map(|slot| *slot = on != 0).ok_or(INVALID_PARAMETER)
     };
     cuptiEnableDomain(on: u32, subscriber: u64, domain: u32) => match domain {
-        DRIVER_API => subscribed(subscriber).map(|mut cupti| cupti.enabled_calls.fill(on != 0)),
+        DRIVER_API => {
+            // The caller's next look-up has to reach its callback.
+            crate::driver::memo::forget();
+            subscribed(subscriber).map(|mut cupti| cupti.enabled_calls.fill(on != 0))
+        }
         _ => Err(INVALID_PARAMETER),
     };
     cuptiFinalize() => finalize();
