@@ -207,7 +207,7 @@ impl Lanes {
     }
 
     /// Marks the start of an entry, and promises room for its end.
-    #[inline]
+    #[inline(always)]
     pub(super) fn start(&mut self, index: LaneIndex, limits: Limits) -> Result<Marked, Untimed> {
         self.check_alive(index)?;
         if self.lane(index).stream.is_none() {
@@ -225,7 +225,7 @@ impl Lanes {
     }
 
     /// Marks the end of the entry that started at mark number `start`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn end(&mut self, index: LaneIndex, start: u64) -> Result<Marked, Untimed> {
         self.lane_mut(index).open -= 1;
         self.check_alive(index)
@@ -280,7 +280,7 @@ impl Lanes {
     }
 
     /// Uses one promised place in the queue. An entry's end never reuses its own start, or it would read zero.
-    #[inline]
+    #[inline(always)]
     fn mark(&mut self, index: LaneIndex, own_start: Option<u64>, pool: usize) -> Result<Marked, Untimed> {
         let now = clock::now();
         let lane = self.lane(index);
@@ -314,7 +314,10 @@ impl Lanes {
         self.last = self.shared.settings.share_events.then_some(last);
 
         let lane = &mut self.lanes[usize::from(index.0)];
-        lane.link.host_cost_ns.store(self.host_cost_ns as u32, Relaxed);
+        // Seldom, since the worker reads that cache line for every mark.
+        if lane.recorded < 64 || lane.recorded.is_multiple_of(64) {
+            lane.link.host_cost_ns.store(self.host_cost_ns as u32, Relaxed);
+        }
         mark.recorded_at.store(returned_at, Relaxed);
         lane.note_recorded(&mark);
         Ok(Marked { boundary: Boundary::Fresh(mark), host_ns: now, number: lane.recorded })

@@ -5,6 +5,7 @@ mod lane;
 mod lanes;
 mod outbox;
 mod sampler;
+mod sites;
 mod stack;
 mod tallies;
 mod timer;
@@ -152,6 +153,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for CudaLayer {
     }
 
     fn on_new_span(&self, attrs: &span::Attributes<'_>, id: &span::Id, ctx: Context<'_, S>) {
+        sites::note_new_span(id);
         let is_shown = self.shows(|| Some(attrs.metadata()));
         if is_shown && !attrs.is_empty() {
             self.keep_fields(id, &ctx, |capture| attrs.record(capture));

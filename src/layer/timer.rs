@@ -9,6 +9,7 @@ use super::Spans;
 use super::lanes::{LaneIndex, Lanes, Limits, Marked};
 use super::outbox::Outbox;
 use super::sampler::{Payer, Sampler, Wallet};
+use super::sites::Sites;
 use super::tallies::Tallies;
 use crate::clock::{self, SECOND};
 use crate::cuda::{Binding, Identity};
@@ -82,6 +83,7 @@ struct Sent {
 pub(super) struct Timer {
     pub(super) shared: Arc<Shared>,
     link: Arc<ThreadLink>,
+    sites: Sites,
     lanes: Lanes,
     sampler: Sampler,
     tallies: Tallies,
@@ -95,6 +97,7 @@ impl Timer {
             shared: Arc::clone(shared),
             lanes: Lanes::new(Arc::clone(shared), Arc::clone(&link)),
             sampler: Sampler::new(Arc::clone(wallet), &link),
+            sites: Sites::default(),
             tallies: Tallies::default(),
             outbox: Outbox::default(),
             link,
@@ -112,8 +115,9 @@ impl Timer {
         frame.entered_at = self.shared.coarse_now.load(Relaxed);
         let binding = Binding::current();
         let may_be_bound = binding.is_some() || self.shared.settings.default_stream.is_some();
-        frame.metadata =
-            (may_be_bound || self.shared.is_recording()).then(|| spans.metadata(&frame.span)).flatten();
+        frame.metadata = (may_be_bound || self.shared.is_recording())
+            .then(|| self.sites.get(&frame.span, || spans.metadata(&frame.span)))
+            .flatten();
         let timed = match frame.metadata {
             Some(metadata) => self.plan_and_start(frame, outer, metadata, binding),
             None => Err(Untimed::Unbound),
@@ -263,7 +267,7 @@ impl Timer {
     }
 
     /// Pays for a boundary's event, if it has one of its own, and gives its host time.
-    #[inline]
+    #[inline(always)]
     fn boundary(
         &mut self,
         marked: Result<Marked, Untimed>,

@@ -145,7 +145,7 @@ pub(super) fn of_lane(lane: &Replay, paths: &Paths, now: u64) -> StreamStatus {
 /// A thread's step, if no lane knows of it.
 pub(super) fn of_untimed_step(reader: &Reader, step: LatestStep, now: u64) -> Option<StreamStatus> {
     (!step.is_timed).then(|| StreamStatus {
-        thread_id: reader.link.thread.id,
+        thread_id: reader.thread.id,
         stream: None,
         last_finished: None,
         in_flight: vec![EntryStatus {

@@ -119,8 +119,7 @@ impl Watch {
             let threads: BTreeSet<_> = streams.iter().map(StreamStatus::thread_id).collect();
             let untimed =
                 |reader: &Reader| activity::of_untimed_step(reader, reader.link.latest_step()?, now);
-            streams
-                .extend(readers.iter().filter(|r| threads.contains(&r.link.thread.id)).filter_map(untimed));
+            streams.extend(readers.iter().filter(|r| threads.contains(&r.thread.id)).filter_map(untimed));
             let summary = format!("{} has faulted, and is no longer timed: {error}", location.device.device);
             self.report(IncidentKind::Fault, summary, streams, found);
         }
@@ -154,7 +153,7 @@ impl Watch {
         for reader in readers {
             let Some(step) = reader.link.open_step() else { continue };
             let since = step.entered_at;
-            let own = || lanes.values().filter(|lane| lane.thread_id == reader.link.thread.id);
+            let own = || lanes.values().filter(|lane| lane.thread_id == reader.thread.id);
             let is_known = |lane: &Replay| lane.stall_reported || stalled.contains(&lane.link.key);
             let is_quiet = |lane: &Replay| lane.ops.is_empty() && is_overdue(lane.progress_at);
             if reader.reported_step != Some(since)

@@ -6,7 +6,7 @@ use std::sync::atomic::fence;
 
 use super::paths::{PathId, Paths};
 use crate::link::{Kept, LaneKey, Record, Role, Tally, ThreadLink, lock};
-use crate::profile::{EntryId, Untimed, UntimedCounts};
+use crate::profile::{EntryId, Thread, Untimed, UntimedCounts};
 use crate::sink::Calls;
 
 /// An entry that its thread has not exited.
@@ -46,6 +46,8 @@ impl Totals {
 
 pub(super) struct Reader {
     pub(super) link: Arc<ThreadLink>,
+    /// The link's own pointer shares a cache line with counters that its thread keeps writing.
+    pub(super) thread: Arc<Thread>,
     pub(super) ring: Option<rtrb::Consumer<Record>>,
     pub(super) open: Vec<Opened>,
     /// The thread has ended, and its ring has been emptied.
@@ -58,7 +60,15 @@ pub(super) struct Reader {
 
 impl Reader {
     pub(super) fn new(link: Arc<ThreadLink>) -> Self {
-        Self { link, ring: None, open: Vec::new(), ended: false, reported_step: None, tallies: Vec::new() }
+        Self {
+            thread: Arc::clone(&link.thread),
+            link,
+            ring: None,
+            open: Vec::new(),
+            ended: false,
+            reported_step: None,
+            tallies: Vec::new(),
+        }
     }
 
     /// Appends the entries counted since the last call.

@@ -53,7 +53,7 @@ impl Entries {
         let lane = boundary.as_ref().map_err(|reason| *reason).map(|boundary| match boundary {
             Boundary::Shared(key) => *key,
             Boundary::Fresh(mark) => {
-                let new = || Replay::new(Arc::clone(&mark.lane), reader.link.thread.id);
+                let new = || Replay::new(Arc::clone(&mark.lane), reader.thread.id);
                 self.lanes.entry(mark.lane.key).or_insert_with(new).link.key
             }
         });
@@ -85,7 +85,7 @@ impl Entries {
             parent: opened.parent,
             is_step: opened.role.is_step,
             site: Arc::clone(self.paths.site(opened.path)),
-            thread: Arc::clone(&reader.link.thread),
+            thread: Arc::clone(&reader.thread),
             fields,
             host_start_ns: opened.host_ns,
             host_ns: host_ns.saturating_sub(opened.host_ns),

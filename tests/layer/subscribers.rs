@@ -41,6 +41,18 @@ fn paths_follow_the_nesting_at_run_time_and_not_the_registrys_parents() {
 }
 
 #[test]
+fn a_span_that_takes_over_a_closed_ones_id_has_its_own_name() {
+    let rig = Rig::new();
+    let old = info_span!("old");
+    let id = old.id();
+    old.in_scope(|| ());
+    drop(old);
+    let new = std::iter::repeat_with(|| info_span!("new")).take(1 << 20).find(|span| span.id() == id);
+    let new = new.expect("the registry reuses ids");
+    assert_eq!(paths(&rig.record(|| new.in_scope(|| ()))), ["new"]);
+}
+
+#[test]
 fn crossed_exits_give_each_entry_its_own_time() {
     let rig = Rig::new();
     let profile = rig.record_gated(|| {
