@@ -5,33 +5,36 @@ use std::time::{Duration, Instant};
 
 use sim::{Event, Gpu, Replay, Workload};
 use tracing::Span;
-use tracing_cuda::{Batch, Budget, Sample, Stream, Untimed, builder};
+use tracing_cuda::{Batch, Budget, Sample, Stream, builder};
 
 use crate::median;
 use crate::peers::Peer;
 
-const ROUNDS: usize = 7;
-/// The budget is a share of wall-clock time, so peers take turns in blocks that are long beside its sampling.
-const BLOCK: Duration = Duration::from_millis(1500);
+const ROUNDS: usize = 41;
+const BLOCK: Duration = Duration::from_millis(200);
 
 fn spans(workload: &Workload, peer: &Peer) -> Vec<Span> {
     peer.run(|| workload.spans().iter().map(|site| sim::recorded_span!(site.name)).collect())
 }
 
-/// The mean, since a median would hide the few steps that are timed in full.
-fn mean_step(replay: &mut Replay, spans: &[Span]) -> f64 {
-    let (start, mut steps) = (Instant::now(), 0);
-    while start.elapsed() < BLOCK {
+fn median_step(replay: &mut Replay, spans: &[Span], time: Duration) -> f64 {
+    let (start, mut steps) = (Instant::now(), Vec::with_capacity(4096));
+    while start.elapsed() < time {
+        let began = Instant::now();
         replay.step(|site| spans[site].enter());
-        steps += 1;
+        steps.push(began.elapsed().as_secs_f64());
     }
-    start.elapsed().as_secs_f64() / f64::from(steps)
+    median(steps)
 }
 
 pub fn overhead(gpu: &Gpu) {
+    const DEFAULT: usize = 1;
+    const EVERYTHING: usize = 2;
     let stream = gpu.per_thread();
     let _bound = Stream::per_thread().bind();
-    println!("Added to a step, over the bare registry: the median of {ROUNDS} rounds, and their range");
+    println!(
+        "Added to the median step, over the bare registry: the median of {ROUNDS} rounds, and its quartiles"
+    );
     for workload in Workload::all() {
         let mut replay = workload.on(&stream);
         let peers = [
@@ -43,42 +46,48 @@ pub fn overhead(gpu: &Gpu) {
             Peer::chrome(),
         ];
         let spans = peers.each_ref().map(|peer| spans(&workload, peer));
-        let mut block = |index: usize| peers[index].run(|| mean_step(&mut replay, &spans[index]));
-        let status = |index: usize| peers[index].handle().expect("it is ours").status();
-        // The starting allowance is spent first.
-        while !status(1).untimed().any(|(reason, _)| reason == Untimed::SampledOut)
-            && status(1).events() < 8192
-        {
-            block(1);
-        }
-        let rounds: Vec<[f64; 6]> = (0..ROUNDS).map(|_| std::array::from_fn(&mut block)).collect();
+        let mut block =
+            |index: usize, time| peers[index].run(|| median_step(&mut replay, &spans[index], time));
+        let status =
+            |index: usize| (peers[index].flush(), peers[index].handle().expect("it is ours").status()).1;
 
+        // The budget is a share of wall-clock time, so how much it times is taken from a run with no pauses, once
+        // the starting allowance is spent.
+        while status(DEFAULT).events() < 5000 {
+            block(DEFAULT, BLOCK);
+        }
+        let (before, _, after) = (status(DEFAULT), block(DEFAULT, 25 * BLOCK), status(DEFAULT));
+        let timed_share =
+            (after.timed() - before.timed()) as f64 / (after.entered() - before.entered()) as f64;
+
+        let rounds: Vec<[f64; 6]> =
+            (0..ROUNDS).map(|_| std::array::from_fn(|index| block(index, BLOCK))).collect();
+        let added = |index: usize| {
+            let mut added: Vec<_> =
+                rounds.iter().map(|round| 100.0 * (round[index] / round[0] - 1.0)).collect();
+            added.sort_by(f64::total_cmp);
+            [1, 2, 3].map(|quartile| added[quartile * ROUNDS / 4])
+        };
         println!(
             "{}: {:.2} ms",
             workload.name(),
             1e3 * median(rounds.iter().map(|round| round[0]).collect())
         );
         for (index, peer) in peers.iter().enumerate().skip(1) {
-            let mut added: Vec<_> =
-                rounds.iter().map(|round| 100.0 * (round[index] / round[0] - 1.0)).collect();
-            added.sort_by(f64::total_cmp);
-            print!(
-                "  {:26}{:+7.2}%  ({:+.2} to {:+.2})",
-                peer.name,
-                added[ROUNDS / 2],
-                added[0],
-                added[ROUNDS - 1]
-            );
-            peer.flush();
-            if let Some(status) = peer.handle().map(|handle| handle.status()) {
-                let each = |count: u64| count as f64 / status.entered() as f64;
-                print!(
-                    "  {:.2} events an entry, {:.1}% timed",
-                    each(status.events()),
-                    100.0 * each(status.timed())
-                );
+            let [low, middle, high] = added(index);
+            print!("  {:26}{middle:+7.2}%  ({low:+.2} to {high:+.2})", peer.name);
+            match index {
+                // A median leaves out the few steps that are timed in full.
+                DEFAULT => {
+                    let all = middle + timed_share * (added(EVERYTHING)[1] - middle).max(0.0);
+                    println!("  {all:+.2}% with the {:.1}% of entries that it times", 100.0 * timed_share);
+                }
+                EVERYTHING => {
+                    let status = status(index);
+                    println!("  {:.2} events an entry", status.events() as f64 / status.timed() as f64);
+                }
+                _ => println!(),
             }
-            println!();
         }
     }
 }

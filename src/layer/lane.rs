@@ -65,6 +65,16 @@ impl Lane {
         self.recorded += 1;
     }
 
+    /// Call once the latest mark has been sent.
+    #[inline]
+    pub(super) fn note_returned(&self, now: u64, host_cost_ns: f64) {
+        self.marks.back().into_iter().for_each(|mark| mark.recorded_at.store(now, Relaxed));
+        // Seldom, since the worker reads that cache line for every mark.
+        if self.recorded < 64 || self.recorded.is_multiple_of(64) {
+            self.link.host_cost_ns.store(host_cost_ns as u32, Relaxed);
+        }
+    }
+
     /// Promises room for an entry's marks, if the GPU is no more than `limit` marks behind on this stream.
     #[inline]
     pub(super) fn reserve(&self, limit: u32) -> Result<bool, DriverError> {

@@ -6,11 +6,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::lane::Lane;
 use crate::clock::{self, SECOND};
 use crate::cuda::{self, Binding, Context, DriverError, Identity, Location, RawEvent, Stream};
-use crate::link::{Boundary, Mark, Shared, ThreadLink, lock};
+use crate::link::{Boundary, FIRST_GUESS_AT_COST_NS, Mark, Shared, ThreadLink, lock};
 use crate::profile::Untimed;
 
-/// The cheapest launch takes over 800 ns to queue, so none fits between a record and a boundary this close to it.
+/// The cheapest launch takes over 800 ns to queue, so none has been made if the program has run for only this long
+/// since the last record. The layer's own time does not count, as it launches nothing.
 const SHARING_WINDOW_NS: u64 = 500;
+/// With the layer's own time, so that a thread that lost its core does not share a stale event.
+const LONGEST_SHARING_NS: u64 = 1500;
 /// Beyond this, the idle lane that was bound longest ago is closed.
 const MAX_LANES: usize = 64;
 
@@ -56,7 +59,18 @@ struct Last {
     lane: LaneIndex,
     barriers: u64,
     host_ns: u64,
-    returned_at: u64,
+    /// When the layer returned from making it. `None` until then.
+    returned_at: Option<u64>,
+    /// What the layer has spent on the boundaries that shared it.
+    own_ns: u64,
+}
+
+impl Last {
+    #[inline]
+    fn is_open_at(&self, now: u64) -> bool {
+        let window = (SHARING_WINDOW_NS + self.own_ns).min(LONGEST_SHARING_NS);
+        self.returned_at.is_some_and(|at| now <= at + window) && self.barriers == cuda::barriers()
+    }
 }
 
 pub(super) struct Lanes {
@@ -70,7 +84,14 @@ pub(super) struct Lanes {
 
 impl Lanes {
     pub(super) fn new(shared: Arc<Shared>, thread: Arc<ThreadLink>) -> Self {
-        Self { shared, thread, lanes: Vec::new(), found: None, last: None, host_cost_ns: 1000.0 }
+        Self {
+            shared,
+            thread,
+            lanes: Vec::new(),
+            found: None,
+            last: None,
+            host_cost_ns: FIRST_GUESS_AT_COST_NS.into(),
+        }
     }
 
     fn lane(&self, index: LaneIndex) -> &Lane {
@@ -208,7 +229,7 @@ impl Lanes {
 
     /// Marks the start of an entry, and promises room for its end.
     #[inline(always)]
-    pub(super) fn start(&mut self, index: LaneIndex, limits: Limits) -> Result<Marked, Untimed> {
+    pub(super) fn start(&mut self, index: LaneIndex, limits: Limits, now: u64) -> Result<Marked, Untimed> {
         self.check_alive(index)?;
         if self.lane(index).stream.is_none() {
             let stream = self.stream()?.pinned_to(&self.lane(index).link.location);
@@ -218,7 +239,7 @@ impl Lanes {
             if !self.lane(index).reserve(limits.queue).map_err(|error| self.fail_in(index, error))? {
                 return Err(Untimed::QueueFull);
             }
-            self.mark(index, None, limits.pool).inspect_err(|_| self.lane(index).link.release(2))
+            self.mark(index, now, None, limits.pool).inspect_err(|_| self.lane(index).link.release(2))
         });
         self.lane_mut(index).open += u32::from(marked.is_ok());
         marked
@@ -226,24 +247,42 @@ impl Lanes {
 
     /// Marks the end of the entry that started at mark number `start`.
     #[inline(always)]
-    pub(super) fn end(&mut self, index: LaneIndex, start: u64) -> Result<Marked, Untimed> {
+    pub(super) fn end(&mut self, index: LaneIndex, start: u64, now: u64) -> Result<Marked, Untimed> {
         self.lane_mut(index).open -= 1;
         self.check_alive(index)
             .and_then(|()| self.check_not_capturing(index))
-            .and_then(|()| self.mark(index, Some(start), usize::MAX))
+            .and_then(|()| self.mark(index, now, Some(start), usize::MAX))
             .inspect_err(|_| self.lane(index).link.release(1))
     }
 
-    /// Call once a boundary has been sent. In the debug mode, this is the one place that waits for the GPU.
+    /// Call last of all for a boundary. In the debug mode, this is the one place that waits for the GPU.
     #[inline]
-    pub(super) fn after_boundary(&mut self, index: LaneIndex, was_marked: bool) {
-        if self.shared.settings.synchronize && was_marked {
-            self.synchronize(index);
+    pub(super) fn after_boundary(&mut self, index: LaneIndex, was_marked: bool, began_at: u64) {
+        if was_marked {
+            self.note_return(index, began_at);
+            if self.shared.settings.synchronize {
+                self.synchronize(index);
+            }
         }
         let lane = self.lane_mut(index);
         if lane.open == 0 {
             lane.stream = None;
         }
+    }
+
+    #[inline]
+    fn note_return(&mut self, index: LaneIndex, began_at: u64) {
+        let Some(last) = &mut self.last else { return };
+        let now = clock::now();
+        if last.returned_at.is_some() {
+            last.own_ns += now - began_at;
+            return;
+        }
+        last.returned_at = Some(now);
+        // The cap keeps one preempted or blocked call from spoiling the average.
+        let cost_ns = ((now - began_at) as f64).min(4.0 * self.host_cost_ns + 100.0);
+        self.host_cost_ns += (cost_ns - self.host_cost_ns) / 16.0;
+        self.lane(index).note_returned(now, self.host_cost_ns);
     }
 
     #[cold]
@@ -281,13 +320,18 @@ impl Lanes {
 
     /// Uses one promised place in the queue. An entry's end never reuses its own start, or it would read zero.
     #[inline(always)]
-    fn mark(&mut self, index: LaneIndex, own_start: Option<u64>, pool: usize) -> Result<Marked, Untimed> {
-        let now = clock::now();
+    fn mark(
+        &mut self,
+        index: LaneIndex,
+        now: u64,
+        own_start: Option<u64>,
+        pool: usize,
+    ) -> Result<Marked, Untimed> {
         let lane = self.lane(index);
         if let Some(last) = self.last
             && last.lane == index
-            && now - last.returned_at <= SHARING_WINDOW_NS
-            && last.barriers == cuda::barriers()
+            && last.is_open_at(now)
+            && self.shared.settings.share_events
             && own_start != Some(lane.recorded)
         {
             lane.link.release(1);
@@ -305,20 +349,16 @@ impl Lanes {
         };
         let recorded = self.lane(index).stream.as_ref().map_or(Ok(()), |stream| stream.record(&mark.event));
         recorded.map_err(|error| self.fail_in(index, error))?;
-        let returned_at = clock::now();
 
-        // The cap keeps one preempted or blocked call from spoiling the average.
-        let cost_ns = ((returned_at - now) as f64).min(4.0 * self.host_cost_ns + 100.0);
-        self.host_cost_ns += (cost_ns - self.host_cost_ns) / 16.0;
-        let last = Last { lane: index, barriers: cuda::barriers(), host_ns: now, returned_at };
-        self.last = self.shared.settings.share_events.then_some(last);
-
-        let lane = &mut self.lanes[usize::from(index.0)];
-        // Seldom, since the worker reads that cache line for every mark.
-        if lane.recorded < 64 || lane.recorded.is_multiple_of(64) {
-            lane.link.host_cost_ns.store(self.host_cost_ns as u32, Relaxed);
-        }
-        mark.recorded_at.store(returned_at, Relaxed);
+        self.last = Some(Last {
+            lane: index,
+            barriers: cuda::barriers(),
+            host_ns: now,
+            returned_at: None,
+            own_ns: 0,
+        });
+        mark.recorded_at.store(now, Relaxed);
+        let lane = self.lane_mut(index);
         lane.note_recorded(&mark);
         Ok(Marked { boundary: Boundary::Fresh(mark), host_ns: now, number: lane.recorded })
     }

@@ -18,9 +18,9 @@ use crate::link::{ThreadLink, Weights, lock};
 /// Events that are free, so that a short program is timed in full.
 const ALLOWANCE: i64 = 4096;
 /// The part of the budget spent on events. The rest is left for counting entries, and for errors of calibration.
-const SPENT_ON_EVENTS: f64 = 0.8;
+const SPENT_ON_EVENTS: f64 = 0.5;
 /// The most of that which the ends of steps may take, so that some trees are always timed.
-const SPENT_ON_ENDS: f64 = 0.6;
+const SPENT_ON_ENDS: f64 = 0.75;
 /// Further kinds of step share the last slot.
 const MAX_SITES: usize = 1024;
 const MAX_BLOCK: f64 = 1e6;

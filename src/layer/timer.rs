@@ -230,6 +230,7 @@ impl Timer {
         kept: Kept,
         forced: bool,
     ) -> Result<(), Untimed> {
+        let now = clock::now();
         let limits = match (forced, role.is_root) {
             (true, _) => Limits::RECORDING,
             (false, true) => Limits::STEP,
@@ -239,7 +240,7 @@ impl Timer {
         let marked = match lane {
             Ok(lane) if has_room && !self.shared.saturated.load(Relaxed) => {
                 frame.plan.device = Some(Some(self.lanes.device(lane)));
-                self.lanes.start(lane, limits)
+                self.lanes.start(lane, limits, now)
             }
             Ok(_) => Err(Untimed::Backlog),
             Err(reason) => Err(reason),
@@ -249,7 +250,7 @@ impl Timer {
         let is_kept = kept.by_plain || kept.by_schedule;
         if start.is_ok() || (is_kept && has_room) {
             let id = self.outbox.next_id();
-            let (boundary, host_ns) = self.boundary(marked, lane, frame.plan.payer);
+            let (boundary, host_ns) = self.boundary(marked, lane, frame.plan.payer, now);
             self.outbox.send_enter(Enter { id, metadata, host_ns, boundary, role, kept }, &self.shared);
             frame.sent = Some(Sent { id, start, cost_ns: self.link.cost_ns.get() });
         } else if is_kept {
@@ -261,7 +262,7 @@ impl Timer {
             frame.plan.children = Err(reason);
         }
         if let Ok(lane) = lane {
-            self.lanes.after_boundary(lane, start.is_ok());
+            self.lanes.after_boundary(lane, start.is_ok(), now);
         }
         start.map(|_| ())
     }
@@ -273,6 +274,7 @@ impl Timer {
         marked: Result<Marked, Untimed>,
         lane: Result<LaneIndex, Untimed>,
         payer: Payer,
+        now: u64,
     ) -> (Result<Boundary, Untimed>, u64) {
         if let (Ok(Marked { boundary: Boundary::Fresh(_), .. }), Ok(lane)) = (&marked, lane) {
             let cost_ns = self.lanes.event_cost_ns(lane);
@@ -284,7 +286,7 @@ impl Timer {
             Ok(marked) => (Ok(marked.boundary), marked.host_ns),
             Err(reason) => {
                 self.lanes.end_sharing();
-                (Err(reason), clock::now())
+                (Err(reason), now)
             }
         }
     }
@@ -292,6 +294,7 @@ impl Timer {
     #[inline]
     pub(super) fn exit(&mut self, frame: &Frame, spans: &impl Spans) {
         let Some(metadata) = frame.metadata else { return };
+        let sent = frame.sent.as_ref().map(|sent| (sent, clock::now()));
         // Read at exit, so that values recorded during the entry count.
         let wants_fields = frame.sent.is_some() || !self.shared.settings.attributes.is_empty();
         let fields = if wants_fields && !metadata.fields().is_empty() {
@@ -302,23 +305,23 @@ impl Timer {
         if let Some(device) = frame.plan.device {
             self.tallies.count(metadata, device, &fields, &self.shared, &self.link);
         }
-        if let Some(sent) = &frame.sent {
-            self.end(frame, sent, fields);
+        if let Some((sent, now)) = sent {
+            self.end(frame, sent, fields, now);
         }
         if frame.is_open_step {
             self.link.end_step();
         }
     }
 
-    fn end(&mut self, frame: &Frame, sent: &Sent, fields: Fields) {
+    fn end(&mut self, frame: &Frame, sent: &Sent, fields: Fields, now: u64) {
         let tree_cost_ns = self.link.cost_ns.get() - sent.cost_ns;
         let lane = sent.start.map(|(lane, _)| lane);
-        let marked = sent.start.and_then(|(lane, start)| self.lanes.end(lane, start));
+        let marked = sent.start.and_then(|(lane, start)| self.lanes.end(lane, start, now));
         let was_marked = marked.is_ok();
-        let (boundary, host_ns) = self.boundary(marked, lane, frame.plan.payer);
+        let (boundary, host_ns) = self.boundary(marked, lane, frame.plan.payer, now);
         self.outbox.send_exit(Exit { id: sent.id, host_ns, boundary, fields }, &self.shared);
         if let Ok(lane) = lane {
-            self.lanes.after_boundary(lane, was_marked);
+            self.lanes.after_boundary(lane, was_marked, now);
         }
         if let Some(slot) = frame.slot {
             if was_marked && frame.plan.children.is_ok() {

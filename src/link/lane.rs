@@ -11,6 +11,9 @@ use crate::cuda::{DriverError, Location, RawEvent};
 /// Indexing by stream id needs no lock. Two streams that share a slot share their limit, which is safe.
 static QUEUED: [AtomicU32; 4096] = [const { AtomicU32::new(0) }; 4096];
 
+/// What a mark costs the host, until that has been measured.
+pub(crate) const FIRST_GUESS_AT_COST_NS: u32 = 1000;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct LaneKey(u64);
 
@@ -38,7 +41,7 @@ impl LaneLink {
         Self {
             key: LaneKey(NEXT_KEY.fetch_add(1, Relaxed)),
             location,
-            host_cost_ns: 0.into(),
+            host_cost_ns: FIRST_GUESS_AT_COST_NS.into(),
             stream_cost_ns: 0.into(),
             closed: false.into(),
             failure: OnceLock::new(),

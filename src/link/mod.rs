@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
-pub(crate) use lane::{LaneKey, LaneLink, Mark};
+pub(crate) use lane::{FIRST_GUESS_AT_COST_NS, LaneKey, LaneLink, Mark};
 pub(crate) use record::{Boundary, Enter, Entered, Exit, Kept, Record, Role, Weights};
 pub use schedule::Schedule;
 pub(crate) use schedule::{Phase, RunningSchedule};
