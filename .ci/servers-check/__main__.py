@@ -102,7 +102,7 @@ def check_routes(server):
     )
     check("promtool check metrics", lint.returncode == 0, lint.stderr)
     status = fetch(server.admin, "/status")
-    check("/status", "budget of 1%" in status, status)
+    check("/status", "budget of 10%" in status, status)
     table = fetch(server.admin, "/profile?seconds=0.5", b"")
     check("/profile", all(name in table for name in expected.SHARES), table)
     trace = json.loads(fetch(server.admin, "/profile?seconds=0.5&format=trace", b""))
@@ -144,6 +144,8 @@ def run(program, folder, cleanup):
             NO_PROXY="127.0.0.1",
             OTEL_BSP_MAX_QUEUE_SIZE="65536",
             RUST_LOG="info",
+            # Events cost several times as much in an unoptimised build.
+            TRACING_CUDA_BUDGET="10%",
             # The expected values are those of the simulated driver.
             CUDA_VISIBLE_DEVICES="",
             **variables,
