@@ -3,7 +3,9 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use crate::profile::{Coverage, Entry, UntimedCounts};
+use foldhash::{HashMap, HashSet};
+
+use crate::profile::{Coverage, Entry, Untimed, UntimedCounts};
 use crate::sink::{Collector, CollectorId};
 use crate::worker::Tracker;
 use crate::{Handle, Profile, Schedule, clock, cuda, status};
@@ -147,10 +149,13 @@ impl Recording {
     #[cfg_attr(not(feature = "cupti"), allow(unused_variables, unused_mut))]
     fn profile(&self, seen: Option<(Collector, Vec<Entry>, u64)>, time_left: Duration) -> Profile {
         let lost = self.handle.shared().lost.read().since(&self.lost_before);
-        let (entries, coverage) = seen.map_or_else(Default::default, |(mut collector, pending, open)| {
+        let (mut entries, coverage) = seen.map_or_else(Default::default, |(mut collector, pending, open)| {
             pending.iter().for_each(|entry| collector.push(entry));
             (collector.entries, Coverage { over_limit: collector.over_limit, lost, open, notes: Vec::new() })
         });
+        if self.handle.shared().settings.steps.is_empty() {
+            keep_long_steps_whole(&mut entries);
+        }
         let is_empty = entries.is_empty() && coverage == Coverage::default();
         let mut reasons = UntimedCounts::default();
         entries.iter().filter_map(Entry::untimed).for_each(|reason| reasons.add(reason, 1));
@@ -163,6 +168,22 @@ impl Recording {
         #[cfg(feature = "cupti")]
         self.kernels.iter().for_each(|kernels| kernels.add_to(&mut profile, time_left));
         profile
+    }
+}
+
+/// The layer takes an entry that has been open for a second for a loop around steps. One that is in the profile has
+/// ended, so it was a long step, and its later children are no different from its first.
+fn keep_long_steps_whole(entries: &mut [Entry]) {
+    let is_unbound = |entry: &Entry| entry.untimed() == Some(Untimed::Unbound);
+    let parents: HashSet<_> =
+        entries.iter().filter(|entry| entry.is_step).filter_map(|step| step.parent).collect();
+    let ended = entries.iter().filter(|entry| parents.contains(&entry.id));
+    let ended: HashMap<_, _> = ended.map(|parent| (parent.id, is_unbound(parent))).collect();
+    for entry in entries {
+        if let Some(&parent_is_unbound) = entry.parent.and_then(|parent| ended.get(&parent)) {
+            // The first bound entry inside an unbound one is a step in its own right.
+            entry.is_step &= parent_is_unbound && !is_unbound(entry);
+        }
     }
 }
 

@@ -20,7 +20,7 @@ impl fmt::Display for Printable<'_> {
 
 /// Puts an apostrophe before text that a spreadsheet would run as a formula.
 pub(crate) fn spreadsheet_text(text: &str) -> Cow<'_, str> {
-    match text.trim_start().starts_with(['=', '+', '-', '@']) || text.starts_with(['\t', '\r']) {
+    match text.trim_start().starts_with(['=', '+', '-', '@']) {
         true => format!("'{text}").into(),
         false => text.into(),
     }

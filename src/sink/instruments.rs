@@ -60,6 +60,7 @@ pub fn duration_buckets() -> Vec<f64> {
     decades(-6, -4, &WIDE).chain(decades(-4, 0, &FINE)).chain(decades(0, 2, &WIDE)).collect()
 }
 
+#[cfg(feature = "opentelemetry")]
 pub(super) fn coarse_buckets() -> Vec<f64> {
     decades(-6, 2, &[100, 200, 500]).collect()
 }

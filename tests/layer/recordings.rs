@@ -3,6 +3,7 @@
 use std::sync::Barrier;
 
 use tracing::info_span;
+use tracing_cuda::profile::GroupBy;
 use tracing_cuda::{Profile, Schedule, Stream, Untimed, Value};
 
 use crate::rig::*;
@@ -61,6 +62,20 @@ fn half_seen_entries_are_left_out_and_ended_threads_are_in() {
     assert_eq!(paths(&profile), ["whole", "whole"]);
     assert_ne!(profile.entries()[0].thread_id(), profile.entries()[1].thread_id());
     assert!(profile.to_string().contains("Still open: 1 entry"), "{profile}");
+}
+
+#[test]
+fn a_step_of_over_a_second_stays_one_step_in_a_profile() {
+    let rig = Rig::new();
+    let profile = rig.record(|| {
+        let _step = info_span!("step").entered();
+        for pause in [1200, 0, 0] {
+            info_span!("layer").in_scope(|| std::thread::sleep(ms(pause)));
+        }
+    });
+    assert_eq!(profile.verdicts().count(), 1);
+    let instances = profile.report(GroupBy::Instance);
+    assert_eq!(instances.row("step/layer#2").map(|row| row.calls()), Some(1), "{instances}");
 }
 
 #[test]

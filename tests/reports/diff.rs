@@ -20,7 +20,7 @@ fn run(seed: u64, steps: u64, parts: &[(&str, u64, u64)]) -> Profile {
 }
 
 fn diff(before: &Profile, after: &Profile) -> Diff {
-    Diff::new(before, after, &GroupBy::Name, None).unwrap()
+    Diff::new(before, after, GroupBy::Name, None).unwrap()
 }
 
 fn change(diff: &Diff, name: &str) -> Change {
@@ -73,6 +73,6 @@ fn missing_gpu_times_are_never_taken_for_faster() {
     let (timed, untimed) = (run(1, 9, &[]), profile(&[span("step", 0, 50)]));
     let text = diff(&timed, &untimed).to_string();
     assert!(text.contains("Medians of host time.\nOnly the first profile has times from a GPU"), "{text}");
-    let error = Diff::new(&timed, &untimed, &GroupBy::Name, Some(Measure::Gpu)).unwrap_err();
+    let error = Diff::new(&timed, &untimed, GroupBy::Name, Some(Measure::Gpu)).unwrap_err();
     assert_eq!(error.to_string(), "the second profile has no GPU time to compare");
 }

@@ -95,7 +95,7 @@ fn a_diff_of_instances_names_the_one_that_got_slower_first() {
             device.spin(&device.per_thread(), Duration::from_millis(200));
         }
     });
-    let diff = Diff::new(&before, &after, &GroupBy::Instance, None).unwrap();
+    let diff = Diff::new(&before, &after, GroupBy::Instance, None).unwrap();
     assert_eq!(diff.rows()[0].name(), "step/model/encoder/layer#5/attn/self-attn/softmax", "{diff}");
 }
 

@@ -74,7 +74,7 @@ fn use_in_every_way(profile: &Profile, original: &Profile, random: &mut Rng) {
     profile
         .write_folded_stacks(sink(), random.choice([Measure::Host, Measure::Gpu, Measure::Kernel]).unwrap())
         .unwrap();
-    let _ = Diff::new(original, profile, &by, None).map(|diff| diff.to_string());
+    let _ = Diff::new(original, profile, by.clone(), None).map(|diff| diff.to_string());
     let mut ranks = Ranks::new(vec![profile.clone(), original.clone()]);
     let _ = ranks.align_steps();
     assert!(!ranks.to_string().is_empty());

@@ -161,7 +161,7 @@ pub enum Format {
 fn group_by(text: &str) -> Result<GroupBy, &'static str> {
     Ok(match text.split_once('=').map_or((text, None), |(kind, value)| (kind, Some(value))) {
         ("name", None) => GroupBy::Name,
-        ("path" | "tree", None) => GroupBy::Path,
+        ("path", None) => GroupBy::Path,
         ("instance", None) => GroupBy::Instance,
         ("shapes", None) => GroupBy::Shapes,
         ("stack", None) => GroupBy::Stack(5),

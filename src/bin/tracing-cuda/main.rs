@@ -70,7 +70,7 @@ fn flame(args: args::Flame) -> Result<ExitCode> {
 fn diff(args: args::Diff) -> Result<ExitCode> {
     let (before, after) = (input::one(&args.before, &args.choice)?, input::one(&args.after, &args.choice)?);
     require_field(&[&before, &after], &args.grouping.by)?;
-    let diff = Diff::new(&before, &after, &args.grouping.by, args.time.map(Measure::from))?;
+    let diff = Diff::new(&before, &after, args.grouping.by.clone(), args.time.map(Measure::from))?;
     print(|out| write!(out, "{diff}"))?;
     let Some(percent) = args.fail_above else { return Ok(ExitCode::SUCCESS) };
     // Falling back on host time would pass a run whose GPU timing broke.

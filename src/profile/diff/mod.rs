@@ -77,7 +77,7 @@ impl Diff {
     /// GPU time on the other when a trace from torch.profiler meets a recording, and the table then says so.
     ///
     /// It fails if a profile has none of that kind of time.
-    pub fn new(before: &Profile, after: &Profile, by: &GroupBy, measure: Option<Measure>) -> Result<Self> {
+    pub fn new(before: &Profile, after: &Profile, by: GroupBy, measure: Option<Measure>) -> Result<Self> {
         let shared =
             [Measure::Gpu, Measure::Kernel].into_iter().find(|&kind| before.has(kind) && after.has(kind));
         let main = [before.main_measure(), after.main_measure()];
@@ -100,7 +100,7 @@ impl Diff {
         }
 
         let (before, after) =
-            (samples::by_row(before, by, measures[0]), samples::by_row(after, by, measures[1]));
+            (samples::by_row(before, &by, measures[0]), samples::by_row(after, &by, measures[1]));
         let names: BTreeSet<_> = before.keys().chain(after.keys()).collect();
         let mut rows: Vec<_> =
             names.into_iter().map(|name| DiffRow::new(name, before.get(name), after.get(name))).collect();
