@@ -102,6 +102,7 @@ mod manual {
         metrics,
         numbers,
         nsight,
+        performance,
         pytorch,
         reports,
         streams,
