@@ -81,7 +81,7 @@ impl Sim {
 
     /// Gives a context a sticky error, at once. For one that a kernel causes, see [`Gpu::fail_assert`].
     pub fn fault(&self, context: &CudaContext, error: CUresult) {
-        assert!((self.control.fault)(context.cu_ctx() as u64, error as u32), "not a context of this session");
+        assert!((self.control.fault)(context.cu_ctx() as u64, error as u32), "not a live context");
     }
 
     /// Makes a call such as `"cuEventCreate"`, in all its `_v` versions, fail until the guard is dropped.
