@@ -108,7 +108,9 @@ def rules(ranks, earlier):
     gaps_too = {None: (0, float("inf"))}
     return {
         "instance_span:gpu_time:rate5m": by_rank(lambda r: by_span(r.busy)) | {None: (0, 0.2)},
-        "instance_span:gpu_units:rate5m": by_rank(lambda r: dict.fromkeys([*SHARES, *GAPS], near(r.tokens_per_second))),
+        # A span with no kernels may have no time at all, and then has no series.
+        "instance_span:gpu_units:rate5m": by_rank(lambda r: dict.fromkeys(SHARES, near(r.tokens_per_second)))
+        | {None: by_rank(lambda r: dict.fromkeys(GAPS, near(r.tokens_per_second))).get},
         "instance_span:gpu_time_per_unit:rate5m": by_rank(lambda r: by_span(r.token_time)) | gaps_too,
         "job_span:gpu_time_per_unit:rate5m": by_span(cost(ranks)),
         "job_span:gpu_time:share5m": shares(),
