@@ -102,7 +102,7 @@ def check_routes(server):
     )
     check("promtool check metrics", lint.returncode == 0, lint.stderr)
     status = fetch(server.admin, "/status")
-    check("/status", "budget of 10%" in status, status)
+    check("/status", "timing every entry" in status, status)
     table = fetch(server.admin, "/profile?seconds=0.5", b"")
     check("/profile", all(name in table for name in expected.SHARES), table)
     trace = json.loads(fetch(server.admin, "/profile?seconds=0.5&format=trace", b""))
@@ -116,7 +116,6 @@ def check_traces(spans, load):
     check("request spans", len(requests) == len(load.answers), len(requests))
     is_linked = lambda span: any(span["trace"] in batches.get(it, []) for it in span["links"])
     check("links to batches", all(map(is_linked, requests)), f"{sum(map(is_linked, requests))} of {len(requests)}")
-    # The budget can leave a batch's layers untimed.
     on_gpu = {span["trace"] for span in named("mlp (GPU)")}
     check("batches with GPU spans", on_gpu <= batches.keys() and len(on_gpu) > 0.8 * len(batches), len(on_gpu))
     times = sorted(span["time"] for span in named("mlp (GPU)"))
@@ -144,8 +143,8 @@ def run(program, folder, cleanup):
             NO_PROXY="127.0.0.1",
             OTEL_BSP_MAX_QUEUE_SIZE="65536",
             RUST_LOG="info",
-            # Events cost several times as much in an unoptimised build.
-            TRACING_CUDA_BUDGET="10%",
+            # A window of a few dozen batches is too short for a sample of them to give the right sums.
+            TRACING_CUDA_BUDGET="100%",
             # The expected values are those of the simulated driver.
             CUDA_VISIBLE_DEVICES="",
             **variables,

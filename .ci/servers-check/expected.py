@@ -84,7 +84,6 @@ def panels(ranks, window, stalled_for):
         "GPU time per unit of work by device": [each(lambda r: padded(r.token_time))],
         "Mean GPU time by device": [each(lambda r: near(mlp(r)))],
         "Overhead": [each(lambda r: (r.batches_per_second * 2e-6, 0.04)) | {"stalled": (0, 0)}],
-        # The batches are long enough for the budget to cover nearly every entry.
         "Entries timed": [each(lambda r: near(1, below=0.2))],
         # Each request's span is entered, and dropped, a few times on the runtime's threads.
         "Entries not timed": [
