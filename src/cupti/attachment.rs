@@ -216,7 +216,7 @@ impl Attachment {
     /// Says whether CUPTI has left the driver altogether. If not it is idle, but launches may stay slower.
     pub(super) fn detach(self) -> bool {
         let Some(_access) = DriverAccess::acquire_watched() else { return false };
-        // The callbacks stay on, to see any capture that begins.
+        // The callbacks stay on, to see any capture that begins and any graph that is launched.
         let _ = self.switch(false, |_| false, &WORK_RECORDS);
         let _ = self.switch(false, |_| false, &[abi::MEMORY]);
         self.force_flush();
@@ -228,6 +228,8 @@ impl Attachment {
             && unsafe { self.api.enable_domain(1, self.subscriber, abi::DRIVER_API) }.is_ok()
             && callbacks::finalize_during(|| _ = Context::current());
         if !is_finalized {
+            // Without a subscriber, graphs can be launched unseen while CUPTI is still in the driver.
+            callbacks::forbid_finalizing();
             // SAFETY: as above, since only finalizing ends it.
             let _ = unsafe { self.api.unsubscribe(self.subscriber) };
         }

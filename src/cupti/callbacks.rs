@@ -30,6 +30,8 @@ static DECODER: LazyLock<Mutex<Decoder>> = LazyLock::new(Mutex::default);
 static CALLS: [AtomicU8; MAX_CALL_IDS as usize] = [const { AtomicU8::new(0) }; MAX_CALL_IDS as usize];
 
 static OPEN_CAPTURES: AtomicU32 = AtomicU32::new(0);
+/// Never cleared: `cuptiFinalize` breaks every graph that was launched since CUPTI entered the driver.
+static MUST_STAY: AtomicBool = AtomicBool::new(false);
 static WANTS_FINALIZE: AtomicBool = AtomicBool::new(false);
 static FINALIZING: AtomicU32 = AtomicU32::new(0);
 static IS_FINALIZED: AtomicBool = AtomicBool::new(false);
@@ -57,6 +59,11 @@ pub(super) fn is_capturing() -> bool {
     OPEN_CAPTURES.load(SeqCst) > 0
 }
 
+/// Rules out `cuptiFinalize` for the rest of the process.
+pub(super) fn forbid_finalizing() {
+    MUST_STAY.store(true, SeqCst);
+}
+
 /// Has `cuptiFinalize` called on the way out of any driver call, the one place where that is safe while other
 /// threads launch. `provoke` makes such a call. Says whether CUPTI was finalized.
 pub(super) fn finalize_during(provoke: impl FnOnce()) -> bool {
@@ -74,7 +81,7 @@ pub(super) fn finalize_during(provoke: impl FnOnce()) -> bool {
 #[cold]
 fn finalize() {
     FINALIZING.fetch_add(1, SeqCst);
-    let api = lock(&API).filter(|_| !is_capturing());
+    let api = lock(&API).filter(|_| !is_capturing() && !MUST_STAY.load(SeqCst));
     // SAFETY: this is an exit callback, and the swap lets only one thread make the call.
     if api.is_some_and(|api| WANTS_FINALIZE.swap(false, SeqCst) && unsafe { api.finalize() }.is_ok()) {
         IS_FINALIZED.store(true, SeqCst);
@@ -97,6 +104,9 @@ pub(super) unsafe extern "C" fn on_call(_: *mut c_void, domain: u32, id: u32, da
     let (site, correlation) = unsafe { (abi::CALL_SITE.read(data), abi::CALL_CORRELATION.read(data)) };
     let known = CALLS.get(id as usize).map_or(0, |slot| slot.load(Relaxed));
     let call = Call::ALL.into_iter().find(|&call| call as u8 + 1 == known);
+    if call == Some(Call::Graph) {
+        forbid_finalizing();
+    }
     match (site == abi::API_ENTER, call) {
         (true, Some(Call::BeginCapture)) => _ = OPEN_CAPTURES.fetch_add(1, SeqCst),
         (false, Some(Call::EndCapture)) => {

@@ -97,6 +97,23 @@ fn detaching_waits_for_a_graph_capture_to_end() {
 }
 
 #[test]
+fn a_graph_that_was_replayed_during_a_recording_still_runs_after_it() {
+    Rig::run(|rig| {
+        let graph = rig.gpu.capture(&rig.stream, CaptureMode::Global, || rig.spin(3)).unwrap();
+        let profile = rig.record(|| info_span!("a").in_scope(|| graph.replay()));
+        assert_eq!(own_time(&profile, "a"), us(3));
+        wait_until_off(rig);
+        graph.replay();
+        // A later recording that sees no replay must not finalize either.
+        drop(rig.record(|| rig.spin(1)));
+        wait_until_off(rig);
+        graph.replay();
+        rig.stream.synchronize().unwrap();
+        assert_says(cupti_status(&rig.handle), "not finalized");
+    });
+}
+
+#[test]
 fn a_cupti_before_12_6_is_not_finalized() {
     Rig::run(|rig| {
         rig.sim.stage_cupti(CuptiStaging { version: 23, ..Default::default() });

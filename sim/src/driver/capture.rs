@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
-use super::Driver;
 use super::codes::*;
 use super::context::Owner;
 use super::stream::{Ordering, Stream};
 use super::table::Handle;
+use super::timeline::Moment;
 use super::work::Command;
+use super::{Driver, cupti};
 
 /// `CUstreamCaptureMode`.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -170,7 +171,15 @@ impl Driver {
     }
 
     pub fn launch_graph(&mut self, graph: Handle, stream: Handle) -> Answer {
-        let (graph, stream) = (self.graph(graph)?, self.stream(stream)?);
-        self.submit(stream, Command::Graph(graph))
+        let (nodes, stream) = (self.graph(graph)?, self.stream(stream)?);
+        if self.broken_graphs.contains(&graph) {
+            let context = self.streams[stream].context.handle;
+            self.contexts[context].faults.push((Moment::at(0), LAUNCH_FAILED));
+            return Err(LAUNCH_FAILED);
+        }
+        if cupti::is_in_driver() && !self.instrumented_graphs.contains(&graph) {
+            self.instrumented_graphs.push(graph);
+        }
+        self.submit(stream, Command::Graph(nodes))
     }
 }

@@ -50,6 +50,10 @@ struct Driver {
     modules: Table<module::Module>,
     functions: Table<module::Function>,
     graphs: Table<capture::Graph>,
+    /// Graphs that were launched while CUPTI was attached.
+    instrumented_graphs: Vec<Handle>,
+    /// Those of them that `cuptiFinalize` has broken: their next launch loses the context.
+    broken_graphs: Vec<Handle>,
     captures: Vec<capture::Capture>,
     gates: Table<Moment>,
     failing: [Option<u32>; abi::SYMBOLS.len()],
@@ -78,6 +82,8 @@ impl Driver {
             modules: Table::new(Kind::Module, session),
             functions: Table::new(Kind::Function, session),
             graphs: Table::new(Kind::Graph, session),
+            instrumented_graphs: Vec::new(),
+            broken_graphs: Vec::new(),
             captures: Vec::new(),
             gates: Table::new(Kind::Gate, session),
             failing: [None; abi::SYMBOLS.len()],

@@ -120,7 +120,13 @@ fn subscribed(subscriber: u64) -> Answer<MutexGuard<'static, Cupti>> {
 }
 
 fn finalize() -> Answer {
-    let is_capturing = !entry::lock_state().captures.is_empty();
+    let mut driver = entry::lock_state();
+    let is_capturing = !driver.captures.is_empty();
+    // A real graph breaks if it is replayed between switching records off and this call. Another thread can always
+    // do that, so the simulation assumes that one did.
+    let instrumented = std::mem::take(&mut driver.instrumented_graphs);
+    driver.broken_graphs.extend(instrumented);
+    drop(driver);
     let mut cupti = lock();
     cupti.counters.misuses +=
         u64::from(!IS_IN_EXIT_CALLBACK.get() || is_capturing || cupti.buffers.held() > 0);

@@ -138,6 +138,10 @@ pub fn counters() -> CuptiCounters {
     }
 }
 
+pub fn is_in_driver() -> bool {
+    IS_IN_DRIVER.load(Relaxed)
+}
+
 fn is_enabled(kind: u32) -> bool {
     ENABLED_KINDS.load(Relaxed) & 1 << kind != 0
 }
