@@ -155,6 +155,7 @@ impl Harvest {
             start_ns: work.start_ns.saturating_add_signed(self.clock_offset),
             duration_ns: work.duration_ns,
             bytes: (work.kind != ActivityKind::Kernel).then_some(work.bytes),
+            launch_ns: None,
         });
         profile.set_activities(activities.collect());
         if self.has_memory {

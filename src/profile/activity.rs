@@ -19,6 +19,14 @@ pub(crate) struct Activity {
     pub(crate) duration_ns: u64,
     /// The size of a copy or fill.
     pub(crate) bytes: Option<u64>,
+    /// When the call that launched it began, on the host's clock.
+    pub(crate) launch_ns: Option<u64>,
+}
+
+impl Activity {
+    pub(crate) fn interval(&self) -> std::ops::Range<u64> {
+        self.start_ns..self.start_ns.saturating_add(self.duration_ns)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

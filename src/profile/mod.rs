@@ -9,6 +9,7 @@ mod file;
 mod flame;
 pub(crate) mod format;
 pub(crate) mod grid;
+mod intervals;
 pub(crate) mod measure;
 mod process;
 pub mod pytorch;

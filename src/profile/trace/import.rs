@@ -140,6 +140,7 @@ impl Importer {
                     track,
                     start_ns,
                     duration_ns,
+                    launch_ns: None,
                     bytes: args.bytes.filter(|_| matches!(kind, ActivityKind::Copy | ActivityKind::Fill)),
                 });
                 self.found.launches.push(args.launch);

@@ -100,13 +100,15 @@ impl Restorer {
             self.kernel_names.insert(Arc::clone(&name));
             name
         });
+        let start_ns = self.unix_ns(event.start_ns()?)?;
         Ok(Activity {
             name,
             kind: saved.kind,
             entry: saved.entry,
             bytes: saved.bytes,
             track: listed(&self.header.tracks, saved.track, "track")?,
-            start_ns: self.unix_ns(event.start_ns()?)?,
+            start_ns,
+            launch_ns: saved.lag_ns.and_then(|lag_ns| start_ns.checked_add_signed(lag_ns.checked_neg()?)),
             duration_ns: saved.duration_ns.map_or_else(|| event.duration_ns(), Ok)?,
         })
     }

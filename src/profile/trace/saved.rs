@@ -81,6 +81,9 @@ pub(super) struct SavedActivity {
     pub(super) entry: Option<EntryId>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) bytes: Option<u64>,
+    /// How long before its start it was launched. The two clocks' error can make this negative.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) lag_ns: Option<i64>,
     /// Only if the slice had to be drawn shorter.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) duration_ns: Option<u64>,

@@ -259,7 +259,10 @@ impl<'a, 'out> ProfileWriter<'a, 'out> {
                 if let Some(bytes) = bytes {
                     this.events.member("args", json!({ "bytes": bytes }))?;
                 }
-                this.events.member("activity", SavedActivity { kind, track, entry, bytes, duration_ns })?;
+                let lag_ns =
+                    activity.launch_ns.map(|launch_ns| activity.start_ns.wrapping_sub(launch_ns) as i64);
+                this.events
+                    .member("activity", SavedActivity { kind, track, entry, bytes, lag_ns, duration_ns })?;
                 this.events.close()?;
                 let Some(entry) = tree.launcher(slice.item) else { return Ok(()) };
                 this.events
