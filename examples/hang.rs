@@ -17,7 +17,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .stall_timeout(Duration::from_secs(1))
         .on_incident(|incident| println!("{incident}\n"))
         .build();
-    tracing_subscriber::registry().with(layer).init();
+    tracing::subscriber::set_global_default(tracing_subscriber::registry().with(layer))?;
 
     let stream = device.context().new_stream()?;
     let _bound = Stream::from(&stream).bind();

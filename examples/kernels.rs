@@ -22,7 +22,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let device = Gpu::open()?;
     println!("{device}\n");
     let (layer, gpu) = tracing_cuda::builder().build();
-    tracing_subscriber::registry().with(layer).init();
+    tracing::subscriber::set_global_default(tracing_subscriber::registry().with(layer))?;
 
     let mut options = Options::new().memory(true);
     if device.is_simulated() {

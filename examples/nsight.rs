@@ -14,12 +14,12 @@ use tracing::{Instrument, info, info_span};
 use tracing_cuda::nvtx;
 use tracing_subscriber::prelude::*;
 
-fn main() -> std::io::Result<()> {
+fn main() -> Result<(), Box<dyn std::error::Error>> {
     let options = nvtx::Options::default().lifetimes(|span| span.name() == "request");
     #[cfg(feature = "nvtx-domains")]
     let options = options.domain("example").payload("batch");
     let (layer, gpu) = tracing_cuda::builder().nvtx(options).build();
-    tracing_subscriber::registry().with(layer).init();
+    tracing::subscriber::set_global_default(tracing_subscriber::registry().with(layer))?;
 
     {
         let _range = nvtx::range!("load {} layers", 4);

@@ -33,7 +33,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let provider = SdkMeterProvider::builder().with_periodic_exporter(exporter.clone()).build();
 
     let (layer, gpu) = tracing_cuda::builder().meter(provider.meter("quickstart")).build();
-    tracing_subscriber::registry().with(layer).init();
+    tracing::subscriber::set_global_default(tracing_subscriber::registry().with(layer))?;
 
     let recording = gpu.record();
     match &device {

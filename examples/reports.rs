@@ -31,7 +31,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let mut replay = workload.on(&stream);
 
     let (layer, gpu) = tracing_cuda::builder().build();
-    tracing_subscriber::registry().with(layer).init();
+    tracing::subscriber::set_global_default(tracing_subscriber::registry().with(layer))?;
     let spans: Vec<_> = workload.spans().iter().map(|site| sim::recorded_span!(site.name)).collect();
     let _bound = Stream::from(&stream).bind();
 

@@ -20,8 +20,9 @@ use crate::{Batch, Budget, CudaLayer, Handle, Incident, Sink, Stream};
 /// use tracing_subscriber::prelude::*;
 ///
 /// let (layer, gpu) = tracing_cuda::builder().build();
-/// tracing_subscriber::registry().with(layer).init();
+/// tracing::subscriber::set_global_default(tracing_subscriber::registry().with(layer))?;
 /// println!("{}", gpu.status());
+/// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub fn builder() -> Builder {
     Builder::default()

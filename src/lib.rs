@@ -3,8 +3,8 @@
 //! ```
 //! use tracing_subscriber::prelude::*;
 //!
-//! let (layer, gpu) = tracing_cuda::builder().build();
-//! tracing_subscriber::registry().with(layer).init(); // Before the model is built.
+//! let (layer, gpu) = tracing_cuda::builder().build(); // Before the model is built.
+//! tracing::subscriber::set_global_default(tracing_subscriber::registry().with(layer))?;
 //! let _bound = tracing_cuda::Stream::per_thread().bind(); // The stream that this thread launches on.
 //!
 //! let recording = gpu.record();
@@ -12,6 +12,7 @@
 //! let profile = recording.finish();
 //! assert_eq!(profile.entries()[0].name(), "decode");
 //! println!("{profile}");
+//! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
 //! The unit is an [`Entry`]: one enter-to-exit of a span on one thread. Its GPU time is the time that passed on the

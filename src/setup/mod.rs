@@ -31,9 +31,9 @@ impl Builder {
     /// use tracing_subscriber::prelude::*;
     ///
     /// let (layer, gpu) = tracing_cuda::builder().build_from_env()?;
-    /// tracing_subscriber::registry().with(layer).init();
+    /// tracing::subscriber::set_global_default(tracing_subscriber::registry().with(layer))?;
     /// println!("{}", gpu.status());
-    /// # Ok::<(), tracing_cuda::Error>(())
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     ///
     /// # Errors
@@ -57,8 +57,8 @@ impl Builder {
     /// use tracing_subscriber::prelude::*;
     ///
     /// let (layer, _guard) = tracing_cuda::builder().build_with_otlp()?;
-    /// tracing_subscriber::registry().with(layer).init();
-    /// # Ok::<(), tracing_cuda::Error>(())
+    /// tracing::subscriber::set_global_default(tracing_subscriber::registry().with(layer))?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     ///
     /// # Errors

@@ -51,7 +51,7 @@ fn main() -> Result<()> {
 
     // candle makes its spans with the model, so the subscriber comes first.
     let (layer, gpu) = tracing_cuda::builder().build();
-    tracing_subscriber::registry().with(layer).init();
+    tracing::subscriber::set_global_default(tracing_subscriber::registry().with(layer))?;
 
     let device = if cfg!(feature = "cuda") { Device::new_cuda(0)? } else { Device::Cpu };
     #[cfg(feature = "cuda")]
