@@ -151,7 +151,10 @@ impl Recording {
         let lost = self.handle.shared().lost.read().since(&self.lost_before);
         let (mut entries, coverage) = seen.map_or_else(Default::default, |(mut collector, pending, open)| {
             pending.iter().for_each(|entry| collector.push(entry));
-            (collector.entries, Coverage { over_limit: collector.over_limit, lost, open, notes: Vec::new() })
+            (
+                collector.entries,
+                Coverage { over_limit: collector.over_limit, lost, open, ..Coverage::default() },
+            )
         });
         if self.handle.shared().settings.steps.is_empty() {
             keep_long_steps_whole(&mut entries);

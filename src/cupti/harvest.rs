@@ -156,6 +156,7 @@ impl Harvest {
             duration_ns: work.duration_ns,
             bytes: (work.kind != ActivityKind::Kernel).then_some(work.bytes),
             launch_ns: None,
+            in_graph: false,
         });
         profile.set_activities(activities.collect());
         if self.has_memory {

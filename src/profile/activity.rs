@@ -1,10 +1,32 @@
-//! Work that ran on the GPU.
+//! Work that ran on the GPU, and the driver calls in which the host waited for it.
 
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{EntryId, Track};
+use super::{Entry, EntryId, Track};
+
+/// Entries that stand for spans inside replayed graphs have ids from here up, which no thread's entries reach.
+pub(crate) const FIRST_GRAPH_ENTRY_ID: u64 = 1 << 62;
+
+impl Entry {
+    /// Whether this stands for a span inside a replayed graph. The host did not enter it, so it has no host time,
+    /// and its GPU time, if any, runs from the start of its first kernel to the end of its last.
+    pub(crate) fn is_in_graph(&self) -> bool {
+        self.id.get() >= FIRST_GRAPH_ENTRY_ID
+    }
+}
+
+/// A driver call that blocked the host: a synchronize, a copy to or from pageable memory, or a free.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Wait {
+    /// The innermost entry around the call. The profile holds it.
+    pub(crate) entry: EntryId,
+    /// Such as `cuMemcpyDtoHAsync`.
+    pub(crate) call: Arc<str>,
+    pub(crate) start_ns: u64,
+    pub(crate) duration_ns: u64,
+}
 
 /// One run of a kernel, copy or fill.
 #[derive(Clone, Debug, PartialEq)]
@@ -21,6 +43,8 @@ pub(crate) struct Activity {
     pub(crate) bytes: Option<u64>,
     /// When the call that launched it began, on the host's clock.
     pub(crate) launch_ns: Option<u64>,
+    /// It is a node of a replayed graph. The launching stream waits for it, whichever stream it ran on.
+    pub(crate) in_graph: bool,
 }
 
 impl Activity {

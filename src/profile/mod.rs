@@ -10,6 +10,7 @@ mod flame;
 pub(crate) mod format;
 pub(crate) mod grid;
 mod intervals;
+mod kernel_verdict;
 pub(crate) mod measure;
 mod process;
 pub mod pytorch;
@@ -22,7 +23,9 @@ mod verdict;
 
 use std::collections::BTreeMap;
 
-pub(crate) use activity::{Activity, ActivityKind};
+#[cfg(feature = "cupti")]
+pub(crate) use activity::FIRST_GRAPH_ENTRY_ID;
+pub(crate) use activity::{Activity, ActivityKind, Wait};
 pub use diff::{Change, Diff, DiffRow};
 pub use entry::Entry;
 pub(crate) use entry::{EntryId, GpuTime, Lag, Site, Thread, Track};
@@ -42,6 +45,8 @@ pub use verdict::Verdict;
 pub struct Profile {
     entries: Vec<Entry>,
     activities: Vec<Activity>,
+    /// In the order of their entries' ids, and then of time.
+    waits: Vec<Wait>,
     /// Device memory that each entry itself allocated less what it freed, if that was followed.
     memory: Option<BTreeMap<EntryId, i64>>,
     coverage: Coverage,
@@ -57,6 +62,8 @@ pub(crate) struct Coverage {
     pub(crate) lost: UntimedCounts,
     /// Entries left out because they had not exited yet.
     pub(crate) open: u64,
+    /// Some work ran on the GPU without leaving a kernel record, so the GPU was busier than the records show.
+    pub(crate) lacks_kernels: bool,
     /// Whole sentences for the footer: what is wrong, and what to do.
     pub(crate) notes: Vec<String>,
 }
@@ -70,7 +77,7 @@ impl Profile {
     fn new(mut entries: Vec<Entry>, coverage: Coverage, process: Process) -> Self {
         // A thread's ids rise in the order of entering, so parents come before their children.
         entries.sort_unstable_by_key(|entry| (entry.host_start_ns, entry.id));
-        Self { entries, activities: Vec::new(), memory: None, coverage, process }
+        Self { entries, activities: Vec::new(), waits: Vec::new(), memory: None, coverage, process }
     }
 
     /// The kernels, copies and fills, in any order.
@@ -80,6 +87,23 @@ impl Profile {
         }
         activities.sort_unstable_by(|a, b| key(a).cmp(&key(b)));
         self.activities = activities;
+    }
+
+    pub(crate) fn set_waits(&mut self, mut waits: Vec<Wait>) {
+        waits.sort_by_key(|wait| (wait.entry, wait.start_ns));
+        self.waits = waits;
+    }
+
+    fn waits_of(&self, entry: &Entry) -> &[Wait] {
+        let rest = &self.waits[self.waits.partition_point(|wait| wait.entry < entry.id)..];
+        &rest[..rest.partition_point(|wait| wait.entry == entry.id)]
+    }
+
+    /// Lets `edit` change the entries and the coverage, and puts the entries back in order.
+    #[cfg(feature = "cupti")]
+    pub(crate) fn edit(&mut self, edit: impl FnOnce(&mut Vec<Entry>, &mut Coverage)) {
+        edit(&mut self.entries, &mut self.coverage);
+        self.entries.sort_by_key(|entry| (entry.host_start_ns, entry.id));
     }
 
     pub(crate) fn set_memory(&mut self, net_bytes: impl IntoIterator<Item = (EntryId, i64)>) {

@@ -43,6 +43,7 @@ reasons! {
     ContextLost "context_lost" "the CUDA context faulted or was destroyed",
     DriverError "driver_error" "a driver call failed",
     Pending "pending" "the GPU had not finished when the report was made",
+    InGraph "in_graph" "inside a replayed graph, where only its kernels are timed",
     Imported "imported" "read from the trace of another profiler",
 }
 

@@ -5,6 +5,7 @@ use std::fmt;
 
 use foldhash::HashMap;
 
+use super::kernel_verdict::KernelVerdicts;
 use super::{Entry, GpuTime, Profile};
 
 /// An idle GPU takes up to this long to reach an event, so less lag is no sign of work.
@@ -39,7 +40,7 @@ impl fmt::Display for Verdict {
 }
 
 impl Profile {
-    /// Every step, in the order of entering, with what held it up.
+    /// Every step, in the order of entering, with what held it up. Kernel records decide, where there are any.
     pub fn verdicts(&self) -> impl Iterator<Item = (&Entry, Verdict)> {
         let mut streams: HashMap<_, Vec<Boundary>> = HashMap::default();
         for gpu in self.entries.iter().filter_map(Entry::timed) {
@@ -53,9 +54,11 @@ impl Profile {
             streams.entry(gpu.track.key()).or_default().extend(ends);
         }
         let streams: HashMap<_, _> = streams.into_iter().map(|(track, all)| (track, evidence(all))).collect();
-        self.entries.iter().filter(|entry| entry.is_step).map(move |step| {
+        let kernels = KernelVerdicts::new(self);
+        self.entries.iter().enumerate().filter(|(_, entry)| entry.is_step).map(move |(index, step)| {
             let gpu = step.timed().filter(|gpu| gpu.lag.is_some());
-            (step, gpu.map_or(Verdict::CannotTell, |gpu| judge(gpu, &streams[&gpu.track.key()])))
+            let by_events = gpu.map_or(Verdict::CannotTell, |gpu| judge(gpu, &streams[&gpu.track.key()]));
+            (step, kernels.judge(index, by_events))
         })
     }
 }

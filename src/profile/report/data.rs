@@ -50,6 +50,7 @@ fn columns() -> Vec<Column> {
         column("idle_share", |row| row.idle_share().into()),
         column("memory_bytes", |row| row.memory().into()),
         column("self_memory_bytes", |row| row.self_memory().into()),
+        column("busy_ns", |row| row.busy_ns.into()),
     ]);
     columns
 }

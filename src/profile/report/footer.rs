@@ -7,6 +7,7 @@ use super::row::NOISE_FLOOR_NS;
 use super::text::Detail;
 use crate::profile::escape::Printable;
 use crate::profile::format::{count_entries, format_ns};
+use crate::profile::intervals::Intervals;
 use crate::profile::{Entry, Measure, Profile, Untimed, UntimedCounts, Verdict};
 
 /// The most step or span names that the footer lists.
@@ -31,8 +32,12 @@ impl Report<'_> {
         }
         self.write_kernels(f)?;
         write_verdicts(f, self.profile)?;
+        write_waits(f, self.profile)?;
         self.write_noise(f, detail)?;
-        self.profile.caveats().iter().try_for_each(|caveat| writeln!(f, "{caveat}"))
+        for caveat in self.profile.caveats() {
+            writeln!(f, "{caveat}")?;
+        }
+        Ok(())
     }
 
     fn write_kernels(&self, f: &mut Formatter<'_>) -> fmt::Result {
@@ -49,14 +54,22 @@ impl Report<'_> {
         }
         let ids: foldhash::HashSet<_> = self.profile.entries.iter().map(|entry| entry.id).collect();
         let tied = work.clone().filter(|activity| activity.entry.is_some_and(|id| ids.contains(&id))).count();
-        let total_ns = work.fold(0, |sum: u64, activity| sum.saturating_add(activity.duration_ns));
+        let total_ns = work.clone().fold(0, |sum: u64, activity| sum.saturating_add(activity.duration_ns));
         // Rounded down, so that 100% means all.
         let share = (tied * 10_000 / all) as f64 / 100.0;
         let total = format_ns(total_ns);
         writeln!(
             f,
             "Kernels, copies and fills: {total} in all; {tied} of {all} ({share:.2}%) tied to a span here."
-        )
+        )?;
+        let busy_ns = work.map(|activity| activity.interval()).collect::<Intervals>().total_ns();
+        if busy_ns < total_ns {
+            writeln!(f, "Some of them overlapped: at least one was running for {}.", format_ns(busy_ns))?;
+        }
+        if self.profile.entries.iter().any(Entry::is_in_graph) {
+            writeln!(f, "Spans inside replayed graphs have a call for each replay, and no host time.")?;
+        }
+        Ok(())
     }
 
     fn write_noise(&self, f: &mut Formatter<'_>, detail: Detail) -> fmt::Result {
@@ -90,9 +103,11 @@ fn write_verdicts(f: &mut Formatter<'_>, profile: &Profile) -> fmt::Result {
     ];
     let mut steps: foldhash::HashMap<&str, (u128, [u64; VERDICTS.len()])> = Default::default();
     for (step, verdict) in profile.verdicts() {
-        if let Some(gpu) = step.timed() {
+        // An imported trace's outermost slices are operators more often than steps.
+        let is_judged = verdict != Verdict::CannotTell && step.untimed() != Some(Untimed::Imported);
+        if step.timed().is_some() || is_judged {
             let (time_ns, counts) = steps.entry(step.name()).or_default();
-            *time_ns += u128::from(gpu.total_ns);
+            *time_ns += u128::from(step.timed().map_or(step.host_ns, |gpu| gpu.total_ns));
             counts[verdict as usize] += 1;
         }
     }
@@ -104,6 +119,29 @@ fn write_verdicts(f: &mut Formatter<'_>, profile: &Profile) -> fmt::Result {
         let parts: Vec<_> =
             parts.filter(|part| part.1 > 0).map(|(text, n)| format!("{text} in {n} of {all}")).collect();
         writeln!(f, "Step {}: {}.", Printable(name), parts.join("; "))?;
+    }
+    Ok(())
+}
+
+/// A line for each of the spans and calls in which the host waited longest.
+fn write_waits(f: &mut Formatter<'_>, profile: &Profile) -> fmt::Result {
+    let mut sums: foldhash::HashMap<(&str, &str), (u64, u64)> = Default::default();
+    for entry in &profile.entries {
+        for wait in profile.waits_of(entry) {
+            let (total_ns, count) = sums.entry((entry.name(), &wait.call)).or_default();
+            *total_ns = total_ns.saturating_add(wait.duration_ns);
+            *count += 1;
+        }
+    }
+    let mut sums: Vec<_> = sums.into_iter().collect();
+    sums.sort_unstable_by_key(|&(names, (total_ns, _))| (std::cmp::Reverse(total_ns), names));
+    for &((span, call), (total_ns, count)) in sums.iter().take(MAX_NAMES) {
+        let (span, call, total) = (Printable(span), Printable(call), format_ns(total_ns));
+        let calls = if count == 1 { "call" } else { "calls" };
+        writeln!(f, "The host waited in {span}: {total} in {count} {calls} of {call}.")?;
+    }
+    if sums.len() > MAX_NAMES {
+        writeln!(f, "The host waited, for less time, in {} more places.", sums.len() - MAX_NAMES)?;
     }
     Ok(())
 }
@@ -120,7 +158,7 @@ impl Profile {
         };
         for (reason, count) in untimed.iter() {
             match reason {
-                Untimed::Imported => {}
+                Untimed::Imported | Untimed::InGraph => {}
                 Untimed::Pending => say("Still pending", count, &reason),
                 _ => say("Left untimed", count, &reason),
             }

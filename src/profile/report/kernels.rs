@@ -27,35 +27,75 @@ impl Streams {
     }
 }
 
-pub(super) fn add_idle_shares(tree: &Tree<'_>, groups: &Groups, rows: &mut [Row]) {
-    let profile = tree.profile;
-    if !(profile.has(Measure::Kernel) && profile.has(Measure::Gpu)) {
-        return;
+pub(super) fn add_busy_and_idle(tree: &Tree<'_>, groups: &Groups, rows: &mut [Row]) {
+    let Some(busy_ns) = busy_times(tree) else { return };
+    let repeats = tree.repeats(Measure::Kernel, |index| groups.of_entry[index]);
+    for (index, &busy_ns) in busy_ns.iter().enumerate().filter(|&(index, _)| !repeats[index]) {
+        add(rows[groups.of_entry[index] as usize].busy_ns.get_or_insert(0), busy_ns);
     }
+    if tree.profile.has(Measure::Gpu) {
+        add_idle_shares(tree, groups, &busy_ns, rows);
+    }
+}
+
+/// For each entry, the length of the union of its own and its descendants' work.
+///
+/// `None` without kernels, or if so much overlaps so deep down that this would take more than about a second.
+fn busy_times(tree: &Tree<'_>) -> Option<Vec<u64>> {
+    const MAX_VISITS: u32 = 200_000_000;
+    let profile = tree.profile;
+    let totals = (0..profile.entries.len()).map(|entry| Some(tree.time(entry, Measure::Kernel)?.total_ns));
+    let mut busy_ns: Vec<u64> = totals.collect::<Option<_>>()?;
+    let work = profile.activities.iter().enumerate().filter(|(_, activity)| activity.kind.is_work());
+    let mut work =
+        work.filter_map(|(index, activity)| Some((tree.launcher(index)?, activity.interval()))).peekable();
+    // Work comes in the order of starting, so the latest end so far tells how much of the next is covered already.
+    let (mut ends_ns, mut latest_end_ns, mut visits) = (vec![0u64; busy_ns.len()], 0, 0..MAX_VISITS);
+    while let Some((launcher, ran)) = work.next() {
+        let overlaps = ran.start < latest_end_ns || work.peek().is_some_and(|(_, next)| next.start < ran.end);
+        latest_end_ns = latest_end_ns.max(ran.end);
+        for entry in std::iter::successors(overlaps.then_some(launcher), |&entry| tree.parent(entry)) {
+            visits.next()?;
+            let covered_ns = ends_ns[entry].min(ran.end).saturating_sub(ran.start);
+            busy_ns[entry] = busy_ns[entry].saturating_sub(covered_ns);
+            ends_ns[entry] = ends_ns[entry].max(ran.end);
+        }
+    }
+    Some(busy_ns)
+}
+
+fn add_idle_shares(tree: &Tree<'_>, groups: &Groups, busy_ns: &[u64], rows: &mut [Row]) {
+    #[derive(Clone, Copy, Default)]
+    struct Sums {
+        gpu_ns: u64,
+        busy_ns: u64,
+        /// Work ran on another stream than the timed one, so the two times cannot be compared.
+        has_other_stream: bool,
+    }
+
+    let profile = tree.profile;
     let mut streams = vec![Streams::None; profile.entries.len()];
     for (index, activity) in profile.activities.iter().enumerate() {
-        if let Some(entry) = tree.launcher(index).filter(|_| activity.kind.is_work()) {
+        if let Some(entry) = tree.launcher(index).filter(|_| activity.kind.is_work() && !activity.in_graph) {
             streams[entry] = streams[entry].with(Streams::of(&activity.track));
         }
     }
-    // GPU time and kernel time, while they can be compared.
-    let mut sums = vec![Some((0, 0)); rows.len()];
+    let mut sums = vec![Sums::default(); rows.len()];
     let repeats = tree.repeats(Measure::Gpu, |index| groups.of_entry[index]);
     for (index, entry) in profile.entries.iter().enumerate().rev() {
         if let Some(parent) = tree.parent(index) {
             streams[parent] = streams[parent].with(streams[index]);
         }
         let Some(gpu) = entry.timed().filter(|_| !repeats[index]) else { continue };
-        let sum = &mut sums[groups.of_entry[index] as usize];
-        sum.take_if(|_| streams[index].with(Streams::of(&gpu.track)) == Streams::Several);
-        if let Some((gpu_ns, kernel_ns)) = sum {
-            add(gpu_ns, gpu.total_ns);
-            add(kernel_ns, tree.time(index, Measure::Kernel).unwrap_or_default().total_ns);
-        }
+        let sums = &mut sums[groups.of_entry[index] as usize];
+        sums.has_other_stream |= streams[index].with(Streams::of(&gpu.track)) == Streams::Several;
+        add(&mut sums.gpu_ns, gpu.total_ns);
+        add(&mut sums.busy_ns, busy_ns[index]);
     }
-    for (row, sum) in rows.iter_mut().zip(sums) {
-        let share = |(gpu_ns, kernel_ns): (u64, u64)| gpu_ns.saturating_sub(kernel_ns) as f64 / gpu_ns as f64;
-        row.idle_share = sum.filter(|&(gpu_ns, _)| gpu_ns > 0).map(share);
+    for (row, Sums { gpu_ns, busy_ns, has_other_stream }) in rows.iter_mut().zip(sums) {
+        if gpu_ns > 0 && !has_other_stream {
+            row.idle_share = Some(gpu_ns.saturating_sub(busy_ns) as f64 / gpu_ns as f64);
+        }
     }
 }
 

@@ -20,6 +20,9 @@ pub struct Row {
     pub(super) times: [Option<Times>; Measure::ALL.len()],
     pub(super) flops: Work,
     pub(super) bytes: Work,
+    pub(super) busy_ns: Option<u64>,
+    /// All its entries are inside graphs, so no event was recorded for them.
+    pub(super) in_graph: bool,
     pub(super) idle_share: Option<f64>,
     pub(super) memory: Option<Memory>,
 }
@@ -80,7 +83,13 @@ impl Row {
 
     /// Whether the mean GPU time is under 10 us, so that much of it is the cost of the events.
     pub fn near_noise_floor(&self) -> bool {
-        self.times(Measure::Gpu).is_some_and(|times| times.mean_ns < NOISE_FLOOR_NS)
+        !self.in_graph && self.times(Measure::Gpu).is_some_and(|times| times.mean_ns < NOISE_FLOOR_NS)
+    }
+
+    /// How long at least one of the entries' kernels, copies and fills ran, children included. It is less than
+    /// their kernel time if some overlapped. `None` without kernel records.
+    pub fn busy_time(&self) -> Option<Duration> {
+        self.busy_ns.map(Duration::from_nanos)
     }
 
     /// The share of the GPU time, from 0 to 1, in which none of the entries' kernels, copies and fills ran.

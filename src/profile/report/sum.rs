@@ -17,6 +17,7 @@ pub(super) fn rows(profile: &Profile, by: &GroupBy) -> Vec<Row> {
     let main = profile.main_measure();
     for (index, entry) in profile.entries.iter().enumerate() {
         let row = &mut rows[groups.of_entry[index] as usize];
+        row.in_graph = entry.is_in_graph() && (row.in_graph || row.calls == 0);
         row.calls += 1;
         row.flops.add(entry.field("flops"), tree.time(index, main));
         row.bytes.add(entry.field("bytes"), tree.time(index, main));
@@ -32,7 +33,7 @@ pub(super) fn rows(profile: &Profile, by: &GroupBy) -> Vec<Row> {
         rows.iter_mut().zip(sums).for_each(|(row, sum)| row.times[measure as usize] = sum.finish());
     }
 
-    kernels::add_idle_shares(&tree, &groups, &mut rows);
+    kernels::add_busy_and_idle(&tree, &groups, &mut rows);
     kernels::add_memory(&tree, &groups, &mut rows);
 
     let nested = matches!(by, GroupBy::Path | GroupBy::Instance);
@@ -72,8 +73,21 @@ fn kernel_rows(tree: &Tree<'_>, under: Option<&Groups>) -> impl Iterator<Item = 
 
 impl Row {
     fn empty(group: Group) -> Self {
-        let (path, activity, times, flops, bytes, idle_share, memory) = Default::default();
-        Self { group, path, depth: 0, activity, calls: 0, times, flops, bytes, idle_share, memory }
+        let (path, activity, times, flops, bytes, busy_ns, in_graph, idle_share, memory) = Default::default();
+        Self {
+            group,
+            path,
+            depth: 0,
+            activity,
+            calls: 0,
+            times,
+            flops,
+            bytes,
+            busy_ns,
+            in_graph,
+            idle_share,
+            memory,
+        }
     }
 }
 

@@ -141,6 +141,7 @@ impl Importer {
                     start_ns,
                     duration_ns,
                     launch_ns: None,
+                    in_graph: false,
                     bytes: args.bytes.filter(|_| matches!(kind, ActivityKind::Copy | ActivityKind::Fill)),
                 });
                 self.found.launches.push(args.launch);

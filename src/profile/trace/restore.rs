@@ -6,7 +6,9 @@ use serde::Deserialize;
 
 use super::event::{Event, FieldCache};
 use super::saved::{Header, SavedActivity, SavedEntry, SavedGpuTime, VERSION};
-use crate::profile::{Activity, Coverage, Entry, EntryId, GpuTime, Lag, Profile, Untimed, UntimedCounts};
+use crate::profile::{
+    Activity, Coverage, Entry, EntryId, GpuTime, Lag, Profile, Untimed, UntimedCounts, Wait,
+};
 use crate::text::bounded;
 
 pub(super) struct Restorer {
@@ -14,6 +16,7 @@ pub(super) struct Restorer {
     lost: UntimedCounts,
     entries: Vec<Entry>,
     activities: Vec<Activity>,
+    waits: Vec<Wait>,
     memory: Vec<(EntryId, i64)>,
     kernel_names: foldhash::HashSet<Arc<str>>,
     fields: FieldCache,
@@ -36,8 +39,8 @@ impl Restorer {
         for (label, &count) in &header.lost {
             lost.add(reason(label)?, count);
         }
-        let (entries, activities, memory, kernel_names, fields) = Default::default();
-        Ok(Self { header, lost, entries, activities, memory, kernel_names, fields })
+        let (entries, activities, waits, memory, kernel_names, fields) = Default::default();
+        Ok(Self { header, lost, entries, activities, waits, memory, kernel_names, fields })
     }
 
     /// Events with neither an entry nor an activity are there for viewers.
@@ -46,6 +49,12 @@ impl Restorer {
             let saved = saved.parse("entry")?;
             let entry = self.entry(event, &saved)?;
             self.memory.extend(saved.memory_bytes.map(|bytes| (entry.id, bytes)));
+            self.waits.extend(saved.waits.into_iter().map(|wait| Wait {
+                entry: entry.id,
+                call: wait.call,
+                start_ns: entry.host_start_ns.saturating_add(wait.after_ns),
+                duration_ns: wait.duration_ns,
+            }));
             self.entries.push(entry);
         } else if let Some(saved) = event.activity.present() {
             let activity = self.activity(event, &saved.parse("activity")?)?;
@@ -55,10 +64,11 @@ impl Restorer {
     }
 
     pub(super) fn finish(self) -> Profile {
-        let Header { process, over_limit, open, notes, has_memory, .. } = self.header;
-        let coverage = Coverage { over_limit, lost: self.lost, open, notes };
+        let Header { process, over_limit, open, notes, has_memory, lacks_kernels, .. } = self.header;
+        let coverage = Coverage { over_limit, lost: self.lost, open, lacks_kernels, notes };
         let mut profile = Profile::new(self.entries, coverage, process);
         profile.set_activities(self.activities);
+        profile.set_waits(self.waits);
         if has_memory {
             profile.set_memory(self.memory);
         }
@@ -106,6 +116,7 @@ impl Restorer {
             kind: saved.kind,
             entry: saved.entry,
             bytes: saved.bytes,
+            in_graph: saved.in_graph,
             track: listed(&self.header.tracks, saved.track, "track")?,
             start_ns,
             launch_ns: saved.lag_ns.and_then(|lag_ns| start_ns.checked_add_signed(lag_ns.checked_neg()?)),

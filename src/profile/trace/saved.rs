@@ -34,6 +34,8 @@ pub(super) struct Header {
     /// Whether allocations were followed, so that an entry without `memory_bytes` had none.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(super) has_memory: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) lacks_kernels: bool,
     pub(super) sites: Vec<Arc<Site>>,
     pub(super) threads: Vec<Arc<Thread>>,
     pub(super) tracks: Vec<Arc<Track>>,
@@ -58,6 +60,17 @@ pub(super) struct SavedEntry<'a> {
     pub(super) memory_bytes: Option<i64>,
     #[serde(borrow, skip_serializing_if = "Option::is_none")]
     pub(super) untimed: Option<&'a str>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) waits: Vec<SavedWait>,
+}
+
+/// A driver call in which the entry blocked.
+#[derive(Serialize, Deserialize)]
+pub(super) struct SavedWait {
+    pub(super) call: Arc<str>,
+    /// From the entry's start.
+    pub(super) after_ns: u64,
+    pub(super) duration_ns: u64,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -84,6 +97,8 @@ pub(super) struct SavedActivity {
     /// How long before its start it was launched. The two clocks' error can make this negative.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) lag_ns: Option<i64>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) in_graph: bool,
     /// Only if the slice had to be drawn shorter.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) duration_ns: Option<u64>,

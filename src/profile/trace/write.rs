@@ -11,7 +11,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::lanes::{self, Slice};
-use super::saved::{Args, HEADER_EVENT, Header, SavedActivity, SavedEntry, SavedGpuTime, VERSION};
+use super::saved::{Args, HEADER_EVENT, Header, SavedActivity, SavedEntry, SavedGpuTime, SavedWait, VERSION};
 use crate::profile::measure::Tree;
 use crate::profile::{Activity, Entry, Profile, Site, Thread, Track};
 
@@ -140,6 +140,7 @@ impl<'a, 'out> ProfileWriter<'a, 'out> {
             open: coverage.open,
             notes: coverage.notes.clone(),
             has_memory: self.profile.memory.is_some(),
+            lacks_kernels: coverage.lacks_kernels,
             sites: self.sites.items.clone(),
             threads: self.threads.items.clone(),
             tracks: self.tracks.items.clone(),
@@ -214,6 +215,13 @@ impl<'a, 'out> ProfileWriter<'a, 'out> {
             }),
             memory_bytes: self.profile.memory_of(entry),
             untimed: entry.untimed().map(|reason| reason.label()),
+            waits: (self.profile.waits_of(entry).iter())
+                .map(|wait| SavedWait {
+                    call: Arc::clone(&wait.call),
+                    after_ns: wait.start_ns.saturating_sub(entry.host_start_ns),
+                    duration_ns: wait.duration_ns,
+                })
+                .collect(),
         }
     }
 
@@ -255,14 +263,16 @@ impl<'a, 'out> ProfileWriter<'a, 'out> {
                 let activity = &activities[slice.item];
                 let duration_ns = slice.lost_duration(activity.duration_ns);
                 this.events.open_slice("kernel", &activity.name, tid, slice)?;
-                let Activity { kind, entry, bytes, .. } = *activity;
+                let Activity { kind, entry, bytes, in_graph, .. } = *activity;
                 if let Some(bytes) = bytes {
                     this.events.member("args", json!({ "bytes": bytes }))?;
                 }
                 let lag_ns =
                     activity.launch_ns.map(|launch_ns| activity.start_ns.wrapping_sub(launch_ns) as i64);
-                this.events
-                    .member("activity", SavedActivity { kind, track, entry, bytes, lag_ns, duration_ns })?;
+                this.events.member(
+                    "activity",
+                    SavedActivity { kind, track, entry, bytes, lag_ns, in_graph, duration_ns },
+                )?;
                 this.events.close()?;
                 let Some(entry) = tree.launcher(slice.item) else { return Ok(()) };
                 this.events
