@@ -45,6 +45,7 @@ mod error;
 mod handle;
 mod layer;
 mod link;
+mod model;
 #[allow(unsafe_code)]
 pub mod nvtx;
 pub mod profile;
@@ -60,21 +61,21 @@ mod traces;
 mod worker;
 
 pub use builder::{Builder, builder};
-pub use cuda::{
-    BindGuard, Device, DeviceProperties, DeviceSpec, Event, EventOptions, IpcHandle, Priority, Stream,
-};
+pub use cuda::{BindGuard, DeviceProperties, DeviceSpec, Event, EventOptions, IpcHandle, Priority, Stream};
 pub use error::{Error, ErrorKind, Result};
 pub use handle::Handle;
 pub use layer::CudaLayer;
 pub use link::Schedule;
-pub use profile::{Entry, Profile, Untimed, Value};
+pub use model::{
+    Batch, Calls, Device, Entry, EntryStatus, Incident, IncidentKind, KernelTime, Sample, Sink, SpanTime,
+    StreamStatus, Untimed, Value,
+};
+pub use profile::Profile;
 pub use recording::Recording;
 pub use settings::Budget;
 #[cfg(feature = "metrics")]
 pub use sink::duration_buckets;
-pub use sink::{Batch, Calls, Sample, Sink};
 pub use status::Status;
-pub use worker::{EntryStatus, Incident, IncidentKind, StreamStatus};
 
 /// Compiles the manual's snippets as doctests.
 macro_rules! doc_pages {

@@ -1,16 +1,12 @@
 //! Devices. Nothing here creates a context.
 
 use std::ffi::{CStr, c_int};
-use std::fmt;
 use std::sync::OnceLock;
 
 use super::Context;
 use super::driver::{self, DriverError, DriverResult, Raw};
-use crate::{Error, Result};
-
-/// A CUDA device, by its index in this process. It shows as, and parses from, `cuda:1`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Device(u32);
+use crate::error::{Error, Result};
+use crate::model::{Device, Identity};
 
 /// What a device is.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -29,16 +25,6 @@ pub struct DeviceProperties {
 }
 
 impl Device {
-    /// The device with this index, which need not exist.
-    pub const fn new(index: u32) -> Self {
-        Self(index)
-    }
-
-    /// The index, after `CUDA_VISIBLE_DEVICES` is applied.
-    pub const fn index(self) -> u32 {
-        self.0
-    }
-
     /// Every device that this process can see: none if the driver finds none, and an error with no driver.
     pub fn all() -> Result<Vec<Self>> {
         let mut count = 0;
@@ -137,20 +123,6 @@ impl Device {
         unsafe { driver::primary_release(self.handle()?) }?;
         result
     }
-}
-
-impl fmt::Display for Device {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "cuda:{}", self.0)
-    }
-}
-
-/// How a device is named in metrics and profiles.
-#[derive(Debug)]
-pub(crate) struct Identity {
-    pub(crate) device: Device,
-    pub(crate) name: String,
-    pub(crate) uuid: String,
 }
 
 impl Identity {

@@ -14,8 +14,7 @@ mod stream_pool;
 pub use binding::BindGuard;
 pub(crate) use binding::{Binding, barriers, note_barrier};
 pub(crate) use context::{Context, Relaxed};
-pub(crate) use device::Identity;
-pub use device::{Device, DeviceProperties};
+pub use device::DeviceProperties;
 pub use device_spec::DeviceSpec;
 pub(crate) use driver::{DriverError, check_driver};
 pub use event::{Event, EventOptions, IpcHandle};
@@ -23,3 +22,5 @@ pub(crate) use raw_event::RawEvent;
 pub use stream::Stream;
 pub(crate) use stream::{Location, PrivateStream};
 pub use stream_pool::Priority;
+
+pub(crate) use crate::model::{Device, Identity};

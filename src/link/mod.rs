@@ -18,7 +18,8 @@ pub(crate) use thread::{LatestStep, Tally, ThreadLink};
 
 use crate::clock;
 use crate::cuda::process::Origin;
-use crate::profile::{Untimed, UntimedCounts, Value};
+pub(crate) use crate::model::value_key;
+use crate::profile::{Untimed, UntimedCounts};
 use crate::settings::Settings;
 
 /// Threads that can start between two passes of the worker.
@@ -128,14 +129,4 @@ impl SharedCounts {
 /// Locks without passing on another thread's panic.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// A field's value in a form that can be hashed and compared, NaN included.
-pub(crate) fn value_key(value: &Value) -> (u8, u64, &str) {
-    match value {
-        Value::Bool(value) => (0, u64::from(*value), ""),
-        Value::Int(value) => (1, *value as u64, ""),
-        Value::Float(value) => (2, value.to_bits(), ""),
-        Value::Text(value) => (3, 0, value),
-    }
 }

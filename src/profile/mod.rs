@@ -2,9 +2,7 @@
 
 mod activity;
 pub(crate) mod diff;
-mod entry;
 pub(crate) mod escape;
-mod fields;
 mod file;
 mod flame;
 pub(crate) mod format;
@@ -18,7 +16,6 @@ mod ranks;
 mod report;
 mod table;
 mod trace;
-mod untimed;
 mod verdict;
 
 use std::collections::BTreeMap;
@@ -27,18 +24,14 @@ use std::collections::BTreeMap;
 pub(crate) use activity::FIRST_GRAPH_ENTRY_ID;
 pub(crate) use activity::{Activity, ActivityKind, Wait};
 pub use diff::{Change, Diff, DiffRow};
-pub use entry::Entry;
-pub(crate) use entry::{EntryId, GpuTime, Lag, Site, Thread, Track};
-pub(crate) use fields::Fields;
-pub use fields::Value;
 pub(crate) use file::write_whole;
 pub use measure::Measure;
 pub use process::Process;
 pub use ranks::Ranks;
 pub use report::{GroupBy, Order, Report, Row, Times};
-pub use untimed::Untimed;
-pub(crate) use untimed::UntimedCounts;
-pub use verdict::Verdict;
+
+pub use crate::model::{Entry, Untimed, Value, Verdict};
+pub(crate) use crate::model::{EntryId, Fields, GpuTime, Lag, Site, Thread, Track, UntimedCounts};
 
 /// The entries of a recording. It prints as PyTorch's profiler table; [`Profile::report`] has the other views.
 #[derive(Clone, Debug, PartialEq)]

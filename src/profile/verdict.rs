@@ -1,12 +1,11 @@
 //! Whether a step was held up by the host or by the GPU.
 
 use std::cmp::Reverse;
-use std::fmt;
 
 use foldhash::HashMap;
 
 use super::kernel_verdict::KernelVerdicts;
-use super::{Entry, GpuTime, Profile};
+use super::{Entry, GpuTime, Profile, Verdict};
 
 /// An idle GPU takes up to this long to reach an event, so less lag is no sign of work.
 const LATENCY_NS: u64 = 10_000;
@@ -16,28 +15,6 @@ const CAUGHT_UP_NS: u64 = 10_000;
 const MAX_IDLE_INTERVAL_NS: u64 = 250_000;
 /// The share of a step that has to point one way.
 const MAJORITY: f64 = 0.6;
-
-/// What held a step up.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Verdict {
-    /// The GPU kept running out of work. Fewer launches or less host work would help; faster kernels would not.
-    HostBound,
-    /// The GPU had work queued for most of the step.
-    GpuBound,
-    /// The step was not timed, has too few spans inside it, waits for the GPU between them, or is a mix.
-    CannotTell,
-}
-
-impl fmt::Display for Verdict {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::HostBound => "host-bound",
-            Self::GpuBound => "GPU-bound",
-            Self::CannotTell => "cannot tell",
-        })
-    }
-}
 
 impl Profile {
     /// Every step, in the order of entering, with what held it up. Kernel records decide, where there are any.

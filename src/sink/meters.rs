@@ -86,8 +86,9 @@ impl<B: Backend> Meters<B> {
                 .map(|reason| (reason, count(&names::UNTIMED, "reason", reason)))
                 .collect(),
             incidents: IncidentKind::ALL
-                .map(|kind| (kind, count(&names::INCIDENTS, "kind", kind.label())))
-                .into(),
+                .iter()
+                .map(|&kind| (kind, count(&names::INCIDENTS, "kind", kind.label())))
+                .collect(),
             overhead: backend.sum(&names::OVERHEAD, &Labels::new()),
             backend,
         }
@@ -155,7 +156,8 @@ impl<B: Backend> Sink for Meters<B> {
     fn consume(&mut self, batch: &Batch) {
         self.add_samples(batch);
         for calls in batch.calls() {
-            let series = self.spans.find(calls.name(), calls.device_id(), &calls.fields, SpanSeries::new);
+            let series =
+                self.spans.find(calls.name(), calls.device_id(), &calls.series.fields, SpanSeries::new);
             let count = series.calls.get_or_insert_with(|| self.backend.count(&names::CALLS, &series.labels));
             B::add_count(count, calls.count());
         }

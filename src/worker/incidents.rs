@@ -1,74 +1,17 @@
 //! Notices faults and stalls, once each.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::fmt;
 use std::time::Duration;
 
-use super::activity::{self, EntryStatus, StreamStatus};
+use super::activity;
 use super::paths::Paths;
 use super::reader::Reader;
 use super::replay::Replay;
-use crate::clock;
 use crate::link::LaneKey;
+use crate::{Incident, IncidentKind, StreamStatus, clock};
 
 const MAX_STREAMS_LISTED: usize = 16;
 const MAX_CONTEXTS_REMEMBERED: usize = 256;
-
-/// A fault or a stall, with the entries that could have caused it.
-#[derive(Clone, Debug)]
-pub struct Incident {
-    kind: IncidentKind,
-    summary: String,
-    streams: Vec<StreamStatus>,
-}
-
-/// What went wrong in an [`Incident`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum IncidentKind {
-    /// A kernel crashed, and every call in its context now fails.
-    Fault,
-    /// A stream made no progress for [`Builder::stall_timeout`](crate::Builder::stall_timeout).
-    Stall,
-}
-
-impl IncidentKind {
-    #[cfg(any(feature = "opentelemetry", feature = "metrics"))]
-    pub(crate) const ALL: [Self; 2] = [Self::Fault, Self::Stall];
-
-    /// The name used in metrics.
-    pub fn label(self) -> &'static str {
-        match self {
-            Self::Fault => "fault",
-            Self::Stall => "stall",
-        }
-    }
-}
-
-impl Incident {
-    /// Whether it is a fault or a stall.
-    pub fn kind(&self) -> IncidentKind {
-        self.kind
-    }
-
-    /// The streams that were affected.
-    pub fn streams(&self) -> &[StreamStatus] {
-        &self.streams
-    }
-
-    /// The entries that were unfinished, the likeliest first. With
-    /// [`Builder::synchronize`](crate::Builder::synchronize), the first on each stream is the guilty one.
-    pub fn suspects(&self) -> impl Iterator<Item = &EntryStatus> {
-        self.streams.iter().flat_map(StreamStatus::in_flight)
-    }
-}
-
-impl fmt::Display for Incident {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.summary)?;
-        self.streams.iter().try_for_each(|stream| write!(f, "\n{stream}"))
-    }
-}
 
 pub(super) struct Watch {
     timeout: Duration,

@@ -21,8 +21,6 @@ use std::sync::mpsc::Receiver;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-pub use activity::{EntryStatus, StreamStatus};
-pub use incidents::{Incident, IncidentKind};
 pub(crate) use reader::Totals;
 pub(crate) use tracker::Tracker;
 

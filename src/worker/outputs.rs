@@ -2,7 +2,14 @@
 
 use crate::link::Kept;
 use crate::profile::{Entry, EntryId, GpuTime, Untimed, UntimedCounts};
-use crate::sink::{Collector, FlightRecorder, Sample, Scaling};
+use crate::sink::{Collector, FlightRecorder, Sample};
+
+pub(super) struct Scaling {
+    pub(super) weight: f64,
+    pub(super) scaled_ns: f64,
+    pub(super) net_ns: f64,
+    pub(super) typical_ns: Option<u64>,
+}
 
 /// An entry that its thread has exited.
 pub(crate) struct Exited {
@@ -26,7 +33,8 @@ impl Outputs {
         self.timed += 1;
         exited.entry.gpu = Ok(gpu);
         self.keep(&exited, Some(scaling.net_ns as u64));
-        self.samples.push(Sample { entry: exited.entry, scaling });
+        let Scaling { weight, scaled_ns, typical_ns, .. } = scaling;
+        self.samples.push(Sample { entry: exited.entry, weight, scaled_ns, typical_ns, verdict: None });
     }
 
     pub(super) fn fail(&mut self, mut exited: Exited, reason: Untimed) {

@@ -6,8 +6,8 @@ use std::sync::atomic::fence;
 
 use super::paths::{PathId, Paths};
 use crate::link::{Kept, LaneKey, Record, Role, Tally, ThreadLink, lock};
+use crate::model::{Calls, Series};
 use crate::profile::{EntryId, Thread, Untimed, UntimedCounts};
-use crate::sink::Calls;
 
 /// An entry that its thread has not exited.
 #[derive(Clone, Copy)]
@@ -83,7 +83,11 @@ impl Reader {
             if count > 0 {
                 *told += count;
                 let (site, fields) = (paths.site_of(tally.metadata), tally.fields.clone());
-                calls.push(Calls { site, device: tally.device, fields, count });
+                calls.push(Calls {
+                    series: Series { site, device: tally.device, fields },
+                    count,
+                    work: None,
+                });
             }
             in_use
         });

@@ -8,14 +8,13 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::ledger::{AccountKey, Ledger};
-use super::outputs::{Exited, Outputs};
+use super::outputs::{Exited, Outputs, Scaling};
 use super::paths::{PathId, Paths};
 use super::reader::Opened;
 use super::timeline::Reading;
 use crate::clock::MICROSECOND;
 use crate::link::{Boundary, LaneLink, Mark};
 use crate::profile::{GpuTime, Lag, Track, Untimed};
-use crate::sink::Scaling;
 
 /// Inside an entry, the lane's clock is steered towards the host's by at most this share of the time that passes.
 const MAX_SLEW: f64 = 1e-4;

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::mpsc::Receiver;
 
-use super::activity::{self, StreamStatus};
-use super::incidents::{Incident, Watch};
+use super::activity;
+use super::incidents::Watch;
 use super::ledger::Ledger;
 use super::outputs::{Exited, Outputs};
 use super::paths::Paths;
@@ -18,6 +18,7 @@ use crate::cuda::DriverError;
 use crate::link::{Boundary, Enter, Exit, LaneKey, Record, Shared, ThreadLink, lock};
 use crate::profile::{Entry, Fields, Untimed};
 use crate::sink::{Batch, Collector, CollectorId, FlightRecorder};
+use crate::{Incident, StreamStatus};
 
 /// Boundaries that may wait for the GPU, over all streams. Beyond this, threads stop timing.
 const MAX_WAITING: usize = 64 * 1024;
@@ -205,6 +206,16 @@ impl Tracker {
 
     fn fill(&mut self, batch: &mut Batch, now: u64) {
         std::mem::swap(&mut batch.samples, &mut self.entries.outputs.samples);
+        for sample in batch.samples.iter().filter(|sample| sample.weight > 0.0) {
+            let Entry { site, fields, .. } = sample.entry.clone();
+            let device = sample.entry.timed().map(|gpu| crate::Device::new(gpu.track.device_index));
+            let device = device.and_then(|device| crate::model::Identity::of(device).ok());
+            let work = self.shared.settings.work_field.as_ref().and_then(|name| fields.get(name)?.as_f64());
+            let series = crate::model::Series { site, device, fields };
+            let work = work.map(|work| Some(work * sample.weight));
+            batch.calls.extend(work.map(|work| crate::Calls { series: series.clone(), count: 0, work }));
+            batch.times.push(crate::SpanTime { series, ns: sample.scaled_ns });
+        }
         self.readers.retain_mut(|reader| {
             reader.collect_calls(&mut self.entries.paths, &mut batch.calls);
             if reader.ended {

@@ -40,6 +40,16 @@ impl fmt::Display for Value {
     }
 }
 
+/// A field's value in a form that can be hashed and compared, NaN included.
+pub(crate) fn value_key(value: &Value) -> (u8, u64, &str) {
+    match value {
+        Value::Bool(value) => (0, u64::from(*value), ""),
+        Value::Int(value) => (1, *value as u64, ""),
+        Value::Float(value) => (2, value.to_bits(), ""),
+        Value::Text(value) => (3, 0, value),
+    }
+}
+
 pub(crate) type Field = (Cow<'static, str>, Value);
 
 /// A span's fields, shared by all its entries until one is recorded anew.

@@ -1,0 +1,268 @@
+//! What the worker hands to sinks. The built-in exporters use nothing that is not public here.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Entry, Fields, Identity, Incident, Site, Untimed, UntimedCounts, Value, Verdict};
+
+/// What stands for names and values beyond a limit.
+pub(crate) const OTHER: &str = "(other)";
+
+/// Receives what the metrics are made from. A closure over `&Batch` is a sink.
+///
+/// ```
+/// use tracing_cuda::Batch;
+///
+/// let (layer, gpu) = tracing_cuda::builder()
+///     .sink(|batch: &Batch| {
+///         for span in batch.times() {
+///             println!("{}: {:?} more", span.name(), span.time());
+///         }
+///     })
+///     .build();
+/// ```
+pub trait Sink: Send + 'static {
+    /// Called on the worker's thread whenever there is news, and about once a second otherwise.
+    ///
+    /// A slow sink never holds up the program: entries then go untimed, as [`Untimed::Backlog`]. A sink that
+    /// panics is dropped.
+    fn consume(&mut self, batch: &Batch);
+}
+
+impl<F: FnMut(&Batch) + Send + 'static> Sink for F {
+    fn consume(&mut self, batch: &Batch) {
+        self(batch);
+    }
+}
+
+/// What happened since the last batch. A span can be in each list several times: add those up.
+#[derive(Debug, Default)]
+pub struct Batch {
+    pub(crate) samples: Vec<Sample>,
+    pub(crate) calls: Vec<Calls>,
+    pub(crate) times: Vec<SpanTime>,
+    pub(crate) incidents: Vec<Incident>,
+    pub(crate) kernel_times: Vec<KernelTime>,
+    pub(crate) untimed: UntimedCounts,
+    pub(crate) cost_ns: u64,
+    pub(crate) unsampled_ns: u64,
+    pub(crate) split_error: f64,
+    pub(crate) pending: u64,
+    pub(crate) oldest_pending: Duration,
+}
+
+impl Batch {
+    /// The entries that got a GPU time. On each stream, children come before their parents.
+    pub fn samples(&self) -> &[Sample] {
+        &self.samples
+    }
+
+    /// How many entries exited on bound threads, timed or not, and their work. Both are exact.
+    pub fn calls(&self) -> &[Calls] {
+        &self.calls
+    }
+
+    /// The self GPU time of all entries, timed or not: `gpu.span.time`.
+    pub fn times(&self) -> &[SpanTime] {
+        &self.times
+    }
+
+    /// The time of each span's own kernels, copies and fills: `gpu.span.kernel_time`. It needs the feature `cupti`.
+    pub fn kernel_times(&self) -> &[KernelTime] {
+        &self.kernel_times
+    }
+
+    /// How many entries got no GPU time, by reason.
+    pub fn untimed(&self) -> impl Iterator<Item = (Untimed, u64)> {
+        self.untimed.iter()
+    }
+
+    /// New faults and stalls.
+    pub fn incidents(&self) -> &[Incident] {
+        &self.incidents
+    }
+
+    /// What the layer's events cost, each on the host or on its stream, whichever is more.
+    pub fn overhead(&self) -> Duration {
+        Duration::from_nanos(self.cost_ns)
+    }
+
+    /// The part of [`times`](Self::times) that was split among spans with no sample from the same kind of step.
+    pub fn unsampled_time(&self) -> Duration {
+        Duration::from_nanos(self.unsampled_ns)
+    }
+
+    /// An estimate of the share of recent GPU time that is under the wrong span, from 0 to 1.
+    pub fn split_error(&self) -> f64 {
+        self.split_error
+    }
+
+    /// How many entries the host has exited and the GPU has not, now.
+    pub fn pending(&self) -> u64 {
+        self.pending
+    }
+
+    /// The age of the oldest unfinished event, or how long a thread has been blocked inside a step, now.
+    pub fn oldest_pending(&self) -> Duration {
+        self.oldest_pending
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.samples.is_empty()
+            && self.calls.is_empty()
+            && self.times.is_empty()
+            && self.kernel_times.is_empty()
+            && self.incidents.is_empty()
+            && self.untimed.total() == 0
+            && self.cost_ns == 0
+    }
+
+    pub(crate) fn clear(&mut self) {
+        self.samples.clear();
+        self.calls.clear();
+        self.times.clear();
+        self.kernel_times.clear();
+        self.incidents.clear();
+    }
+}
+
+/// A timed entry, and how to scale it up for sampling.
+///
+/// If only some of the entries inside it were timed, its [self time](Entry::self_gpu_time) is an estimate.
+#[derive(Clone, Debug)]
+pub struct Sample {
+    pub(crate) entry: Entry,
+    pub(crate) weight: f64,
+    pub(crate) scaled_ns: f64,
+    pub(crate) typical_ns: Option<u64>,
+    pub(crate) verdict: Option<Verdict>,
+}
+
+impl Sample {
+    /// The entry.
+    pub fn entry(&self) -> &Entry {
+        &self.entry
+    }
+
+    /// How many entries this one stands for: itself, and those like it that were not timed since the last sample.
+    pub fn weight(&self) -> f64 {
+        self.weight
+    }
+
+    /// The self GPU time of the entries that it stands for, less the cost of events. These add up to
+    /// [`Batch::times`], which does not have to wait for the span's next sample.
+    pub fn scaled_self_time(&self) -> Duration {
+        Duration::from_nanos(self.scaled_ns as u64)
+    }
+
+    /// The GPU time to put in a distribution such as `gpu.span.duration`. Under sampling it leaves out the cost of
+    /// the events inside the entry.
+    ///
+    /// A histogram has no weights. So where some calls of a span are timed more often than others, their surplus
+    /// gives `None`, and the rest describe all calls.
+    pub fn typical_time(&self) -> Option<Duration> {
+        self.typical_ns.map(Duration::from_nanos)
+    }
+
+    /// What held a step up, if enough of it was timed to look.
+    pub fn verdict(&self) -> Option<Verdict> {
+        self.verdict
+    }
+}
+
+/// A span, a device and the values of the listed attributes.
+#[derive(Clone, Debug)]
+pub(crate) struct Series {
+    pub(crate) site: Arc<Site>,
+    pub(crate) device: Option<&'static Identity>,
+    pub(crate) fields: Fields,
+}
+
+/// The getters that name the series of a count or a time.
+macro_rules! series_getters {
+    () => {
+        /// The span's name.
+        pub fn name(&self) -> &str {
+            &self.series.site.name
+        }
+
+        /// The [id](crate::DeviceProperties::uuid) of the bound stream's device, if that is known.
+        pub fn device_id(&self) -> Option<&str> {
+            self.series.device.map(|device| device.uuid.as_str())
+        }
+
+        /// A field listed in [`Builder::attributes`](crate::Builder::attributes).
+        pub fn field(&self, name: &str) -> Option<&Value> {
+            self.series.fields.get(name)
+        }
+    };
+}
+
+/// A number of entries of one span, on one device, with the same values of the listed attributes.
+#[derive(Clone, Debug)]
+pub struct Calls {
+    pub(crate) series: Series,
+    pub(crate) count: u64,
+    pub(crate) work: Option<f64>,
+}
+
+impl Calls {
+    series_getters!();
+
+    /// How many entries.
+    pub fn count(&self) -> u64 {
+        self.count
+    }
+
+    /// The sum of their [work field](crate::Builder::work_field), if the span has one.
+    pub fn work(&self) -> Option<f64> {
+        self.work
+    }
+}
+
+/// Self GPU time of one span, on one device, with the same values of the listed attributes.
+#[derive(Clone, Debug)]
+pub struct SpanTime {
+    pub(crate) series: Series,
+    pub(crate) ns: f64,
+}
+
+impl SpanTime {
+    series_getters!();
+
+    /// Elapsed stream time, idle gaps included, less that of the spans inside and the cost of events.
+    pub fn time(&self) -> Duration {
+        Duration::from_nanos(self.ns as u64)
+    }
+}
+
+/// The summed kernels, copies and fills that a span's entries launched themselves.
+#[derive(Clone, Debug)]
+pub struct KernelTime {
+    pub(crate) span: &'static str,
+    pub(crate) device_id: Option<&'static str>,
+    pub(crate) kernel: Option<Arc<str>>,
+    pub(crate) ns: u64,
+}
+
+impl KernelTime {
+    /// The span's name.
+    pub fn name(&self) -> &str {
+        self.span
+    }
+
+    /// The [id](crate::DeviceProperties::uuid) of the device that ran them, if that is known.
+    pub fn device_id(&self) -> Option<&str> {
+        self.device_id
+    }
+
+    /// The kernel's name, if the options ask for a series for each.
+    pub fn kernel(&self) -> Option<&str> {
+        self.kernel.as_deref()
+    }
+
+    /// Their time, without the gaps between them.
+    pub fn time(&self) -> Duration {
+        Duration::from_nanos(self.ns)
+    }
+}

@@ -1,0 +1,22 @@
+//! The plain data that every other part passes around. It imports nothing else of this crate.
+
+mod batch;
+mod device;
+mod entry;
+mod fields;
+mod incident;
+mod untimed;
+mod verdict;
+
+pub use batch::{Batch, Calls, KernelTime, Sample, Sink, SpanTime};
+pub(crate) use batch::{OTHER, Series};
+pub use device::Device;
+pub(crate) use device::Identity;
+pub use entry::Entry;
+pub(crate) use entry::{EntryId, GpuTime, Lag, Site, Thread, Track};
+pub use fields::Value;
+pub(crate) use fields::{Fields, value_key};
+pub use incident::{EntryStatus, Incident, IncidentKind, StreamStatus};
+pub use untimed::Untimed;
+pub(crate) use untimed::UntimedCounts;
+pub use verdict::Verdict;
