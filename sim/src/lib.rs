@@ -34,7 +34,7 @@
 //! | Test exit, `fork`, a global subscriber, or a missing, stub or old driver | [`Subprocess`] |
 //! | Run a test on a real GPU as well | [`on_each_driver`], [`on_each_gpu`] |
 //! | Trace kernels through a simulated CUPTI | [`Sim::stage_cupti`] |
-//! | Replay a step of a real model | [`Workload`] |
+//! | Replay a step of a real model | [`Workload`], [`RecordedGraph`] |
 //!
 //! The harness panics on errors, except where a function returns a `Result`.
 //!
@@ -53,8 +53,10 @@ pub use cudarc::driver::sys::CUresult;
 pub use driver::cupti::{CuptiCounters, CuptiStaging};
 pub use harness::drivers::{on_each_driver, on_each_gpu};
 pub use harness::event::Event;
-pub use harness::gpu::{CaptureMode, Gpu, Graph};
+pub use harness::gpu::{CaptureMode, Gpu};
+pub use harness::graph::Graph;
 pub use harness::library::{library_path, real_gpu_present};
+pub use harness::recorded_graph::RecordedGraph;
 pub use harness::session::{Gate, Sim, Undo};
 pub use harness::subprocess::{Driver, Outcome, Subprocess};
 pub use harness::workload::{Replay, SpanSite, SpanTotals, Workload};

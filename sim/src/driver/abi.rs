@@ -2,7 +2,8 @@
 
 use std::ffi::{CStr, c_char, c_void};
 
-use super::codes::{self, Answer, INVALID_VALUE, NOT_SUPPORTED};
+use super::codes::{self, Answer, INVALID_VALUE};
+use super::graph::KernelParams;
 use super::ipc::IpcHandle;
 use super::memory::{HostAddress, Transfer::*};
 use super::table::Handle;
@@ -154,11 +155,26 @@ exports! { d;
     cuStreamEndCapture(stream: Handle, out: Out<Handle>) =>
         out.offer(Handle::NULL).and_then(|()| out.offer(d.end_capture(stream)?));
     cuThreadExchangeStreamCaptureMode(mode: InOut) => mode.update(|mode| d.exchange_capture_mode(mode));
-    cuGraphGetNodes(graph: Handle, nodes: *mut c_void, count: Out<usize>) =>
-        if nodes.is_null() { count.set(d.graph(graph)?.len()) } else { Err(NOT_SUPPORTED) };
-    cuGraphInstantiateWithFlags(out: Out<Handle>, graph: Handle, _flags: u64) =>
-        out.set(d.instantiate_graph(graph)?);
-    cuGraphUpload(graph: Handle, stream: Handle) => d.graph(graph).and_then(|_| d.stream(stream)).map(drop);
+    cuStreamGetCaptureInfo_v2(
+        stream: Handle, status: Out<u32>, id: Out<u64>, graph: Out<Handle>, _dependencies: *mut c_void, _count: *mut usize
+    ) => d.capture_info(stream).and_then(|info| status.set(info.0).and(id.offer(info.1)).and(graph.offer(info.2)));
+    cuGraphGetNodes(graph: Handle, nodes: *mut Handle, count: *mut usize) =>
+        // SAFETY: the caller's promises are the same.
+        unsafe { d.list_nodes(graph, nodes, count) };
+    cuGraphNodeGetType(node: Handle, out: Out<u32>) => out.set(d.node_type(node)?);
+    cuGraphKernelNodeGetParams_v2(node: Handle, out: Out<KernelParams>) => out.set(d.kernel_params(node)?);
+    cuGraphCreate(out: Out<Handle>, _flags: u32) => out.set(d.add_graph(Default::default()));
+    cuGraphAddKernelNode_v2(
+        out: Out<Handle>, graph: Handle, _dependencies: *const Handle, _count: usize, params: *const KernelParams
+    ) =>
+        // SAFETY: the caller's promise about `params` is the same.
+        out.set(unsafe { d.add_kernel_node(graph, params) }?);
+    cuGraphAddChildGraphNode(out: Out<Handle>, graph: Handle, _dependencies: *const Handle, _count: usize, child: Handle) =>
+        out.set(d.add_body(graph, child, None)?);
+    cuGraphClone(out: Out<Handle>, graph: Handle) => out.set(d.copy_graph(graph)?);
+    cuGraphInstantiateWithFlags(out: Out<Handle>, graph: Handle, _flags: u64) => out.set(d.copy_graph(graph)?);
+    cuGraphExecUpdate_v2(exec: Handle, graph: Handle, _result: *mut c_void) => d.update_graph(exec, graph);
+    cuGraphUpload(graph: Handle, stream: Handle) => d.graph(graph).map(drop).and_then(|()| d.stream(stream)).map(drop);
     cuGraphLaunch(graph: Handle, stream: Handle) => d.launch_graph(graph, stream);
     cuGraphDestroy(graph: Handle) => d.destroy_graph(graph);
     cuGraphExecDestroy(graph: Handle) => d.destroy_graph(graph);
@@ -166,6 +182,7 @@ exports! { d;
     cuModuleLoadData(out: Out<Handle>, ptx: Text) => out.set(d.load_module(ptx.get()?)?);
     cuModuleUnload(module: Handle) => d.unload_module(module);
     cuModuleGetFunction(out: Out<Handle>, module: Handle, name: Text) => out.set(d.function(module, name.get()?)?);
+    cuFuncGetName(out: Out<*const c_char>, function: Handle) => out.set(d.function_name(function)?);
     cuLaunchKernel(
         function: Handle, grid_x: u32, grid_y: u32, grid_z: u32, block_x: u32, block_y: u32, block_z: u32,
         _shared_bytes: u32, stream: Handle, parameters: *const *const c_void, _extra: *const c_void
@@ -173,7 +190,7 @@ exports! { d;
         Err(INVALID_VALUE)
     } else {
         // SAFETY: the caller's promise about `parameters` is the same.
-        unsafe { d.launch(function, stream, parameters) }
+        unsafe { d.launch(function, [grid_x, grid_y, grid_z], stream, parameters) }
     };
 
     cuMemGetInfo_v2(free: Out<usize>, total: Out<usize>) =>

@@ -1,5 +1,6 @@
 //! Where every kernel, copy, fill, allocation and free passes, graph nodes included, as a profiler would see it.
 
+use std::ffi::CStr;
 use std::time::Duration;
 
 use super::Driver;
@@ -13,8 +14,20 @@ pub enum Direction {
     OnDevice,
 }
 
-pub enum What<'a> {
-    Kernel(&'a str),
+/// Which node of a replayed graph an activity is.
+#[derive(Clone, Copy)]
+pub struct GraphNode {
+    /// The instance's id, then the node's ordinal.
+    pub id: u64,
+    pub is_on_branch: bool,
+    /// CUPTI was attached when the graph was instantiated.
+    pub is_known_to_cupti: bool,
+    /// Whether CUPTI gives it a record.
+    pub is_seen: bool,
+}
+
+pub enum What {
+    Kernel { name: &'static CStr, grid: [u32; 3] },
     Copy { direction: Direction, bytes: usize },
     Fill { bytes: usize },
     Alloc { address: u64, bytes: usize },
@@ -22,12 +35,13 @@ pub enum What<'a> {
 }
 
 pub struct Activity<'a> {
-    pub what: What<'a>,
+    pub what: What,
     /// Its entry in `Driver::streams` gives the stream's id and context.
     pub stream: Handle,
     /// On the GPU's clock; not known yet if a gate is in the way. The start is `nanos` earlier.
     pub end: &'a Moment,
     pub nanos: u64,
+    pub node: Option<GraphNode>,
 }
 
 impl Driver {
@@ -37,7 +51,7 @@ impl Driver {
         let counters = &mut self.counters;
         counters.gpu_work = counters.gpu_work.saturating_add(Duration::from_nanos(activity.nanos));
         *match activity.what {
-            What::Kernel(_) => &mut counters.kernels,
+            What::Kernel { .. } => &mut counters.kernels,
             What::Copy { .. } => &mut counters.copies,
             What::Fill { .. } => &mut counters.fills,
             What::Alloc { .. } => &mut counters.allocations,

@@ -1,13 +1,9 @@
-//! Graph capture, the calls that ruin it, and the graphs that it makes.
-
-use std::sync::Arc;
+//! Graph capture, and the calls that ruin it.
 
 use super::codes::*;
 use super::context::Owner;
 use super::stream::{Ordering, Stream};
 use super::table::Handle;
-use super::timeline::Moment;
-use super::work::Command;
 use super::{Driver, cupti};
 
 /// `CUstreamCaptureMode`.
@@ -29,16 +25,13 @@ pub struct Capture {
     pub id: u64,
     pub context: Owner,
     pub origin: Handle,
-    pub nodes: Vec<Command>,
+    pub graph: Handle,
     mode: Mode,
     thread: Handle,
     /// It includes a stream that the legacy stream would have to wait for.
     blocking: bool,
     ruined: bool,
 }
-
-/// A graph, instantiated or not. Its nodes run one after the other.
-pub type Graph = Arc<[Command]>;
 
 impl Driver {
     /// Ruins the captures that `spoiled` picks, and fails with `error` if there were any.
@@ -116,16 +109,9 @@ impl Driver {
         }
         let (id, thread, blocking) = (self.next_id(), self.caller, ordering == Ordering::Blocking);
         self.streams[origin].capture = Some(id);
-        self.captures.push(Capture {
-            id,
-            context,
-            origin,
-            nodes: vec![],
-            mode,
-            thread,
-            blocking,
-            ruined: false,
-        });
+        let graph = self.add_graph(Default::default());
+        cupti::note_first_argument(stream.0);
+        self.captures.push(Capture { id, context, origin, graph, mode, thread, blocking, ruined: false });
         Ok(())
     }
 
@@ -153,33 +139,14 @@ impl Driver {
         if capture.mode != Mode::Relaxed && capture.thread != caller {
             return Err(STREAM_CAPTURE_WRONG_THREAD);
         }
-        let (id, ruined, nodes) = (capture.id, capture.ruined, std::mem::take(&mut capture.nodes));
+        let (id, ruined, graph) = (capture.id, capture.ruined, capture.graph);
         self.captures.retain(|capture| capture.id != id);
-        if ruined { Err(STREAM_CAPTURE_INVALIDATED) } else { Ok(self.graphs.insert(nodes.into())) }
+        if ruined { self.destroy_graph(graph).and(Err(STREAM_CAPTURE_INVALIDATED)) } else { Ok(graph) }
     }
 
-    pub fn graph(&mut self, handle: Handle) -> Answer<Graph> {
-        self.graphs.get(handle).cloned().ok_or_else(|| self.unknown(handle))
-    }
-
-    pub fn instantiate_graph(&mut self, handle: Handle) -> Answer<Handle> {
-        self.graph(handle).map(|graph| self.graphs.insert(graph))
-    }
-
-    pub fn destroy_graph(&mut self, handle: Handle) -> Answer {
-        self.graphs.remove(handle).map(drop).ok_or_else(|| self.unknown(handle))
-    }
-
-    pub fn launch_graph(&mut self, graph: Handle, stream: Handle) -> Answer {
-        let (nodes, stream) = (self.graph(graph)?, self.stream(stream)?);
-        if self.broken_graphs.contains(&graph) {
-            let context = self.streams[stream].context.handle;
-            self.contexts[context].faults.push((Moment::at(0), LAUNCH_FAILED));
-            return Err(LAUNCH_FAILED);
-        }
-        if cupti::is_in_driver() && !self.instrumented_graphs.contains(&graph) {
-            self.instrumented_graphs.push(graph);
-        }
-        self.submit(stream, Command::Graph(nodes))
+    /// The status, and the capture's id and graph.
+    pub fn capture_info(&mut self, stream: Handle) -> Answer<(u32, u64, Handle)> {
+        let (status, stream) = (self.capture_status(stream)?, self.stream(stream)?);
+        Ok(self.capture_of(stream).map_or((status, 0, Handle::NULL), |it| (status, it.id, it.graph)))
     }
 }

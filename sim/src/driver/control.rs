@@ -33,6 +33,8 @@ pub struct Control {
     pub my_calls: fn() -> Calls,
     pub nanos_inside: fn() -> u64,
     pub stage_cupti: fn(CuptiStaging),
+    pub fail_cupti: fn(),
+    pub add_loop: fn(stream: u64, body: u64, times: u32) -> bool,
     pub cupti_counters: fn() -> CuptiCounters,
 }
 
@@ -71,6 +73,12 @@ static CUDA_SIM_CONTROL: Control = Control {
     my_calls: || lock().thread().calls,
     nanos_inside: || NANOS_INSIDE.get(),
     stage_cupti: cupti::stage,
+    fail_cupti: cupti::fail,
+    add_loop: |stream, body, times| {
+        let mut driver = lock();
+        let graph = driver.capture_info(Handle(stream));
+        graph.and_then(|(.., graph)| driver.add_body(graph, Handle(body), Some(times))).is_ok()
+    },
     cupti_counters: cupti::counters,
 };
 

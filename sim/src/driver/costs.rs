@@ -14,6 +14,14 @@ pub const UNTIMED_RECORD: u64 = 135;
 pub const TRACED_LAUNCH: u64 = 1_900;
 /// What they add to its stream.
 pub const TRACED_WORK_GAP: u64 = 300;
+/// What an attached CUPTI adds to a launch once records are off again: 7% of a step of the small Llama.
+pub const IDLE_CUPTI_LAUNCH: u64 = 600;
+/// What CUPTI adds to each node of a replay, recording and idle: 38% and 9.6% of the small Llama's graph.
+pub const TRACED_NODE_GAP: u64 = 1_020;
+pub const IDLE_CUPTI_NODE_GAP: u64 = 260;
+/// Attaching was seen to take 8 to 25 ms. Whether these hold up other threads is not known, so here they do.
+pub const ATTACH: u64 = 16_000_000;
+pub const FINALIZE: u64 = 2_000_000;
 /// Calls that cost at least this hold the one driver lock meanwhile.
 pub const TAKES_THE_LOCK: u64 = 130;
 
@@ -34,6 +42,11 @@ pub fn host(call: Call, measured: bool) -> u64 {
         cuEventElapsedTime | cuEventElapsedTime_v2 => 120,
         _ => 0,
     }
+}
+
+/// What `cuGraphGetNodes` takes.
+pub fn list_nodes(nodes: usize) -> u64 {
+    nodes as u64 * 15 / 2
 }
 
 /// What commands cost on their stream.

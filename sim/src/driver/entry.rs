@@ -80,7 +80,10 @@ pub fn this_thread() -> u64 {
 
 /// Makes one call and gives its `CUresult`.
 pub fn enter(call: Call, mut body: impl FnMut(&mut Driver) -> Answer) -> u32 {
-    let answer = cupti::around(call, || run(call, &mut body));
+    cupti::around(call, || code_of(run(call, &mut body)))
+}
+
+fn code_of(answer: Answer) -> u32 {
     match answer.map_err(|stop| if stop == Stop::Stale { CONTEXT_IS_DESTROYED } else { stop }) {
         Ok(()) => 0,
         Err(Stop::Error(code)) => code,
@@ -180,6 +183,19 @@ fn wait(context: Owner, moment: &Moment) -> Answer {
             1..=SPIN => _ = spin_until(host_now() + left),
             _ => std::thread::sleep(Duration::from_nanos((left - SPIN).min(500_000))),
         }
+    }
+}
+
+/// Blocks until the work that is now queued has ended, and then holds the driver's lock for `cost`.
+pub fn drain_and_pay(cost: u64) {
+    let driver = lock_state();
+    let queued: Vec<_> = driver.contexts.values().map(|context| context.all_work.clone()).collect();
+    drop(driver);
+    while queued.iter().any(|end| end.time() > lock_state().timeline.now()) {
+        std::thread::sleep(POLL);
+    }
+    if MEASURED_COSTS.load(Relaxed) {
+        pay(cost, host_now());
     }
 }
 

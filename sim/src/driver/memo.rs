@@ -36,6 +36,11 @@ pub fn is_harmless(call: Call) -> bool {
             | cuEventElapsedTime
             | cuEventCreate
             | cuLaunchKernel
+            | cuStreamGetCaptureInfo_v2
+            | cuGraphGetNodes
+            | cuGraphNodeGetType
+            | cuGraphKernelNodeGetParams_v2
+            | cuFuncGetName
             | cuMemAllocAsync
             | cuMemFreeAsync
             | cuMemsetD8Async

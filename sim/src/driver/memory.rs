@@ -31,7 +31,7 @@ pub enum Transfer {
 }
 
 impl Transfer {
-    pub fn what(&self) -> What<'static> {
+    pub fn what(&self) -> What {
         match *self {
             Self::ToDevice { bytes, .. } => What::Copy { direction: Direction::ToDevice, bytes },
             Self::ToHost { bytes, .. } => What::Copy { direction: Direction::ToHost, bytes },
@@ -141,7 +141,7 @@ impl Driver {
         memory.addresses_used += (size as u64).next_multiple_of(ALIGNMENT);
         memory.used[device] += size;
         memory.device.insert(address, Allocation { context, device, size, bytes: Vec::new() });
-        self.observe_now(What::Alloc { address, bytes: size }, stream);
+        self.observe_now(What::Alloc { address, bytes: size }, Command::Alloc, stream)?;
         Ok(address)
     }
 
@@ -158,13 +158,18 @@ impl Driver {
         if address != 0 {
             let Allocation { device, size, .. } = self.memory.device.remove(&address).ok_or(INVALID_VALUE)?;
             self.memory.used[device] -= size;
-            self.observe_now(What::Free { address, bytes: size }, stream);
+            self.observe_now(What::Free { address, bytes: size }, Command::Free, stream)?;
         }
         Ok(())
     }
 
-    fn observe_now(&mut self, what: What, stream: Handle) {
-        self.observe(Activity { what, stream, end: &Moment::at(self.timeline.now()), nanos: 0 });
+    /// On a capturing stream, adds `node` instead.
+    fn observe_now(&mut self, what: What, node: Command, stream: Handle) -> Answer {
+        if self.streams[stream].capture.is_some_and(|id| self.captures.iter().any(|open| open.id == id)) {
+            return self.submit(stream, node);
+        }
+        self.observe(Activity { what, stream, end: &Moment::at(self.timeline.now()), nanos: 0, node: None });
+        Ok(())
     }
 
     pub fn allocate_pinned(&mut self, size: usize) -> Answer<*mut c_void> {

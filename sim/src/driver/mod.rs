@@ -15,12 +15,13 @@ pub mod cupti;
 mod device;
 mod entry;
 mod event;
+pub mod graph;
 mod ipc;
 mod memo;
 mod memory;
 mod module;
 mod stream;
-mod table;
+pub mod table;
 mod threads;
 mod timeline;
 mod work;
@@ -49,11 +50,8 @@ struct Driver {
     events: Table<event::Event>,
     modules: Table<module::Module>,
     functions: Table<module::Function>,
-    graphs: Table<capture::Graph>,
-    /// Graphs that were launched while CUPTI was attached.
-    instrumented_graphs: Vec<Handle>,
-    /// Those of them that `cuptiFinalize` has broken: their next launch loses the context.
-    broken_graphs: Vec<Handle>,
+    graphs: Table<graph::Graph>,
+    graph_ids: graph::GraphIds,
     captures: Vec<capture::Capture>,
     gates: Table<Moment>,
     failing: [Option<u32>; abi::SYMBOLS.len()],
@@ -82,8 +80,7 @@ impl Driver {
             modules: Table::new(Kind::Module, session),
             functions: Table::new(Kind::Function, session),
             graphs: Table::new(Kind::Graph, session),
-            instrumented_graphs: Vec::new(),
-            broken_graphs: Vec::new(),
+            graph_ids: Default::default(),
             captures: Vec::new(),
             gates: Table::new(Kind::Gate, session),
             failing: [None; abi::SYMBOLS.len()],

@@ -1,7 +1,6 @@
 //! Modules and kernels. PTX is not run: a kernel is recognised by its text, and only takes time.
 
-use std::ffi::c_void;
-use std::sync::Arc;
+use std::ffi::{CStr, CString, c_char, c_void};
 
 use super::codes::*;
 use super::context::Owner;
@@ -34,7 +33,8 @@ impl Behaviour {
 #[derive(Clone)]
 pub struct Function {
     context: Owner,
-    name: Arc<str>,
+    /// Never freed, since graphs and records outlive the module.
+    name: &'static CStr,
     behaviour: Behaviour,
 }
 
@@ -54,7 +54,7 @@ impl Driver {
             let name = name.trim();
             self.functions.insert(Function {
                 context,
-                name: name.into(),
+                name: Box::leak(CString::new(name).expect("it came from C").into_boxed_c_str()),
                 behaviour: Behaviour::of(name, body),
             })
         });
@@ -71,7 +71,18 @@ impl Driver {
 
     pub fn function(&mut self, module: Handle, name: &str) -> Answer<Handle> {
         let Some(functions) = self.modules.get(module) else { return Err(self.unknown(module)) };
-        functions.iter().copied().find(|&function| &*self.functions[function].name == name).ok_or(NOT_FOUND)
+        functions
+            .iter()
+            .copied()
+            .find(|&function| self.functions[function].name.to_bytes() == name.as_bytes())
+            .ok_or(NOT_FOUND)
+    }
+
+    pub fn function_name(&mut self, function: Handle) -> Answer<*const c_char> {
+        self.functions
+            .get(function)
+            .map(|function| function.name.as_ptr())
+            .ok_or_else(|| self.unknown(function))
     }
 
     /// # Safety
@@ -79,15 +90,29 @@ impl Driver {
     pub unsafe fn launch(
         &mut self,
         function: Handle,
+        grid: [u32; 3],
         stream: Handle,
         parameters: *const *const c_void,
     ) -> Answer {
         let stream = self.stream(stream)?;
-        let Function { context, name, behaviour } =
-            self.functions.get(function).cloned().ok_or_else(|| self.unknown(function))?;
-        if context != self.streams[stream].context {
+        // SAFETY: the caller's promise is the same.
+        let kernel = unsafe { self.kernel(function, grid, parameters) }?;
+        if self.functions[function].context != self.streams[stream].context {
             return Err(INVALID_HANDLE);
         }
+        self.submit(stream, kernel)
+    }
+
+    /// # Safety
+    /// As for [`Self::launch`].
+    pub unsafe fn kernel(
+        &mut self,
+        function: Handle,
+        grid: [u32; 3],
+        parameters: *const *const c_void,
+    ) -> Answer<Command> {
+        let Function { name, behaviour, .. } =
+            self.functions.get(function).cloned().ok_or_else(|| self.unknown(function))?;
         let (nanos, fault) = match behaviour {
             Behaviour::Spin | Behaviour::Saxpy if parameters.is_null() => return Err(INVALID_VALUE),
             // SAFETY: such a kernel's first argument is a `u64`.
@@ -100,6 +125,6 @@ impl Driver {
             Behaviour::Fault(error) => (costs::device_traffic(0), Some(error)),
             Behaviour::Other => (costs::device_traffic(0), None),
         };
-        self.submit(stream, Command::Kernel { name, nanos, fault })
+        Ok(Command::Kernel { function, name, grid, nanos, fault })
     }
 }

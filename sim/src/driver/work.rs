@@ -1,10 +1,10 @@
 //! Commands, and the one way in which they reach a stream or a capture.
 
-use std::sync::Arc;
+use std::ffi::CStr;
 
-use super::activity::{Activity, What};
-use super::capture::Graph;
+use super::activity::{Activity, GraphNode, What};
 use super::codes::{Answer, Stop};
+use super::graph::{Graph, Node};
 use super::memory::Transfer;
 use super::table::Handle;
 use super::timeline::Moment;
@@ -12,57 +12,77 @@ use super::{Driver, cupti};
 
 #[derive(Clone)]
 pub enum Command {
-    Kernel { name: Arc<str>, nanos: u64, fault: Option<Stop> },
-    Transfer { transfer: Transfer, nanos: u64 },
+    Kernel {
+        function: Handle,
+        name: &'static CStr,
+        grid: [u32; 3],
+        nanos: u64,
+        fault: Option<Stop>,
+    },
+    Transfer {
+        transfer: Transfer,
+        nanos: u64,
+    },
     Record(Handle),
     Wait(Moment),
     Graph(Graph),
+    /// The last three are only ever nodes of a graph.
+    Loop {
+        body: Graph,
+        times: u32,
+    },
+    Alloc,
+    Free,
 }
 
 impl Driver {
     /// Queues a command on a checked stream, or adds it to the stream's capture.
     pub fn submit(&mut self, stream: Handle, command: Command) -> Answer {
         if let Some(capture) = self.capture_to_add_to(stream)? {
-            capture.nodes.push(command);
-            return Ok(());
+            let (graph, is_on_branch) = (capture.graph, capture.origin != stream);
+            return self.add_node(graph, Node { command, is_on_branch }).map(drop);
         }
         let now = self.wait_for_room(stream)?;
-        let timed_event = self.execute(stream, &command, now)?;
+        let timed_event = self.execute(stream, &command, now, None)?;
         self.occupy(stream, timed_event);
         Ok(())
     }
 
     /// Says whether the command was a timed event.
-    fn execute(&mut self, stream: Handle, command: &Command, now: u64) -> Answer<bool> {
+    pub fn execute(
+        &mut self,
+        stream: Handle,
+        command: &Command,
+        now: u64,
+        node: Option<GraphNode>,
+    ) -> Answer<bool> {
         match command {
             Command::Record(event) => return Ok(self.stamp(*event, stream, now)),
             Command::Wait(moment) => drop(self.schedule(stream, moment, 0)),
-            Command::Kernel { name, nanos, fault } => {
-                let end = self.run(stream, What::Kernel(name), *nanos, now);
+            Command::Kernel { name, grid, nanos, fault, .. } => {
+                let end = self.run(stream, What::Kernel { name, grid: *grid }, *nanos, now, node);
                 let context = self.streams[stream].context.handle;
                 self.contexts[context].faults.extend(fault.map(|error| (end, error)));
             }
             Command::Transfer { transfer, nanos } => {
                 // Bytes move at once. A program that synchronises as it should cannot tell.
                 self.memory.apply(transfer)?;
-                self.run(stream, transfer.what(), *nanos, now);
+                self.run(stream, transfer.what(), *nanos, now, node);
             }
-            Command::Graph(nodes) => {
-                for node in nodes.iter() {
-                    self.execute(stream, node, now)?;
-                }
-            }
+            Command::Graph(graph) => self.replay(graph, stream, now)?,
+            Command::Loop { .. } | Command::Alloc | Command::Free => {}
         }
         Ok(false)
     }
 
-    fn run(&mut self, stream: Handle, what: What, nanos: u64, now: u64) -> Moment {
+    fn run(&mut self, stream: Handle, what: What, nanos: u64, now: u64, node: Option<GraphNode>) -> Moment {
         let costs = self.stream_costs;
         let arrival = Moment::at(now + costs.work_latency);
-        let gap = costs.work_gap + cupti::work_gap();
+        // The recorded graph replays in the sum of its kernels, so nodes have no gap of their own.
+        let gap = if node.is_some() { cupti::node_gap() } else { costs.work_gap + cupti::work_gap() };
         let end = self.schedule(stream, &arrival, nanos.saturating_add(gap));
         self.streams[stream].last_was_event = false;
-        self.observe(Activity { what, stream, end: &end, nanos });
+        self.observe(Activity { what, stream, end: &end, nanos, node });
         end
     }
 }

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cudarc::driver::sys::{self, CUstreamCaptureMode};
-use cudarc::driver::{CudaContext, CudaGraph, CudaStream, DriverError, result};
+use cudarc::driver::{CudaContext, CudaStream, DriverError, result};
+
+use super::graph::Graph;
 
 pub const KERNELS: &str = include_str!("../../../examples/support/kernels.ptx");
 const FAULTS: &str = include_str!("faults.ptx");
@@ -16,7 +18,7 @@ pub fn nanos(time: Duration) -> u64 {
 
 /// A kernel that takes one `u64` or nothing. Its module stays loaded as long as its context lives.
 #[derive(Clone, Copy)]
-pub struct Kernel(usize);
+pub struct Kernel(pub(super) usize);
 
 impl Kernel {
     /// Loads kernels into the current context.
@@ -30,11 +32,30 @@ impl Kernel {
         names.into_iter().map(|name| Self(find(name) as usize)).collect()
     }
 
+    /// Loads a copy of `spin` under each name.
+    pub fn spins(names: &[&str]) -> Vec<Self> {
+        let (head, spin) = KERNELS.split_once(".visible .entry spin").expect("the PTX has `spin`");
+        let spin = spin.split_inclusive('}').next().expect("it has a body");
+        let entries: String = names.iter().map(|name| format!(".visible .entry {name}{spin}\n")).collect();
+        Self::load(&format!("{head}{entries}"), names.iter().copied())
+    }
+
     /// The kernel's context must be current.
-    pub fn launch(self, stream: &CudaStream, mut argument: u64) -> Result<(), DriverError> {
+    pub fn launch(self, stream: &CudaStream, argument: u64) -> Result<(), DriverError> {
+        self.launch_blocks(stream, 1, argument)
+    }
+
+    pub fn launch_blocks(
+        self,
+        stream: &CudaStream,
+        blocks: u32,
+        mut argument: u64,
+    ) -> Result<(), DriverError> {
         let arguments = &mut [(&raw mut argument).cast::<c_void>()];
         // SAFETY: the kernel takes no more than this argument, and touches no memory.
-        unsafe { result::launch_kernel(self.0 as _, (1, 1, 1), (1, 1, 1), 0, stream.cu_stream(), arguments) }
+        unsafe {
+            result::launch_kernel(self.0 as _, (blocks, 1, 1), (1, 1, 1), 0, stream.cu_stream(), arguments)
+        }
     }
 }
 
@@ -42,7 +63,7 @@ impl Kernel {
 #[derive(Clone)]
 pub struct Gpu {
     context: Arc<CudaContext>,
-    spin: Kernel,
+    pub(super) spin: Kernel,
     assert: Kernel,
     trap: Kernel,
     /// Four bytes on the device, freed with the context.
@@ -109,6 +130,12 @@ impl Gpu {
         self.try_spin(stream, time).expect("cuLaunchKernel");
     }
 
+    /// [`Self::spin`] with a grid of this many blocks, as for a batch of that size.
+    pub fn spin_blocks(&self, stream: &CudaStream, blocks: u32, time: Duration) {
+        self.context.bind_to_thread().expect("the context is alive");
+        self.spin.launch_blocks(stream, blocks, nanos(time)).expect("cuLaunchKernel");
+    }
+
     /// [`Self::spin`], where an error is expected.
     pub fn try_spin(&self, stream: &CudaStream, time: Duration) -> Result<(), DriverError> {
         self.launch(self.spin, stream, nanos(time))
@@ -161,8 +188,10 @@ impl Gpu {
 
     /// The second half of [`Self::capture`].
     pub fn end_capture(&self, stream: &Arc<CudaStream>) -> Result<Graph, DriverError> {
-        let graph = stream.end_capture(sys::CUgraphInstantiate_flags(0))?;
-        Ok(Graph(graph.expect("a capture that ends well gives a graph")))
+        self.context.bind_to_thread()?;
+        // SAFETY: the stream is alive.
+        let graph = unsafe { result::stream::end_capture(stream.cu_stream()) }?;
+        Ok(Graph::instantiate(graph, stream))
     }
 }
 
@@ -180,23 +209,4 @@ pub enum CaptureMode {
 impl CaptureMode {
     /// All three.
     pub const ALL: [Self; 3] = [Self::Global, Self::ThreadLocal, Self::Relaxed];
-}
-
-/// A captured graph, ready to replay.
-pub struct Graph(CudaGraph);
-
-impl Graph {
-    /// Launches it on the stream that it was captured from.
-    pub fn replay(&self) {
-        self.0.launch().expect("cuGraphLaunch");
-    }
-
-    /// How many nodes it has.
-    pub fn nodes(&self) -> usize {
-        let mut count = 0;
-        // SAFETY: the graph is alive, and with no array only the count is written.
-        let answer = unsafe { sys::cuGraphGetNodes(self.0.cu_graph(), std::ptr::null_mut(), &mut count) };
-        answer.result().expect("cuGraphGetNodes");
-        count
-    }
 }

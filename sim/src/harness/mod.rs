@@ -3,7 +3,9 @@
 pub mod drivers;
 pub mod event;
 pub mod gpu;
+pub mod graph;
 pub mod library;
+pub mod recorded_graph;
 pub mod session;
 pub mod subprocess;
 pub mod workload;

@@ -109,6 +109,11 @@ impl Sim {
         (self.control.stage_cupti)(staging);
     }
 
+    /// Gives the simulated CUPTI a fatal error, after which it finalizes itself.
+    pub fn fail_cupti(&self) {
+        (self.control.fail_cupti)();
+    }
+
     /// What has been done with the simulated CUPTI in this process.
     pub fn cupti(&self) -> CuptiCounters {
         (self.control.cupti_counters)()

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use cudarc::driver::{CudaSlice, CudaStream, DevicePtr, DriverError, result};
 
-use super::gpu::{KERNELS, Kernel, nanos};
+use super::gpu::{Kernel, nanos};
 use super::library;
 use crate::driver::costs;
 
@@ -231,15 +231,11 @@ impl Workload {
     /// Gets ready to replay on `stream`. Each kernel is `spin` under its recorded name.
     pub fn on(&self, stream: &Arc<CudaStream>) -> Replay {
         stream.context().bind_to_thread().expect("the context is alive");
-        let (head, spin) = KERNELS.split_once(".visible .entry spin").expect("the PTX has `spin`");
-        let spin = spin.split_inclusive('}').next().expect("it has a body");
-        let entries: String =
-            self.kernels.iter().map(|name| format!(".visible .entry {name}{spin}\n")).collect();
         let copies = self.rows.iter().filter(|row| !matches!(row.op, Op::Alloc { .. } | Op::Free { .. }));
         let largest = copies.map(|row| row.bytes).max().unwrap_or(0);
         Replay {
             rows: self.rows.clone(),
-            kernels: Kernel::load(&format!("{head}{entries}"), self.kernels.iter().copied()),
+            kernels: Kernel::spins(&self.kernels),
             // SAFETY: the contents are only ever copied as bytes.
             device: unsafe { stream.alloc(2 * largest) }.expect("cuMemAlloc"),
             host: vec![0; largest],

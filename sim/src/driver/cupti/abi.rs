@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_void};
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::buffers::{self, Buffers, DROPPED, Flush, OnComplete, OnRequest};
+use super::buffers::{self, DROPPED, Flush, OnComplete, OnRequest};
 use super::records::size_of_kind;
 use super::*;
 use crate::driver::abi::Out;
@@ -34,7 +34,7 @@ macro_rules! exports {
 exports! {
     cuptiGetVersion(out: Out<u32>) => give(out, lock().staging.version);
     cuptiGetResultString(code: u32, out: Out<*const c_char>) => give(out, result_name(code)?);
-    cuptiGetTimestamp(out: Out<u64>) => give(out, entry::lock_state().timeline.now() + CLOCK_OFFSET);
+    cuptiGetTimestamp(out: Out<u64>) => give(out, timestamp(entry::lock_state().timeline.now()));
     cuptiGetStreamIdEx(_context: Handle, stream: Handle, per_thread: u8, out: Out<u32>) => {
         let stream = if stream == Handle::NULL && per_thread != 0 { PER_THREAD } else { stream };
         let id = entry::lock().inspect_stream(stream).map_err(|_| INVALID_STREAM)?.id;
@@ -56,6 +56,7 @@ exports! {
             crate::driver::memo::forget();
             subscribed(subscriber).map(|mut cupti| cupti.enabled_calls.fill(on != 0))
         }
+        STATE => subscribed(subscriber).map(|mut cupti| cupti.follows_state = on != 0),
         _ => Err(INVALID_PARAMETER),
     };
     cuptiFinalize() => finalize();
@@ -65,7 +66,10 @@ exports! {
         Ok(())
     };
     cuptiActivityEnable(kind: u32) => match lock().staging.enable_error {
-        0 => bit(kind).map(|bit| _ = ENABLED_KINDS.fetch_or(bit, Relaxed)),
+        0 => bit(kind).map(|bit| {
+            ENABLED_KINDS.fetch_or(bit, Relaxed);
+            HAS_RECORDED.store(true, Relaxed);
+        }),
         error => Err(error),
     };
     cuptiActivityDisable(kind: u32) => bit(kind).map(|bit| _ = ENABLED_KINDS.fetch_and(!bit, Relaxed));
@@ -99,7 +103,11 @@ fn result_name(code: u32) -> Answer<*const c_char> {
 
 /// A subscriber's handle is the number of its subscription.
 fn subscribe(on_call: OnCall, user_data: usize) -> Answer<u64> {
+    if !is_in_driver() {
+        entry::drain_and_pay(costs::ATTACH);
+    }
     let mut cupti = lock();
+    cupti.note_waiting_call();
     if cupti.staging.is_taken || cupti.subscriber.is_some() {
         return Err(MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED);
     }
@@ -120,20 +128,13 @@ fn subscribed(subscriber: u64) -> Answer<MutexGuard<'static, Cupti>> {
 }
 
 fn finalize() -> Answer {
-    let mut driver = entry::lock_state();
-    let is_capturing = !driver.captures.is_empty();
-    // A real graph breaks if it is replayed between switching records off and this call. Another thread can always
-    // do that, so the simulation assumes that one did.
-    let instrumented = std::mem::take(&mut driver.instrumented_graphs);
-    driver.broken_graphs.extend(instrumented);
-    drop(driver);
+    let is_capturing = !entry::lock_state().captures.is_empty();
+    entry::drain_and_pay(costs::FINALIZE);
     let mut cupti = lock();
+    cupti.note_waiting_call();
     cupti.counters.misuses +=
         u64::from(!IS_IN_EXIT_CALLBACK.get() || is_capturing || cupti.buffers.held() > 0);
-    (cupti.subscriber, cupti.buffers) = (None, Buffers::default());
-    IS_IN_DRIVER.store(false, Relaxed);
-    ENABLED_KINDS.store(0, Relaxed);
-    LAST_CORRELATION.store(0, Relaxed);
+    cupti.leave_driver();
     Ok(())
 }
 

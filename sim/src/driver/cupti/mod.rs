@@ -23,6 +23,7 @@ use super::timeline::host_now;
 use super::{Driver, costs};
 
 const DRIVER_API: u32 = 1;
+const STATE: u32 = 6;
 /// From the GPU's clock to CUPTI's.
 const CLOCK_OFFSET: u64 = 1_000_000_000_000_000;
 /// From the driver's id of a stream to CUPTI's. Small, so that the two sets overlap.
@@ -43,6 +44,8 @@ pub struct CuptiStaging {
     pub records_per_buffer: usize,
     /// This many of the next records are dropped, as if there were no buffer for them.
     pub records_to_drop: usize,
+    /// More than one stands for another client's timestamp callback, which gives ticks instead of nanoseconds.
+    pub ticks_per_nanosecond: u64,
 }
 
 impl Default for CuptiStaging {
@@ -54,6 +57,7 @@ impl Default for CuptiStaging {
             seed: 1,
             records_per_buffer: 2_000,
             records_to_drop: 0,
+            ticks_per_nanosecond: 1,
         }
     }
 }
@@ -67,6 +71,10 @@ pub struct CuptiCounters {
     pub is_subscribed: bool,
     /// Whether allocations and frees give records.
     pub follows_memory: bool,
+    /// Whether kernels give records.
+    pub is_recording: bool,
+    /// Calls of `cuptiSubscribe` and `cuptiFinalize`, which wait for the GPU, on a thread that has launched work.
+    pub waits_on_launching_threads: u64,
     /// Successful calls of `cuptiSubscribe`.
     pub subscriptions: u64,
     /// Calls of the subscriber.
@@ -87,7 +95,9 @@ type OnCall = unsafe extern "C" fn(*mut c_void, u32, u32, *const CallbackData);
 struct CallbackData {
     site: u32,
     function_name: *const c_char,
-    unmodelled: [usize; 4],
+    arguments: *const u64,
+    result: *const u32,
+    unmodelled: [usize; 2],
     context_uid: u32,
     correlation_data: *mut u64,
     correlation: u32,
@@ -101,10 +111,30 @@ struct Cupti {
     subscriber: Option<(OnCall, usize)>,
     /// By callback id.
     enabled_calls: Vec<bool>,
+    follows_state: bool,
     buffers: Buffers,
 }
 
+impl Cupti {
+    fn note_waiting_call(&mut self) {
+        self.counters.waits_on_launching_threads += u64::from(HAS_LAUNCHED.get());
+    }
+
+    fn leave_driver(&mut self) {
+        (self.subscriber, self.follows_state, self.buffers) = (None, false, Buffers::default());
+        IS_IN_DRIVER.store(false, Relaxed);
+        HAS_RECORDED.store(false, Relaxed);
+        ENABLED_KINDS.store(0, Relaxed);
+        LAST_CORRELATION.store(0, Relaxed);
+        FINALIZED.fetch_add(1, Relaxed);
+    }
+}
+
 static IS_IN_DRIVER: AtomicBool = AtomicBool::new(false);
+/// Records have been on in this attachment, which leaves launches slower until it is finalized.
+static HAS_RECORDED: AtomicBool = AtomicBool::new(false);
+static FINALIZED: AtomicU64 = AtomicU64::new(0);
+static TICKS_PER_NANOSECOND: AtomicU64 = AtomicU64::new(1);
 /// A bit for each kind of record.
 static ENABLED_KINDS: AtomicU64 = AtomicU64::new(0);
 static LAST_CORRELATION: AtomicU32 = AtomicU32::new(0);
@@ -112,6 +142,9 @@ static LAST_CORRELATION: AtomicU32 = AtomicU32::new(0);
 thread_local! {
     /// What the call that this thread is in has queued.
     static QUEUED: RefCell<Vec<Pending>> = const { RefCell::new(Vec::new()) };
+    /// The first argument of the call that this thread is in, for the few calls that note it.
+    static FIRST_ARGUMENT: Cell<u64> = const { Cell::new(0) };
+    static HAS_LAUNCHED: Cell<bool> = const { Cell::new(false) };
     static IS_IN_EXIT_CALLBACK: Cell<bool> = const { Cell::new(false) };
 }
 
@@ -125,6 +158,42 @@ pub fn stage(staging: CuptiStaging) {
     let mut cupti = lock();
     cupti.buffers.reseed(staging.seed);
     cupti.staging = staging;
+    TICKS_PER_NANOSECOND.store(staging.ticks_per_nanosecond, Relaxed);
+}
+
+/// A fatal error: CUPTI tells its subscriber, and finalizes itself.
+pub fn fail() {
+    const FATAL_ERROR: u32 = 1;
+    /// A `CUpti_StateData`.
+    #[repr(C)]
+    struct StateData(u32, *const c_char);
+
+    let cupti = lock();
+    let subscriber = cupti.subscriber.filter(|_| cupti.follows_state);
+    drop(cupti);
+    if let Some((on_call, user_data)) = subscriber {
+        let data = StateData(8, c"out of memory".as_ptr());
+        // SAFETY: the subscriber gave this function for this purpose.
+        unsafe { on_call(user_data as *mut c_void, STATE, FATAL_ERROR, (&raw const data).cast()) };
+    }
+    lock().leave_driver();
+}
+
+/// A time on the GPU's clock, as CUPTI gives it.
+fn timestamp(gpu_time: u64) -> u64 {
+    gpu_time * TICKS_PER_NANOSECOND.load(Relaxed) + CLOCK_OFFSET
+}
+
+pub fn note_first_argument(argument: u64) {
+    FIRST_ARGUMENT.set(argument);
+}
+
+pub fn finalized_attachments() -> u64 {
+    FINALIZED.load(Relaxed)
+}
+
+pub fn is_recording() -> bool {
+    is_enabled(records::KERNEL)
 }
 
 pub fn counters() -> CuptiCounters {
@@ -132,6 +201,7 @@ pub fn counters() -> CuptiCounters {
     CuptiCounters {
         is_in_driver: IS_IN_DRIVER.load(Relaxed),
         is_subscribed: cupti.subscriber.is_some(),
+        is_recording: is_recording(),
         follows_memory: is_enabled(records::MEMORY),
         buffers_held: cupti.buffers.held(),
         ..cupti.counters
@@ -146,36 +216,52 @@ fn is_enabled(kind: u32) -> bool {
     ENABLED_KINDS.load(Relaxed) & 1 << kind != 0
 }
 
-/// What tracing adds to each piece of work on its stream.
+/// One cost while records are on and another once they are off again, if costs are charged.
+fn cost(recording: u64, idle: u64) -> u64 {
+    match MEASURED_COSTS.load(Relaxed) && HAS_RECORDED.load(Relaxed) {
+        true if is_recording() => recording,
+        true => idle,
+        false => 0,
+    }
+}
+
+/// What CUPTI adds to each piece of work on its stream.
 pub fn work_gap() -> u64 {
-    if is_enabled(records::KERNEL) && MEASURED_COSTS.load(Relaxed) { costs::TRACED_WORK_GAP } else { 0 }
+    cost(costs::TRACED_WORK_GAP, 0)
+}
+
+/// The same for a node of a graph.
+pub fn node_gap() -> u64 {
+    cost(costs::TRACED_NODE_GAP, costs::IDLE_CUPTI_NODE_GAP)
 }
 
 /// Makes a driver call between its two callbacks, and files the records of what it queued.
-pub fn around<T>(call: Call, run: impl FnOnce() -> T) -> T {
+pub fn around(call: Call, run: impl FnOnce() -> u32) -> u32 {
     if !IS_IN_DRIVER.load(Relaxed) {
         return run();
     }
     let correlation = LAST_CORRELATION.fetch_add(1, Relaxed).wrapping_add(1);
-    let is_followed = call_back(call, 0, correlation);
-    let answer = run();
+    let is_followed = call_back(call, correlation, None);
+    let result = run();
     let queued = QUEUED.try_with(RefCell::take).unwrap_or_default();
-    if !queued.is_empty() {
+    let is_launch = costs::host(call, false) > 0;
+    if is_launch || !queued.is_empty() {
         let began = host_now();
         let is_peer = matches!(call, Call::cuMemcpyPeerAsync);
         buffers::file(queued.into_iter().map(|pending| pending.of_call(correlation, is_peer)));
-        spin_until(began + if MEASURED_COSTS.load(Relaxed) { costs::TRACED_LAUNCH } else { 0 });
+        spin_until(began + cost(costs::TRACED_LAUNCH, costs::IDLE_CUPTI_LAUNCH));
     }
     if is_followed {
         IS_IN_EXIT_CALLBACK.set(true);
-        call_back(call, 1, correlation);
+        call_back(call, correlation, Some(result));
         IS_IN_EXIT_CALLBACK.set(false);
     }
-    answer
+    result
 }
 
-/// A call's id is one more than its position in [`SYMBOLS`]. Says whether the subscriber wanted it.
-fn call_back(call: Call, site: u32, correlation: u32) -> bool {
+/// A call's id is one more than its position in [`SYMBOLS`]. Only an exit has a result. Says whether the
+/// subscriber wanted the call.
+fn call_back(call: Call, correlation: u32, result: Option<u32>) -> bool {
     let id = call as usize + 1;
     let mut cupti = lock();
     let Some((on_call, user_data)) = cupti.subscriber.filter(|_| cupti.enabled_calls[id]) else {
@@ -183,10 +269,13 @@ fn call_back(call: Call, site: u32, correlation: u32) -> bool {
     };
     cupti.counters.callbacks += 1;
     drop(cupti);
+    let (argument, code) = (FIRST_ARGUMENT.get(), result.unwrap_or(0));
     let data = CallbackData {
-        site,
+        site: result.is_some().into(),
         function_name: call_name(id).unwrap_or(std::ptr::null()),
-        unmodelled: [0; 4],
+        arguments: &argument,
+        result: &code,
+        unmodelled: [0; 2],
         context_uid: 0,
         correlation_data: &mut 0,
         correlation,
@@ -204,7 +293,8 @@ fn call_name(id: usize) -> Option<*const c_char> {
 
 impl Driver {
     pub(super) fn profile(&self, activity: &Activity) {
-        if ENABLED_KINDS.load(Relaxed) != 0 {
+        HAS_LAUNCHED.set(true);
+        if ENABLED_KINDS.load(Relaxed) != 0 && activity.node.is_none_or(|node| node.is_seen) {
             let stream = &self.streams[activity.stream];
             let pending = Pending::new(activity, self.device_of(stream.context) as u32, stream.id);
             if is_enabled(pending.kind()) {

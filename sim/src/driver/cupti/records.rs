@@ -1,8 +1,8 @@
 //! Activity records, byte for byte. Fields that are not modelled hold noise, so that reading one shows.
 
-use std::ffi::CString;
+use std::ffi::CStr;
 
-use super::{CLOCK_OFFSET, STREAM_ID_OFFSET};
+use super::{STREAM_ID_OFFSET, timestamp};
 use crate::driver::activity::{Activity, Direction, What};
 use crate::driver::timeline::Moment;
 
@@ -12,6 +12,8 @@ pub const KERNEL: u32 = 10;
 pub const PEER_COPY: u32 = 22;
 pub const MEMORY: u32 = 49;
 
+/// Added to the id of the launching stream for the branches of a graph.
+const BRANCH_STREAMS: u64 = 10_000;
 const NOISE: u8 = 0xa5;
 const PAGEABLE: u8 = 1;
 const DEVICE: u8 = 3;
@@ -28,15 +30,11 @@ pub const fn size_of_kind(kind: u32) -> Option<usize> {
 }
 
 enum Subject {
-    /// The name is freed once its buffer has been returned.
-    Kernel(CString),
+    Kernel { name: &'static CStr, grid: [u32; 3] },
     Copy(Direction),
     PeerCopy,
     Fill,
-    Memory {
-        address: u64,
-        is_free: bool,
-    },
+    Memory { address: u64, is_free: bool },
 }
 
 /// A record that is waiting for its work to end.
@@ -46,6 +44,8 @@ pub struct Pending {
     device: u32,
     stream: u32,
     correlation: u32,
+    /// Zero outside a graph.
+    node: u64,
     end: Moment,
     nanos: u64,
 }
@@ -53,14 +53,28 @@ pub struct Pending {
 impl Pending {
     pub fn new(activity: &Activity, device: u32, stream_id: u64) -> Self {
         let (subject, bytes) = match activity.what {
-            What::Kernel(name) => (Subject::Kernel(CString::new(name).expect("it came from C")), 0),
+            What::Kernel { name, grid } => (Subject::Kernel { name, grid }, 0),
+            What::Copy { .. } if activity.node.is_some_and(|node| !node.is_known_to_cupti) => {
+                (Subject::Kernel { name: c"memcpy32_post", grid: [1; 3] }, 0)
+            }
             What::Copy { direction, bytes } => (Subject::Copy(direction), bytes),
             What::Fill { bytes } => (Subject::Fill, bytes),
             What::Alloc { address, bytes } => (Subject::Memory { address, is_free: false }, bytes),
             What::Free { address, bytes } => (Subject::Memory { address, is_free: true }, bytes),
         };
-        let (stream, end) = ((stream_id + STREAM_ID_OFFSET) as u32, activity.end.clone());
-        Self { subject, bytes: bytes as u64, device, stream, correlation: 0, end, nanos: activity.nanos }
+        let branch = if activity.node.is_some_and(|node| node.is_on_branch) { BRANCH_STREAMS } else { 0 };
+        let (stream, end) = ((stream_id + STREAM_ID_OFFSET + branch) as u32, activity.end.clone());
+        let node = activity.node.map_or(0, |node| node.id);
+        Self {
+            subject,
+            bytes: bytes as u64,
+            device,
+            stream,
+            correlation: 0,
+            node,
+            end,
+            nanos: activity.nanos,
+        }
     }
 
     pub fn of_call(self, correlation: u32, is_peer: bool) -> Self {
@@ -69,7 +83,7 @@ impl Pending {
 
     pub fn kind(&self) -> u32 {
         match self.subject {
-            Subject::Kernel(_) => KERNEL,
+            Subject::Kernel { .. } => KERNEL,
             Subject::Copy(_) => COPY,
             Subject::PeerCopy => PEER_COPY,
             Subject::Fill => FILL,
@@ -89,11 +103,14 @@ impl Pending {
     pub fn write(&self, out: &mut [u8], now: u64) {
         out.fill(NOISE);
         let mut put = |offset: usize, bytes: &[u8]| out[offset..][..bytes.len()].copy_from_slice(bytes);
-        let end = if self.has_ended(now) { self.end.time() + CLOCK_OFFSET } else { 0 };
-        let (start, end) = (end.saturating_sub(self.nanos).to_ne_bytes(), end.to_ne_bytes());
+        let at = |before: u64| if self.has_ended(now) { timestamp(self.end.time() - before) } else { 0 };
+        let (start, end) = (at(self.nanos).to_ne_bytes(), at(0).to_ne_bytes());
         put(0, &self.kind().to_ne_bytes());
         let (device, stream, correlation) = match &self.subject {
-            Subject::Kernel(name) => {
+            Subject::Kernel { name, grid } => {
+                for (offset, size) in [52, 56, 60].into_iter().zip(grid) {
+                    put(offset, &size.to_ne_bytes());
+                }
                 put(104, &(name.as_ptr() as usize).to_ne_bytes());
                 (40, 48, 92)
             }
@@ -129,6 +146,14 @@ impl Pending {
         if self.kind() != MEMORY {
             put(16, &start);
             put(24, &end);
+            put(
+                match self.kind() {
+                    KERNEL => 144,
+                    PEER_COPY => 72,
+                    _ => 64,
+                },
+                &self.node.to_ne_bytes(),
+            );
         }
         if matches!(self.kind(), COPY | PEER_COPY | FILL) {
             put(8, &self.bytes.to_ne_bytes());
