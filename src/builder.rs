@@ -1,15 +1,16 @@
 //! Sets up a layer and joins its parts.
 
-use std::collections::HashSet;
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use tracing_subscriber::filter::Targets;
 
+use crate::export::usable_attributes;
 use crate::link::Shared;
 use crate::nvtx::{self, Annotator};
 use crate::settings::Settings;
+use crate::setup::ExportOptions;
 use crate::sink::IncidentLog;
 use crate::worker::Worker;
 use crate::{Batch, Budget, CudaLayer, Handle, Incident, Sink, Stream};
@@ -36,32 +37,12 @@ pub struct Builder {
     pub(crate) starts_off: bool,
     nvtx: nvtx::Options,
     sinks: Vec<Box<dyn Sink>>,
-    #[cfg(feature = "opentelemetry")]
-    meter: Option<opentelemetry::metrics::Meter>,
-    #[cfg(feature = "metrics")]
-    uses_facade: bool,
+    pub(crate) exports: ExportOptions,
     #[cfg(feature = "otel-spans")]
     pub(crate) traces: crate::traces::Config,
 }
 
 impl Builder {
-    /// Exports metrics through `meter`. [`Handle::add_meter`] does so later.
-    ///
-    /// A meter taken from OpenTelemetry's global provider before that was set never exports anything.
-    #[cfg(feature = "opentelemetry")]
-    pub fn meter(mut self, meter: opentelemetry::metrics::Meter) -> Self {
-        self.meter = Some(meter);
-        self
-    }
-
-    /// Exports metrics to the global recorder of the `metrics` crate. Install that first, or it misses the
-    /// earlier samples and help texts. [`duration_buckets`](crate::duration_buckets) are the bounds to give it.
-    #[cfg(feature = "metrics")]
-    pub fn metrics(mut self) -> Self {
-        self.uses_facade = true;
-        self
-    }
-
     /// Adds a sink, which receives the same samples as the metrics.
     pub fn sink(mut self, sink: impl Sink) -> Self {
         self.sinks.push(Box::new(sink));
@@ -70,16 +51,10 @@ impl Builder {
 
     /// Makes these span fields attributes of the metrics. Each keeps its first 64 values; later ones become
     /// `(other)`. A field belongs to its own span: children do not inherit it. One whose label is taken,
-    /// such as `span.name` or `le`, is left out.
+    /// such as `span.name` or `le`, is left out, and one that would replace the process's identity, such as `job`
+    /// or `instance`, gets `exported_` before its name.
     pub fn attributes(mut self, fields: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        self.settings.attributes.clear();
-        // A second label of the same name, as Prometheus spells it, would make a backend refuse the series.
-        let mut labels = HashSet::from(["span_name", "hw_id", "le"].map(String::from));
-        for field in fields.into_iter().map(Into::into) {
-            if labels.insert(field.replace(|c: char| !c.is_alphanumeric(), "_")) {
-                self.settings.attributes.push(field);
-            }
-        }
+        self.settings.attributes = usable_attributes(fields.into_iter().map(Into::into));
         self
     }
 
@@ -185,14 +160,7 @@ impl Builder {
 
         let nvtx = Annotator::new(self.nvtx);
         let handle = Handle::new(worker, nvtx.is_attached());
-        #[cfg(feature = "opentelemetry")]
-        if let Some(meter) = self.meter {
-            handle.add_meter(meter);
-        }
-        #[cfg(feature = "metrics")]
-        if self.uses_facade {
-            handle.add_metrics(crate::sink::Facade::new());
-        }
+        self.exports.start(&handle);
         #[cfg_attr(not(feature = "otel-spans"), allow(unused_mut))]
         let mut layer = CudaLayer::new(shared, nvtx, dispatch, Box::new(handle.clone()));
         #[cfg(feature = "otel-spans")]

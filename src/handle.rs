@@ -2,12 +2,12 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::time::Duration;
 
 use crate::link::Shared;
 use crate::profile::Coverage;
+use crate::setup::Exports;
 use crate::worker::Worker;
 use crate::{Error, Profile, Recording, Result, Schedule, Status, clock};
 
@@ -18,7 +18,7 @@ pub struct Handle(Arc<Inner>);
 struct Inner {
     worker: Arc<Worker>,
     has_nvtx_tool: bool,
-    exporters: AtomicU32,
+    exports: Exports,
 }
 
 // The layer holds a handle too, so this runs when nobody can use the worker any more.
@@ -31,11 +31,15 @@ impl Drop for Inner {
 
 impl Handle {
     pub(crate) fn new(worker: Arc<Worker>, has_nvtx_tool: bool) -> Self {
-        Self(Arc::new(Inner { worker, has_nvtx_tool, exporters: 0.into() }))
+        Self(Arc::new(Inner { worker, has_nvtx_tool, exports: Exports::default() }))
     }
 
     pub(crate) fn worker(&self) -> &Worker {
         &self.0.worker
+    }
+
+    pub(crate) fn exports(&self) -> &Exports {
+        &self.0.exports
     }
 
     pub(crate) fn shared(&self) -> &Shared {
@@ -76,7 +80,7 @@ impl Handle {
 
     /// What is on, what has been timed and, if nothing has, why. It never waits for the GPU or the driver.
     pub fn status(&self) -> Status {
-        Status::new(self.worker(), self.0.has_nvtx_tool, self.0.exporters.load(Relaxed))
+        Status::new(self.worker(), self.0.has_nvtx_tool, self.describe_exports())
     }
 
     /// Switches the layer on or off. While it is off, new entries get no NVTX range and are neither timed, counted
@@ -99,29 +103,20 @@ impl Handle {
         notes.push("The flight recorder is off: turn it on with Builder::flight_recorder.".into());
         Profile::recorded(Vec::new(), Coverage { notes, ..Coverage::default() })
     }
+}
 
-    /// Exports metrics through `meter` from now on, as [`Builder::meter`](crate::Builder::meter) does from the start.
-    #[cfg(feature = "opentelemetry")]
-    pub fn add_meter(&self, meter: opentelemetry::metrics::Meter) {
-        /// A collection gives the worker this long to pass on what the GPU has finished, so that the one made at
-        /// shutdown has the last samples.
-        const SETTLE: Duration = Duration::from_millis(100);
+/// For what must not keep the layer alive.
+#[cfg(any(feature = "opentelemetry", feature = "serve"))]
+pub(crate) struct WeakHandle(std::sync::Weak<Inner>);
 
-        let (for_count, for_age) = (Arc::downgrade(&self.0.worker), Arc::downgrade(&self.0.worker));
-        let pending = move || {
-            let (worker, now) = (for_count.upgrade()?, clock::now());
-            worker.wait(SETTLE, |progress| progress.passed_at > now);
-            worker.tracker().map(|tracker| tracker.pending())
-        };
-        let pending_age =
-            move || for_age.upgrade()?.tracker().map(|tracker| tracker.oldest_pending(clock::now()));
-        self.add_metrics(crate::sink::Otel::new(&meter, pending, pending_age));
+#[cfg(any(feature = "opentelemetry", feature = "serve"))]
+impl WeakHandle {
+    pub(crate) fn new(handle: &Handle) -> Self {
+        Self(Arc::downgrade(&handle.0))
     }
 
-    #[cfg(any(feature = "opentelemetry", feature = "metrics"))]
-    pub(crate) fn add_metrics(&self, backend: impl crate::sink::Backend) {
-        self.worker().add_sink(Box::new(crate::sink::Meters::new(backend, &self.shared().settings)));
-        self.0.exporters.fetch_add(1, Relaxed);
+    pub(crate) fn upgrade(&self) -> Option<Handle> {
+        self.0.upgrade().map(Handle)
     }
 }
 

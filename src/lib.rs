@@ -42,6 +42,7 @@ mod cuda;
 #[allow(unsafe_code)]
 pub mod cupti;
 mod error;
+mod export;
 mod handle;
 mod layer;
 mod link;
@@ -63,6 +64,7 @@ mod worker;
 pub use builder::{Builder, builder};
 pub use cuda::{BindGuard, DeviceProperties, DeviceSpec, Event, EventOptions, IpcHandle, Priority, Stream};
 pub use error::{Error, ErrorKind, Result};
+pub use export::duration_buckets;
 pub use handle::Handle;
 pub use layer::CudaLayer;
 pub use link::Schedule;
@@ -73,8 +75,6 @@ pub use model::{
 pub use profile::Profile;
 pub use recording::Recording;
 pub use settings::Budget;
-#[cfg(feature = "metrics")]
-pub use sink::duration_buckets;
 pub use status::Status;
 
 /// Compiles the manual's snippets as doctests.

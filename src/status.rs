@@ -23,7 +23,7 @@ pub struct Status {
     has_nvtx_tool: bool,
     #[cfg(feature = "cupti")]
     cupti: String,
-    exporters: u32,
+    exports: Vec<String>,
     omitted_gpu_spans: u64,
     totals: Totals,
     pending: u64,
@@ -34,7 +34,7 @@ pub struct Status {
 }
 
 impl Status {
-    pub(crate) fn new(worker: &Worker, has_nvtx_tool: bool, exporters: u32) -> Self {
+    pub(crate) fn new(worker: &Worker, has_nvtx_tool: bool, exports: Vec<String>) -> Self {
         let (shared, settings) = (&worker.shared, &worker.shared.settings);
         let mode = match settings.budget.share() {
             _ if settings.synchronize => "timing every entry and waiting for the GPU at each".into(),
@@ -49,7 +49,7 @@ impl Status {
             has_nvtx_tool,
             #[cfg(feature = "cupti")]
             cupti: shared.cupti.describe(),
-            exporters,
+            exports,
             omitted_gpu_spans: shared.omitted_gpu_spans.load(Relaxed),
             totals: tracker.as_ref().map(|tracker| tracker.totals()).unwrap_or_default(),
             pending: tracker.as_ref().map_or(0, |tracker| tracker.pending()),
@@ -133,7 +133,7 @@ impl fmt::Display for Status {
         )?;
         #[cfg(feature = "cupti")]
         writeln!(f, "CUPTI: {}", self.cupti)?;
-        writeln!(f, "Metrics: {}", if self.exporters > 0 { "exported" } else { "not exported (no meter)" })?;
+        writeln!(f, "{}", self.exports.join("\n"))?;
         if self.omitted_gpu_spans > 0 {
             writeln!(f, "Traces: {} GPU spans omitted", self.omitted_gpu_spans)?;
         }

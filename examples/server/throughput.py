@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Measures the server's throughput with the GPU layer, as a share of the same run without it."""
+"""Measures the server's throughput with the GPU layer, scraped every second, as a share of the same run without it."""
 
 import argparse
 import http.client
@@ -25,7 +25,7 @@ class Server:
         addresses = re.findall(r"127\.0\.0\.1:\d+", self.process.stdout.readline())
         if not addresses:
             raise SystemExit(f"{program} did not start: run it by hand to see why")
-        self.address, self.admin = addresses
+        self.address, self.admin = (*addresses, None)[:2]
 
     def stop(self):
         self.process.terminate()
@@ -74,14 +74,26 @@ class Load:
             raise SystemExit(f"a request failed: {self.failures[0]!r}")
 
 
+def wait(server, seconds):
+    """Scrapes the server once a second meanwhile, if it has the layer."""
+    end = time.time() + seconds
+    while (left := end - time.time()) > 0:
+        time.sleep(min(left, 1))
+        if server.admin:
+            connection = http.client.HTTPConnection(server.admin)
+            connection.request("GET", "/metrics")
+            if b"gpu_span_calls_total" not in connection.getresponse().read():
+                raise SystemExit("the page has no calls")
+            connection.close()
+
+
 def measure(options, *arguments):
     server = Server(options.program, "--max-batch=8", *arguments)
     try:
         load = Load(server, clients=24, tokens=128)
-        # Past the layer's starting allowance, in which it times everything.
-        time.sleep(options.warm_up)
+        wait(server, options.warm_up)
         start = time.time()
-        time.sleep(options.seconds)
+        wait(server, options.seconds)
         end = time.time()
         load.stop()
         return server.device, load.rates(start, end)[1]

@@ -119,7 +119,7 @@ impl SharedCounts {
 
     pub(crate) fn read(&self) -> UntimedCounts {
         let mut counts = UntimedCounts::default();
-        for (reason, count) in Untimed::ALL.into_iter().zip(&self.0) {
+        for (reason, count) in Untimed::ALL.iter().copied().zip(&self.0) {
             counts.add(reason, count.load(Relaxed));
         }
         counts

@@ -13,7 +13,8 @@ macro_rules! reasons {
         }
 
         impl Untimed {
-            pub(crate) const ALL: [Self; [$($label),*].len()] = [$(Self::$reason),*];
+            /// Every reason, so that an exporter can start its counters at zero.
+            pub const ALL: &[Self] = &[$(Self::$reason),*];
 
             /// The name used in metrics and saved profiles.
             pub fn label(self) -> &'static str {
@@ -49,7 +50,7 @@ reasons! {
 
 impl Untimed {
     pub(crate) fn from_label(label: &str) -> Option<Self> {
-        Self::ALL.into_iter().find(|reason| reason.label() == label)
+        Self::ALL.iter().copied().find(|reason| reason.label() == label)
     }
 }
 
@@ -72,7 +73,7 @@ impl UntimedCounts {
 
     /// The reasons that occurred.
     pub(crate) fn iter(&self) -> impl Iterator<Item = (Untimed, u64)> + use<> {
-        Untimed::ALL.into_iter().zip(self.0).filter(|&(_, count)| count > 0)
+        Untimed::ALL.iter().copied().zip(self.0).filter(|&(_, count)| count > 0)
     }
 
     pub(crate) fn since(&self, earlier: &Self) -> Self {

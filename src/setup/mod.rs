@@ -10,15 +10,21 @@
 //! | `TRACING_CUDA_FILTER` | The spans to see, such as `info,candle_transformers=trace` |
 //! | `TRACING_CUDA_ATTRIBUTES` | Span fields for the metrics, such as `model,phase`, or `none` |
 //! | `TRACING_CUDA_PROFILE` | A file for a recording of the whole run, such as `profile-%p.json` |
+//! | `TRACING_CUDA_LISTEN` | With the feature `serve`, where to serve the endpoints: `9400`, `0.0.0.0:9400+rank` |
+//! | `TRACING_CUDA_EXPOSE_PROFILES` | Whether an address other than loopback serves more than `/metrics` |
 
+mod exports;
 mod guard;
 #[cfg(feature = "otlp")]
 mod otlp;
 mod overrides;
+#[cfg(feature = "serve")]
+mod serve;
 mod variables;
 
 use std::ffi::OsString;
 
+pub(crate) use self::exports::{Exports, Options as ExportOptions};
 pub use self::guard::Guard;
 use self::overrides::Overrides;
 use self::variables::Variables;
@@ -37,7 +43,8 @@ impl Builder {
     /// ```
     ///
     /// # Errors
-    /// If a value is not allowed. The error names the variable, the value and what is allowed.
+    /// If a value is not allowed. The error names the variable, the value and what is allowed. Also if the
+    /// address to listen on cannot be used.
     pub fn build_from_env(self) -> Result<(CudaLayer, Guard)> {
         self.build_from_vars(std::env::vars_os())
     }
@@ -47,7 +54,7 @@ impl Builder {
         self,
         variables: impl IntoIterator<Item = (impl Into<OsString>, impl Into<OsString>)>,
     ) -> Result<(CudaLayer, Guard)> {
-        Ok(Overrides::parse(&Variables::new(variables))?.build(self))
+        Overrides::parse(&Variables::new(variables))?.build(self)
     }
 
     /// Like [`build_from_env`](Self::build_from_env), and pushes the metrics over OTLP/HTTP as the standard
@@ -69,7 +76,7 @@ impl Builder {
         let variables = Variables::new(std::env::vars_os());
         let overrides = Overrides::parse(&variables)?;
         let exporter = otlp::Exporter::start(&variables)?;
-        let (layer, mut guard) = overrides.build(self);
+        let (layer, mut guard) = overrides.build(self)?;
         guard.exporter = exporter.inspect(|exporter| exporter.attach(&guard));
         Ok((layer, guard))
     }

@@ -17,7 +17,9 @@ const STREAM: &str = "TRACING_CUDA_STREAM";
 const FILTER: &str = "TRACING_CUDA_FILTER";
 const ATTRIBUTES: &str = "TRACING_CUDA_ATTRIBUTES";
 const PROFILE: &str = "TRACING_CUDA_PROFILE";
-const ALL: [&str; 6] = [ENABLED, BUDGET, STREAM, FILTER, ATTRIBUTES, PROFILE];
+const LISTEN: &str = "TRACING_CUDA_LISTEN";
+const EXPOSE_PROFILES: &str = "TRACING_CUDA_EXPOSE_PROFILES";
+const ALL: &[&str] = &[ENABLED, BUDGET, STREAM, FILTER, ATTRIBUTES, PROFILE, LISTEN, EXPOSE_PROFILES];
 
 /// `None` leaves the builder's setting as it is.
 pub(super) struct Overrides {
@@ -27,6 +29,10 @@ pub(super) struct Overrides {
     filter: Option<Targets>,
     attributes: Option<Vec<String>>,
     profile: Option<PathBuf>,
+    #[cfg(feature = "serve")]
+    listen: Option<std::net::SocketAddr>,
+    #[cfg(feature = "serve")]
+    exposes_profiles: Option<bool>,
 }
 
 impl Overrides {
@@ -34,6 +40,9 @@ impl Overrides {
         // Not an error, since a rollback to an older version must still start.
         for name in variables.names().filter(|name| name.starts_with(PREFIX) && !ALL.contains(name)) {
             warn(format_args!("{name:?} is ignored: the variables are {}", ALL.join(", ")));
+        }
+        if cfg!(not(feature = "serve")) && variables.names().any(|name| name == LISTEN) {
+            warn(format_args!("{LISTEN} is ignored: the program was built without the feature `serve`"));
         }
         let share = "a share above 0 and up to 100%, such as 1% or 0.01";
         let targets = "levels and targets with commas between them, such as info,candle_transformers=trace";
@@ -46,10 +55,16 @@ impl Overrides {
             filter: variables.read(FILTER, targets, parse_filter)?,
             attributes: variables.read(ATTRIBUTES, fields, parse_fields)?,
             profile: variables.read(PROFILE, file, parse_file)?,
+            #[cfg(feature = "serve")]
+            listen: variables.read(LISTEN, super::serve::address::ALLOWED, |value| {
+                super::serve::address::parse(value, Process::current().rank())
+            })?,
+            #[cfg(feature = "serve")]
+            exposes_profiles: variables.read_switch(EXPOSE_PROFILES)?,
         })
     }
 
-    pub(super) fn build(self, mut builder: Builder) -> (CudaLayer, Guard) {
+    pub(super) fn build(self, mut builder: Builder) -> Result<(CudaLayer, Guard)> {
         if let Some(enabled) = self.enabled {
             builder = builder.enabled(enabled);
         }
@@ -65,8 +80,21 @@ impl Overrides {
         if let Some(fields) = self.attributes {
             builder = builder.attributes(fields);
         }
+        #[cfg(feature = "serve")]
+        if let Some(address) = self.listen {
+            builder = builder.listen(address.to_string());
+        }
+        #[cfg(feature = "serve")]
+        if let Some(expose) = self.exposes_profiles {
+            builder = builder.expose_profiles(expose);
+        }
+        // `build` would only print the error of an address that cannot be used.
+        #[cfg(feature = "serve")]
+        let endpoints = std::mem::take(&mut builder.exports.serve);
         let (layer, handle) = builder.build();
-        (layer, Guard::new(handle, self.profile))
+        #[cfg(feature = "serve")]
+        endpoints.start(&handle)?;
+        Ok((layer, Guard::new(handle, self.profile)))
     }
 }
 

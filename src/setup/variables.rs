@@ -42,11 +42,13 @@ impl Variables {
     }
 
     pub(super) fn read_switch(&self, name: &str) -> Result<Option<bool>> {
-        self.read(name, "true, on, yes or 1, or false, off, no or 0", |value| {
-            let is_in = |words: [&str; 8]| words.iter().any(|word| word.eq_ignore_ascii_case(value));
-            (is_in(TRUE) || is_in(FALSE)).then(|| is_in(TRUE))
-        })
+        self.read(name, "true, on, yes or 1, or false, off, no or 0", switch)
     }
+}
+
+pub(super) fn switch(value: &str) -> Option<bool> {
+    let is_in = |words: [&str; 8]| words.iter().any(|word| word.eq_ignore_ascii_case(value));
+    (is_in(TRUE) || is_in(FALSE)).then(|| is_in(TRUE))
 }
 
 pub(super) fn refuse(name: &str, value: impl Display, allowed: &str) -> Error {

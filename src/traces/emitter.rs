@@ -12,9 +12,9 @@ use opentelemetry::trace::{Span, SpanBuilder, TraceContextExt};
 use opentelemetry::{Context, KeyValue};
 
 use super::{MAX_WAITING, Node};
+use crate::export::attribute;
 use crate::link::Shared;
 use crate::profile::EntryId;
-use crate::sink::attribute;
 use crate::{Batch, Entry, Sink};
 
 /// A parent can stay open for ever, or lose its time to a fault. Its children then go under the host's span.

@@ -140,7 +140,7 @@ impl Worker {
 
             // Sinks hear from an idle layer too, so that their gauges stay fresh.
             let is_idle = batch.is_empty();
-            if !is_idle || now - delivered_at >= SECOND {
+            if !is_idle || now - delivered_at >= SECOND || self.waiters.load(Relaxed) > 0 {
                 sinks.append(&mut lock(&self.new_sinks));
                 self.deliver(&batch, &mut sinks);
                 delivered_at = now;

@@ -35,7 +35,7 @@ pub(crate) struct Totals {
 
 impl Totals {
     pub(super) fn add_thread(&mut self, link: &ThreadLink) {
-        for (reason, count) in Untimed::ALL.into_iter().zip(&link.untimed) {
+        for (reason, count) in Untimed::ALL.iter().copied().zip(&link.untimed) {
             self.untimed.add(reason, count.get());
         }
         self.entered += link.entered.get();

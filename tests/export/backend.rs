@@ -5,7 +5,9 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, Condvar, Mutex};
 
-use opentelemetry_proto::tonic::collector::metrics::v1::ExportMetricsServiceRequest;
+use opentelemetry_proto::tonic::collector::metrics::v1::{
+    ExportMetricsPartialSuccess, ExportMetricsServiceRequest, ExportMetricsServiceResponse,
+};
 use opentelemetry_proto::tonic::common::v1::any_value;
 use opentelemetry_proto::tonic::metrics::v1::{ResourceMetrics, metric, number_data_point};
 use prost::Message;
@@ -20,6 +22,10 @@ pub enum Mood {
     /// Never answers.
     Slow,
     Refusing(u16),
+    /// Answers 200, and says that it rejected some points.
+    Rejecting,
+    /// Sends a byte of its answer now and then, for ever.
+    Trickling,
 }
 
 #[derive(Clone, Debug)]
@@ -86,6 +92,24 @@ impl Backend {
         let status = match mood {
             Mood::Well => 200,
             Mood::Refusing(status) => status,
+            Mood::Rejecting => {
+                let partial =
+                    ExportMetricsPartialSuccess { rejected_data_points: 3, error_message: "too old".into() };
+                let body = ExportMetricsServiceResponse { partial_success: Some(partial) }.encode_to_vec();
+                write!(
+                    connection,
+                    "HTTP/1.1 200 \r\ncontent-length: {}\r\nconnection: close\r\n\r\n",
+                    body.len()
+                )?;
+                return connection.write_all(&body);
+            }
+            Mood::Trickling => {
+                write!(connection, "HTTP/1.1 200 \r\ncontent-length: 1000000\r\n\r\n")?;
+                loop {
+                    connection.write_all(b"a")?;
+                    std::thread::sleep(10 * crate::MS);
+                }
+            }
             Mood::Down => return Ok(()),
             Mood::Slow => return connection.read(&mut [0]).map(|_| ()),
         };

@@ -5,7 +5,7 @@ use sim::{Sim, Subprocess};
 use tracing_cuda::{Budget, Builder, Handle, Stream, builder, duration_buckets};
 use tracing_subscriber::prelude::*;
 
-use crate::{MS, PATIENCE, decode};
+use crate::{MS, PATIENCE, decode, value};
 
 fn recorder(builder: PrometheusBuilder) -> PrometheusHandle {
     let builder = builder.set_buckets_for_metric(Matcher::Prefix("gpu_".into()), &duration_buckets());
@@ -16,13 +16,6 @@ fn install(builder: Builder) -> Handle {
     let (layer, gpu) = builder.metrics().work_field("tokens").build();
     tracing_subscriber::registry().with(layer).init();
     gpu
-}
-
-/// The value of the one series with this name whose line has `label` in it.
-fn value(page: &str, name: &str, label: &str) -> f64 {
-    let is_wanted = |line: &&str| line.split(['{', ' ']).next() == Some(name) && line.contains(label);
-    let [line] = *Vec::from_iter(page.lines().filter(is_wanted)) else { panic!("{name} {label}: {page}") };
-    line.rsplit(' ').next().unwrap().parse().unwrap()
 }
 
 #[test]

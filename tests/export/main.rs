@@ -1,11 +1,20 @@
-//! From the environment to a backend: the variables, OTLP, the `metrics` facade and distributed traces.
+//! From the environment to a backend: the variables, the exporters, the endpoints, `top` and distributed traces.
 
 #[cfg(feature = "otlp")]
 mod backend;
 #[cfg(feature = "metrics")]
 mod facade;
+mod harmless;
 #[cfg(feature = "otlp")]
 mod otlp;
+mod page;
+#[cfg(feature = "serve")]
+mod program;
+#[cfg(feature = "serve")]
+mod serve;
+mod status;
+#[cfg(all(feature = "serve", feature = "cli"))]
+mod top;
 #[cfg(feature = "otel-spans")]
 mod traces;
 mod variables;
@@ -16,6 +25,18 @@ use tracing::subscriber::with_default;
 use tracing_cuda::CudaLayer;
 use tracing_subscriber::prelude::*;
 
+/// What `src/export` imports from its crate, for the test that compiles it here.
+mod model {
+    pub use tracing_cuda::profile::Verdict;
+    pub use tracing_cuda::{Batch, IncidentKind, Sample, Sink, Untimed, Value};
+}
+
+mod link {
+    pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+        mutex.lock().unwrap()
+    }
+}
+
 const MS: Duration = Duration::from_millis(1);
 /// Only a broken test waits this long.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -24,8 +45,24 @@ fn under<T>(layer: CudaLayer, work: impl FnOnce() -> T) -> T {
     with_default(tracing_subscriber::registry().with(layer), work)
 }
 
+#[cfg(any(feature = "serve", feature = "otlp"))]
+#[track_caller]
+fn eventually(mut condition: impl FnMut() -> bool) {
+    let start = std::time::Instant::now();
+    while !condition() {
+        assert!(start.elapsed() < PATIENCE, "the condition never held");
+        std::thread::sleep(5 * MS);
+    }
+}
+
+/// The value of the one series with this name, on a Prometheus page, whose line has `label` in it.
+fn value(page: &str, name: &str, label: &str) -> f64 {
+    let is_wanted = |line: &&str| line.split(['{', ' ']).next() == Some(name) && line.contains(label);
+    let [line] = *Vec::from_iter(page.lines().filter(is_wanted)) else { panic!("{name} {label}: {page}") };
+    line.rsplit(' ').next().unwrap().parse().unwrap()
+}
+
 /// Runs `count` steps of 2 ms and 10 tokens on a fresh stream. The gate makes their times exact.
-#[cfg(any(feature = "otlp", feature = "metrics"))]
 fn decode(sim: &sim::Sim, count: usize) {
     let gpu = sim.gpu(0);
     let stream = gpu.stream();

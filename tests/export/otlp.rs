@@ -7,7 +7,8 @@ use tracing_cuda::{Budget, Builder, ErrorKind, builder};
 use tracing_subscriber::prelude::*;
 
 use crate::backend::{Backend, Mood};
-use crate::{MS, PATIENCE, decode, under};
+use crate::status::{assert_exported, assert_not_exported, metrics_line};
+use crate::{MS, PATIENCE, decode, eventually, under};
 
 const ENDPOINT: &str = "OTEL_EXPORTER_OTLP_ENDPOINT";
 const OFTEN: (&str, &str) = ("OTEL_METRIC_EXPORT_INTERVAL", "50");
@@ -75,7 +76,7 @@ fn the_standard_variables_are_honoured() {
             ("OTEL_EXPORTER_OTLP_HEADERS", "Authorization=Basic%20YQ==, tenant = 7"),
             ("OTEL_EXPORTER_OTLP_COMPRESSION", " GZIP "),
             ("OTEL_SERVICE_NAME", "embed"),
-            ("OTEL_RESOURCE_ATTRIBUTES", "service.instance.id=pod-3,zone=b"),
+            ("OTEL_RESOURCE_ATTRIBUTES", "service.instance.id=pod-3,zone=b%2C%20c,service.name=loses"),
         ];
         aimed_at(backend, &variables).build_with_otlp().unwrap().1.finish(PATIENCE).unwrap();
         let request = &backend.requests()[0];
@@ -83,7 +84,7 @@ fn the_standard_variables_are_honoured() {
         let headers = ["authorization", "tenant", "content-encoding"].map(|name| &request.headers[name]);
         assert_eq!(headers, ["Basic YQ==", "7", "gzip"]);
         let resource = ["service.name", "service.instance.id", "zone"].map(|key| request.resource(key));
-        assert_eq!(resource, ["embed", "pod-3", "b"]);
+        assert_eq!(resource, ["embed", "pod-3", "b, c"]);
     });
 }
 
@@ -149,8 +150,8 @@ fn totals_are_right_once_the_backend_is_back() {
             decode(sim, 4);
             backend.wait_for(|request| request.total("gpu.span.work") == f64::from(round * 40));
         }
-        let request = backend.wait_for(|it| it.mood == Mood::Well && it.total("gpu.span.work") == 200.0);
-        assert_eq!(request.total("gpu.span.calls"), 20.0);
+        let request = backend.wait_for(|it| it.mood == Mood::Well && it.total("gpu.span.time") > 0.0399);
+        assert_eq!((request.total("gpu.span.calls"), request.total("gpu.span.work")), (20.0, 200.0));
         assert!((request.total("gpu.span.time") - 0.040).abs() < 1e-5, "{request:?}");
         assert_eq!(guard.status().untimed().count(), 0);
     });
@@ -168,6 +169,53 @@ fn a_backend_that_never_answers_holds_up_neither_spans_nor_the_exit() {
         assert!(guard.flush(PATIENCE) && guard.status().timed() == 100);
         let error = guard.finish(200 * MS).unwrap_err();
         assert!(error.kind() == ErrorKind::TimedOut && error.to_string().contains(&backend.url), "{error}");
+    });
+}
+
+#[test]
+fn a_user_and_password_in_the_url_are_sent_and_never_shown() {
+    alone(|_, backend| {
+        let url = backend.url.replace("http://", "http://me:p%40ss@");
+        let (_layer, guard) = aimed_at(backend, &[(ENDPOINT, &url)]).build_with_otlp().unwrap();
+        assert_not_exported(&guard, &format!("{}/v1/metrics yet", backend.url));
+        guard.finish(PATIENCE).unwrap();
+        assert_eq!(backend.requests()[0].headers["authorization"], "Basic bWU6cEBzcw==");
+    });
+}
+
+#[test]
+fn the_status_names_the_cause_of_each_failure_and_exports_go_on() {
+    alone(|_, backend| {
+        let variables = [OFTEN, ("OTEL_EXPORTER_OTLP_TIMEOUT", "300")];
+        let (_layer, guard) = aimed_at(backend, &variables).build_with_otlp().unwrap();
+        let cases = [
+            (Mood::Rejecting, "rejected 3 points: \"too old\""),
+            (Mood::Trickling, "timed out"),
+            (Mood::Down, "connection closed"),
+            (Mood::Slow, "timed out"),
+            (Mood::Refusing(401), "401"),
+        ];
+        for (mood, cause) in cases {
+            backend.set(mood);
+            backend.wait_for(|request| request.mood == mood);
+            eventually(|| metrics_line(&guard).contains(cause));
+            assert_not_exported(&guard, &backend.url);
+        }
+        backend.set(Mood::Well);
+        eventually(|| !metrics_line(&guard).contains("not reaching"));
+        assert_exported(&guard);
+    });
+}
+
+#[test]
+fn a_refused_connection_is_named() {
+    alone(|_, backend| {
+        // A connected socket keeps its port to itself, and accepts nothing on it.
+        let held = std::net::TcpStream::connect(backend.url.strip_prefix("http://").unwrap()).unwrap();
+        let url = format!("http://{}", held.local_addr().unwrap());
+        let variables = [(ENDPOINT, &*url), ("OTEL_EXPORTER_OTLP_TIMEOUT", "300")];
+        let error = aimed_at(backend, &variables).build_with_otlp().unwrap().1.finish(PATIENCE).unwrap_err();
+        assert!(error.to_string().contains("Connection refused"), "{error}");
     });
 }
 

@@ -1,10 +1,10 @@
-//! The public routes.
+//! The service's one route. The layer serves the metrics and profiles itself.
 
 use std::time::Instant;
 
 use axum::extract::State;
 use axum::http::StatusCode;
-use axum::routing::{get, post};
+use axum::routing::post;
 use axum::{Json, Router};
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
@@ -12,11 +12,10 @@ use tracing::field::Empty;
 use tracing::{Instrument, Span, error, info, info_span};
 
 use crate::batcher::{Done, Job, Queue};
-use crate::telemetry::Metrics;
 
 const MAX_TOKENS: usize = 512;
 
-pub type Refusal = (StatusCode, String);
+type Refusal = (StatusCode, String);
 
 #[derive(Deserialize)]
 struct Request {
@@ -30,12 +29,9 @@ struct Response {
     batch: u64,
 }
 
-pub fn routes(queue: Queue, metrics: Metrics) -> Router {
+pub fn routes(queue: Queue) -> Router {
     let traced = |queue, request| embed(queue, request).instrument(info_span!("request", batch = Empty));
-    Router::new()
-        .route("/embed", post(traced))
-        .route("/metrics", get(async move || metrics.render()))
-        .with_state(queue)
+    Router::new().route("/embed", post(traced)).with_state(queue)
 }
 
 async fn embed(State(queue): State<Queue>, Json(request): Json<Request>) -> Result<Json<Response>, Refusal> {

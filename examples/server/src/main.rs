@@ -2,7 +2,6 @@
 //!
 //! All that tracing-cuda needs is in `telemetry.rs`, and one `bind` in `batcher.rs`.
 
-mod admin;
 mod api;
 mod batcher;
 #[path = "../../support/gpu.rs"]
@@ -10,7 +9,7 @@ mod gpu;
 mod model;
 mod telemetry;
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::num::NonZeroUsize;
 use std::time::Duration;
 
@@ -27,10 +26,10 @@ use self::telemetry::Telemetry;
 /// An embedding service with GPU metrics, traces and profiles.
 #[derive(Parser)]
 struct Args {
-    /// Where to serve /embed and /metrics
+    /// Where to serve /embed
     #[arg(long, default_value = "127.0.0.1:8080")]
     listen: SocketAddr,
-    /// The port of /status and /profile, which are always on loopback
+    /// The loopback port of /metrics, /status, /flight and /profile, unless TRACING_CUDA_LISTEN is set
     #[arg(long, default_value_t = 8081)]
     admin_port: u16,
     /// The most requests in one batch
@@ -52,7 +51,7 @@ fn main() -> Result<()> {
     let _context = gpu.context().clone();
 
     // Before the model is built: spans made without a subscriber stay disabled.
-    let telemetry = Telemetry::install(!args.no_layer)?;
+    let telemetry = Telemetry::install(!args.no_layer, args.admin_port)?;
     let model = Model::load(gpu, Duration::from_micros(args.token_micros.into()))?;
     let (queue, batcher) = batcher::start(model, args.max_batch.get())?;
 
@@ -61,20 +60,14 @@ fn main() -> Result<()> {
 }
 
 async fn serve(args: &Args, queue: Queue, telemetry: &Telemetry) -> Result<()> {
-    let bind = async |address: SocketAddr| {
-        TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))
-    };
-    let (public, private) =
-        (bind(args.listen).await?, bind((Ipv4Addr::LOCALHOST, args.admin_port).into()).await?);
+    let listener =
+        TcpListener::bind(args.listen).await.with_context(|| format!("cannot listen on {}", args.listen))?;
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    println!("Serving on http://{}, admin on http://{}", public.local_addr()?, private.local_addr()?);
+    let admin = telemetry.address().map(|address| format!(", admin on http://{address}")).unwrap_or_default();
+    println!("Serving on http://{}{admin}", listener.local_addr()?);
 
-    if let Some(gpu) = telemetry.gpu() {
-        tokio::spawn(axum::serve(private, admin::routes(gpu)).into_future());
-    }
-    let routes = api::routes(queue, telemetry.metrics());
     let stop = async move {
         tokio::select! { _ = terminate.recv() => (), _ = interrupt.recv() => () }
     };
-    Ok(axum::serve(public, routes).with_graceful_shutdown(stop).await?)
+    Ok(axum::serve(listener, api::routes(queue)).with_graceful_shutdown(stop).await?)
 }

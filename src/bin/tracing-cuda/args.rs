@@ -8,7 +8,8 @@ use tracing_cuda::profile::{GroupBy, Measure, Order};
 
 /// Reports on profiles saved by tracing-cuda, traces from torch.profiler, and other Chrome traces.
 ///
-/// Files may be gzipped, and `-` is standard input. The exit code is 0 on success, 1 when
+/// Files may be gzipped, and `-` is standard input. A URL such as
+/// http://localhost:9400/profile?seconds=2 records a running process. The exit code is 0 on success, 1 when
 /// `diff --fail-above` finds something slower, and 2 on an error.
 #[derive(Parser)]
 #[command(name = "tracing-cuda", version)]
@@ -27,6 +28,8 @@ pub enum Command {
     Diff(Diff),
     /// Line up the ranks of a job, and name the straggler
     Merge(Merge),
+    /// Watch the spans of a running process
+    Top(crate::top::Top),
 }
 
 #[derive(Args)]

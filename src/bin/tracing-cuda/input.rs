@@ -17,6 +17,11 @@ pub fn all(path: &Path) -> Result<Vec<Profile>> {
     if path == Path::new("-") {
         return Ok(Profile::read_all(io::stdin().lock(), "standard input")?);
     }
+    if let Some(url) =
+        path.to_str().filter(|path| path.starts_with("http://") || path.starts_with("https://"))
+    {
+        return Ok(Profile::read_all(crate::remote::profile(url)?, url)?);
+    }
     let file = File::open(path).map_err(|error| format!("cannot read {}: {error}", path.display()))?;
     let bytes = file.metadata().map_or(0, |metadata| metadata.len());
     Ok(Profile::read_all(with_progress(file, bytes, path)?, path.display())?)

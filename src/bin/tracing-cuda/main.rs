@@ -2,6 +2,8 @@
 
 mod args;
 mod input;
+mod remote;
+mod top;
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -26,6 +28,7 @@ fn main() -> ExitCode {
         Command::Flame(args) => flame(args),
         Command::Diff(args) => diff(args),
         Command::Merge(args) => merge(args),
+        Command::Top(args) => top::run(args),
     };
     outcome.unwrap_or_else(|error| {
         warn(format_args!("error: {error}"));

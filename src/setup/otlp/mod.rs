@@ -3,7 +3,7 @@
 mod client;
 mod config;
 
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use opentelemetry::metrics::MeterProvider;
@@ -14,32 +14,31 @@ use opentelemetry_sdk::error::{OTelSdkError, OTelSdkResult};
 use opentelemetry_sdk::metrics::data::ResourceMetrics;
 use opentelemetry_sdk::metrics::exporter::PushMetricExporter;
 use opentelemetry_sdk::metrics::{PeriodicReader, SdkMeterProvider, Temporality};
+use opentelemetry_sdk::resource::{SdkProvidedResourceDetector, TelemetryResourceDetector};
 
+use self::client::Sender;
 use self::config::{Config, Endpoint};
-use super::variables::Variables;
+use super::variables::{Variables, items};
+use crate::export::Delivery;
 use crate::link::lock;
 use crate::profile::Process;
 use crate::{Batch, Error, ErrorKind, Handle, Result};
 
 pub(super) struct Exporter {
     provider: SdkMeterProvider,
-    backend: Arc<Backend>,
-}
-
-struct Backend {
     endpoint: Endpoint,
-    /// Why the last export failed, if it did.
-    failure: Mutex<Option<String>>,
+    delivery: Delivery,
 }
 
 impl Exporter {
     /// `None` if the variables turn exporting off.
     pub(super) fn start(variables: &Variables) -> Result<Option<Self>> {
         let Some(config) = Config::parse(variables)? else { return Ok(None) };
+        let (resource, sender) = (resource(variables)?, Arc::new(Sender::new(&config)?));
         let mut builder = MetricExporter::builder()
             .with_temporality(config.temporality)
             .with_http()
-            .with_http_client(client::build(&config)?)
+            .with_shared_http_client(Arc::clone(&sender) as _)
             .with_protocol(Protocol::HttpBinary)
             .with_endpoint(config.endpoint.url.as_str())
             .with_headers(config.headers)
@@ -51,17 +50,19 @@ impl Exporter {
             Error::invalid_input(format!("cannot export to {}: {error}", config.endpoint)).with_source(error)
         })?;
 
-        let backend = Arc::new(Backend { endpoint: config.endpoint, failure: Mutex::default() });
-        let watched = Watched { inner, backend: Arc::clone(&backend) };
+        let waiting = format!("the first export comes {:?} after the start", config.interval);
+        let (endpoint, delivery) =
+            (config.endpoint.clone(), Delivery::new(config.endpoint.to_string(), waiting));
+        let watched = Watched { inner, sender, endpoint: config.endpoint, delivery: delivery.clone() };
         let reader = PeriodicReader::builder(watched).with_interval(config.interval).build();
-        let provider = SdkMeterProvider::builder().with_resource(resource()).with_reader(reader).build();
-        Ok(Some(Self { provider, backend }))
+        let provider = SdkMeterProvider::builder().with_resource(resource).with_reader(reader).build();
+        Ok(Some(Self { provider, endpoint, delivery }))
     }
 
     pub(super) fn attach(&self, handle: &Handle) {
         let scope = InstrumentationScope::builder("tracing-cuda").with_version(env!("CARGO_PKG_VERSION"));
         let provider = self.provider.clone();
-        handle.add_meter(provider.meter_with_scope(scope.build()));
+        handle.export_to_meter(&provider.meter_with_scope(scope.build()), self.delivery.clone(), || ());
         // The sink only holds the provider, so that exports last as long as the layer and not just the guard.
         handle.worker().add_sink(Box::new(move |_: &Batch| {
             let _held = &provider;
@@ -74,50 +75,74 @@ impl Exporter {
         let thread = std::thread::Builder::new().spawn(move || done.send(provider.force_flush()));
         thread.map_err(|error| Error::io("cannot start a thread for the last export", error))?;
 
-        let (kind, cause) = match (wait.recv_timeout(timeout), lock(&self.backend.failure).clone()) {
+        let (kind, cause) = match (wait.recv_timeout(timeout), self.delivery.failure()) {
             (Ok(Ok(())), _) => return Ok(()),
             (Ok(Err(error)), failure) => (ErrorKind::Io, failure.unwrap_or(error.to_string())),
             (Err(_), failure) => (ErrorKind::TimedOut, failure.unwrap_or("it did not answer in time".into())),
         };
-        Err(Error::new(kind, format!("the last metrics did not reach {}: {cause}", self.backend.endpoint)))
+        Err(Error::new(kind, format!("the last metrics did not reach {}: {cause}", self.endpoint)))
     }
 }
 
 /// What the `OTEL_*` variables say, and defaults for what tells processes apart. Two processes with one identity
 /// would write to the same series, and their counters would not add up.
-fn resource() -> Resource {
-    let (given, process) = (Resource::builder().build(), Process::current());
+fn resource(variables: &Variables) -> Result<Resource> {
+    // The SDK's own reading of these neither decodes the values nor lets the service's name win.
+    let attribute = |item: &str| {
+        let (key, value) = item.split_once('=')?;
+        let value = percent_encoding::percent_decode_str(value.trim()).decode_utf8_lossy();
+        Some(KeyValue::new(key.trim().to_owned(), value.into_owned()))
+    };
+    let given = variables.read("OTEL_RESOURCE_ATTRIBUTES", "UTF-8", |list| {
+        Some(Vec::from_iter(items(list).filter_map(attribute)))
+    })?;
+    let name = variables.read("OTEL_SERVICE_NAME", "UTF-8", |name| Some(name.to_owned()))?;
+
+    let process = Process::current();
     let host = process.host().unwrap_or("unknown").to_owned();
     let rank = process.rank().map(|rank| format!("rank{rank}-")).unwrap_or_default();
     // Containers can share both a host name and a process id.
     let id = format!("{rank}{host}-{}-{:08x}", std::process::id(), fastrand::u32(..));
-    Resource::builder_empty()
+    Ok(Resource::builder_empty()
+        .with_detectors(&[Box::new(SdkProvidedResourceDetector), Box::new(TelemetryResourceDetector)])
         .with_attributes([KeyValue::new("service.instance.id", id), KeyValue::new("host.name", host)])
-        .with_attributes(given.iter().map(|(key, value)| KeyValue::new(key.clone(), value.clone())))
-        .build()
+        .with_attributes(given.unwrap_or_default())
+        .with_attributes(name.map(|name| KeyValue::new("service.name", name)))
+        .build())
 }
 
-/// Logs when the backend goes away and when it comes back, once each.
+/// Keeps the status true, and logs when the backend goes away and when it comes back, once each.
 struct Watched {
     inner: MetricExporter,
-    backend: Arc<Backend>,
+    sender: Arc<Sender>,
+    endpoint: Endpoint,
+    delivery: Delivery,
 }
 
 impl PushMetricExporter for Watched {
     async fn export(&self, metrics: &ResourceMetrics) -> OTelSdkResult {
         let result = self.inner.export(metrics).await;
-        let failure = result.as_ref().err().map(|error| match error {
-            OTelSdkError::InternalFailure(cause) => cause.clone(),
+        let failure = lock(&self.sender.problem).take().or(result.err().map(|error| match error {
+            OTelSdkError::InternalFailure(cause) => cause,
             other => other.to_string(),
-        });
-        let before = std::mem::replace(&mut *lock(&self.backend.failure), failure.clone());
-        let endpoint = &self.backend.endpoint;
-        match (before, failure) {
-            (None, Some(cause)) => tracing::warn!("GPU metrics are not reaching {endpoint}: {cause}"),
-            (Some(_), None) => tracing::info!("GPU metrics are reaching {endpoint} again"),
-            _ => {}
+        }));
+        let (endpoint, was_failing) = (&self.endpoint, self.delivery.failure().is_some());
+        match failure {
+            Some(cause) => {
+                self.delivery.failed(cause.clone());
+                if !was_failing {
+                    tracing::warn!("GPU metrics are not reaching {endpoint}: {cause}");
+                }
+                Err(OTelSdkError::InternalFailure(cause))
+            }
+            None => {
+                self.delivery.received();
+                if was_failing {
+                    tracing::info!("GPU metrics are reaching {endpoint} again");
+                }
+                Ok(())
+            }
         }
-        result
     }
 
     fn force_flush(&self) -> OTelSdkResult {

@@ -1,0 +1,85 @@
+//! Metrics through the `metrics` crate.
+//!
+//! Series are looked up at each use. A kept handle would be dead for good if the recorder was installed late, or
+//! had dropped the series for being idle.
+
+use metrics::{Key, Label, Level, Metadata, Recorder, with_recorder};
+
+use super::Delivery;
+use super::instruments::{self as names, Instrument, Kind};
+use super::meters::{Backend, Gauges};
+use super::series::{Labels, prometheus_label};
+
+static SOURCE: Metadata = Metadata::new("tracing_cuda", Level::INFO, Some(module_path!()));
+
+pub(crate) struct Facade {
+    gauges: Vec<Series>,
+    pub(crate) delivery: Delivery,
+}
+
+pub(crate) struct Series {
+    instrument: &'static Instrument,
+    key: Key,
+}
+
+impl Facade {
+    pub(crate) fn new() -> Self {
+        let advice = "none is installed, or the program uses another version of that crate (see `cargo tree -d`). \
+                      Builder::prometheus works beside any version";
+        let gauges = names::ALL.iter().filter(|instrument| matches!(instrument.kind, Kind::Gauge));
+        Self {
+            gauges: gauges.map(|instrument| Series::new(instrument, &Labels::new())).collect(),
+            delivery: Delivery::new("a recorder of `metrics` 0.25", advice),
+        }
+    }
+}
+
+impl Series {
+    fn new(instrument: &'static Instrument, labels: &Labels) -> Self {
+        let labels = labels.iter().map(|(key, value)| Label::new(prometheus_label(key), value.to_string()));
+        let key = Key::from_parts(instrument.prometheus_name(), Vec::from_iter(labels));
+        let (name, description) = (key.name_shared(), instrument.description.into());
+        with_recorder(|recorder| match instrument.kind {
+            Kind::Count => recorder.describe_counter(name, None, description),
+            Kind::Sum | Kind::Gauge => recorder.describe_gauge(name, None, description),
+            Kind::Histogram(_) => recorder.describe_histogram(name, None, description),
+        });
+        Self { instrument, key }
+    }
+}
+
+impl Backend for Facade {
+    type Series = Series;
+
+    fn series(&self, instrument: &'static Instrument, labels: &Labels) -> Series {
+        Series::new(instrument, labels)
+    }
+
+    fn record(Series { instrument, key }: &Series, value: f64) {
+        with_recorder(|recorder| match instrument.kind {
+            Kind::Count => recorder.register_counter(key, &SOURCE).increment(value as u64),
+            // The crate's counters hold whole numbers, which would round GPU time to seconds. A gauge that only
+            // rises is the one way to give it a fraction, and `rate` treats that as it does a counter.
+            Kind::Sum => recorder.register_gauge(key, &SOURCE).increment(value),
+            Kind::Histogram(_) => recorder.register_histogram(key, &SOURCE).record(value),
+            Kind::Gauge => recorder.register_gauge(key, &SOURCE).set(value),
+        });
+    }
+
+    fn set_gauges(&self, gauges: Gauges) {
+        for series in &self.gauges {
+            if let Some(value) = gauges.read(series.instrument) {
+                Self::record(series, value);
+            }
+        }
+        if with_recorder(is_installed) {
+            self.delivery.received();
+        }
+    }
+}
+
+/// The crate cannot be asked whether it has a recorder. Its stand-in is a static of no size, whereas an installed
+/// recorder is boxed, and the address of a box of no size is its alignment.
+fn is_installed(recorder: &dyn Recorder) -> bool {
+    size_of_val(recorder) > 0 || std::ptr::from_ref(recorder).addr() == align_of_val(recorder)
+}

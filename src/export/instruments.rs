@@ -1,0 +1,90 @@
+//! The metrics that the layer exports. Their names are a promise to users.
+
+pub(crate) struct Instrument {
+    pub(super) name: &'static str,
+    pub(super) kind: Kind,
+    pub(super) unit: &'static str,
+    pub(super) description: &'static str,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Kind {
+    /// A counter of whole things.
+    Count,
+    /// A counter with fractions.
+    Sum,
+    /// With its bucket bounds.
+    Histogram(fn() -> Vec<f64>),
+    Gauge,
+}
+
+impl Instrument {
+    /// The name that Prometheus gives the OpenTelemetry metric, so that one dashboard serves every exporter.
+    pub(super) fn prometheus_name(&self) -> String {
+        let unit = if self.unit == "s" { "_seconds" } else { "" };
+        let suffix = if matches!(self.kind, Kind::Count | Kind::Sum) { "_total" } else { "" };
+        format!("{}{unit}{suffix}", self.name.replace('.', "_"))
+    }
+}
+
+/// Defines each instrument, and `ALL`.
+macro_rules! instruments {
+    ($($constant:ident: $name:literal, $kind:expr, $unit:literal, $description:literal;)*) => {
+        $(pub(super) const $constant: &Instrument =
+            &Instrument { name: $name, kind: $kind, unit: $unit, description: $description };)*
+        pub(super) const ALL: &[&Instrument] = &[$($constant),*];
+    };
+}
+
+instruments! {
+    DURATION: "gpu.span.duration", Kind::Histogram(duration_buckets), "s",
+        "Elapsed stream time of a sample of span entries, idle gaps included.";
+    CALLS: "gpu.span.calls", Kind::Count, "{call}",
+        "Span entries on threads with a bound stream, timed or not.";
+    TIME: "gpu.span.time", Kind::Sum, "s",
+        "Estimated elapsed stream time of all entries of a span, less their children, idle gaps included.";
+    KERNEL_TIME: "gpu.span.kernel_time", Kind::Sum, "s",
+        "Time of the kernels, copies and fills that spans launched themselves.";
+    WORK: "gpu.span.work", Kind::Sum, "{item}",
+        "The work field of spans, summed over all entries.";
+    HOST_DURATION: "gpu.step.host_duration", Kind::Histogram(coarse_buckets), "s",
+        "Host time of timed steps, from enter to exit.";
+    LAG: "gpu.step.lag", Kind::Histogram(coarse_buckets), "s",
+        "How long after the host exited a step the GPU finished it.";
+    VERDICTS: "gpu.step.verdicts", Kind::Count, "{step}",
+        "Steps that showed what held them up, by verdict.";
+    UNTIMED: "gpu.layer.untimed", Kind::Count, "{entry}",
+        "Span entries that are not in gpu.span.duration, by reason.";
+    INCIDENTS: "gpu.layer.incidents", Kind::Count, "{incident}",
+        "GPU faults and stalls that were reported.";
+    OVERHEAD: "gpu.layer.overhead", Kind::Sum, "s",
+        "Calibrated cost of the layer, on the host or the stream.";
+    UNSAMPLED_TIME: "gpu.layer.unsampled_time", Kind::Sum, "s",
+        "The part of gpu.span.time that was split among spans with no sample from that kind of step.";
+    PENDING: "gpu.layer.pending", Kind::Gauge, "{entry}",
+        "Span entries that the host has exited and the GPU has not.";
+    PENDING_AGE: "gpu.layer.pending_age", Kind::Gauge, "s",
+        "Age of the oldest unfinished event or open step.";
+    SPLIT_ERROR: "gpu.layer.split_error", Kind::Gauge, "{share}",
+        "Estimated share of gpu.span.time that sampling puts under the wrong span, from 0 to 1.";
+}
+
+/// Bucket bounds from `10^first` seconds up to but not including `10^last`, with `steps` hundredths in each decade.
+fn decades(first: i32, last: i32, steps: &[u32]) -> impl Iterator<Item = f64> {
+    // Dividing two exact numbers gives the float nearest to the decimal, so bounds print short.
+    (first..last)
+        .flat_map(move |decade| steps.iter().map(move |&step| f64::from(step) / 10f64.powi(2 - decade)))
+}
+
+/// The bucket bounds of `gpu.span.duration`, in seconds, from a microsecond to a minute. They are at most 15%
+/// apart from 100 us to 1 s, where a regression has to show, and wider outside.
+pub fn duration_buckets() -> Vec<f64> {
+    const WIDE: [u32; 5] = [100, 160, 250, 400, 630];
+    const FINE: [u32; 20] =
+        [100, 112, 125, 140, 160, 180, 200, 224, 250, 280, 315, 355, 400, 450, 500, 560, 630, 710, 800, 900];
+    decades(-6, -4, &WIDE).chain(decades(-4, 0, &FINE)).chain(decades(0, 2, &WIDE)).collect()
+}
+
+fn coarse_buckets() -> Vec<f64> {
+    decades(-6, 2, &[100, 200, 500]).collect()
+}

@@ -1,0 +1,75 @@
+//! The options in the URL of a profile. One that is misspelt or out of range is refused, never ignored.
+
+use std::time::Duration;
+
+use crate::setup::variables::switch;
+use crate::{Handle, Recording, Result, Schedule, text};
+
+const DEFAULT_TIME: Duration = Duration::from_secs(1);
+const MAX_TIME: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum Format {
+    /// A saved profile.
+    #[default]
+    Trace,
+    Table,
+}
+
+#[derive(Default)]
+pub(super) struct Query {
+    pub(super) format: Format,
+    time: Option<Duration>,
+    steps: Option<u32>,
+    kernels: Option<bool>,
+}
+
+impl Query {
+    /// `names` are the options that the route takes.
+    pub(super) fn parse(query: &str, names: &[&str]) -> Result<Self, String> {
+        let mut parsed = Self::default();
+        for (name, value) in form_urlencoded::parse(query.as_bytes()) {
+            let refuse = |allowed: &str| {
+                format!("{:?} is not allowed: use {allowed}", text::bounded(format_args!("{name}={value}")))
+            };
+            match names.iter().copied().find(|known| *known == name) {
+                Some("seconds") => {
+                    let time = value.parse().ok().and_then(|it| Duration::try_from_secs_f64(it).ok());
+                    let time = time.filter(|time| !time.is_zero() && *time <= MAX_TIME);
+                    let allowed = format!("a number above 0 and up to {}", MAX_TIME.as_secs());
+                    parsed.time = Some(time.ok_or_else(|| refuse(&allowed))?);
+                }
+                Some("steps") => {
+                    let steps = value.parse().ok().filter(|&steps| steps > 0);
+                    parsed.steps = Some(steps.ok_or_else(|| refuse("a whole number above 0"))?);
+                }
+                Some("kernels") => {
+                    parsed.kernels = Some(switch(&value).ok_or_else(|| refuse("true or false"))?);
+                    if parsed.kernels == Some(true) && cfg!(not(feature = "cupti")) {
+                        return Err(refuse("a program built with the feature cupti"));
+                    }
+                }
+                Some("format") => {
+                    parsed.format = match &*value {
+                        "trace" => Format::Trace,
+                        "table" => Format::Table,
+                        _ => return Err(refuse("trace or table")),
+                    }
+                }
+                _ => return Err(refuse(&names.join(", "))),
+            }
+        }
+        Ok(parsed)
+    }
+
+    pub(super) fn longest_time(&self) -> Duration {
+        self.time.unwrap_or(if self.steps.is_some() { MAX_TIME } else { DEFAULT_TIME })
+    }
+
+    pub(super) fn start(&self, handle: &Handle) -> Result<Recording> {
+        match self.steps {
+            Some(steps) => handle.record_on_schedule(Schedule::new(0, 0, steps)),
+            None => Ok(handle.record()),
+        }
+    }
+}
