@@ -8,11 +8,14 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 type Source = Box<dyn std::error::Error + Send + Sync>;
 
 /// Why a call failed. Its text names the cause in full.
+///
+/// So that reporters do not print the cause twice, only an [`ErrorKind::Callback`] has a `source`: the caller's own error.
 pub struct Error(Box<Inner>);
 
 struct Inner {
     kind: ErrorKind,
     message: String,
+    io_kind: Option<std::io::ErrorKind>,
     source: Option<Source>,
 }
 
@@ -38,7 +41,7 @@ pub enum ErrorKind {
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Box::new(Inner { kind, message: message.into(), source: None }))
+        Self(Box::new(Inner { kind, message: message.into(), io_kind: None, source: None }))
     }
 
     pub(crate) fn invalid_input(message: impl Into<String>) -> Self {
@@ -47,9 +50,12 @@ impl Error {
 
     /// `doing` says what was tried, such as `cannot write decode.json`.
     pub(crate) fn io(doing: impl fmt::Display, source: std::io::Error) -> Self {
-        Self::new(ErrorKind::Io, format!("{doing}: {source}")).with_source(source)
+        let mut error = Self::new(ErrorKind::Io, format!("{doing}: {source}"));
+        error.0.io_kind = Some(source.kind());
+        error
     }
 
+    /// For an error of the caller's own, which they can get back in no other way.
     pub(crate) fn with_source(mut self, source: impl Into<Source>) -> Self {
         self.0.source = Some(source.into());
         self
@@ -58,6 +64,11 @@ impl Error {
     /// The broad cause.
     pub fn kind(&self) -> ErrorKind {
         self.0.kind
+    }
+
+    /// What the operating system said, if the kind is [`ErrorKind::Io`].
+    pub fn io_kind(&self) -> Option<std::io::ErrorKind> {
+        self.0.io_kind
     }
 }
 

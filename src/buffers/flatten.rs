@@ -119,7 +119,7 @@ fn gather<'a, T: Element>(stream: &Arc<CudaStream>, parts: Vec<Memory<'a, T>>) -
         let DriverError(name) = error;
         let message =
             format!("cannot copy to cuda:{}: {name:?} ({})", stream.context().ordinal(), name as u32);
-        Error::new(ErrorKind::Driver(name as u32), message).with_source(error)
+        Error::new(ErrorKind::Driver(name as u32), message)
     })
 }
 

@@ -46,6 +46,7 @@ reasons! {
     Pending "pending" "the GPU had not finished when the report was made",
     InGraph "in_graph" "inside a replayed graph, where only its kernels are timed",
     Imported "imported" "read from the trace of another profiler",
+    Unknown "unknown" "the profile gives a reason that this release does not know",
 }
 
 impl Untimed {

@@ -10,6 +10,7 @@ pub(crate) mod grid;
 mod intervals;
 mod kernel_verdict;
 pub(crate) mod measure;
+mod names;
 mod process;
 pub mod pytorch;
 mod ranks;

@@ -5,10 +5,14 @@ use std::borrow::Cow;
 use foldhash::HashMap;
 use serde::Deserialize;
 
-use super::saved::Args;
+use super::bare_quotes::Place;
+use super::saved::{Args, SELF_TIME_KEY};
 use super::skim::{Flaw, Skimmer};
 use crate::profile::Fields;
 use crate::text::bounded;
+
+/// Ten years. A longer slice has the time since 1970, or the largest integer, for an end that never came.
+const MAX_DURATION_NS: u64 = 10 * 365 * 86_400 * 1_000_000_000;
 
 /// The text of one JSON value. It is empty for a member that is missing.
 #[derive(Clone, Copy, Default)]
@@ -62,8 +66,32 @@ impl<'a> Json<'a> {
 
     /// Gives `member` each key and value of an object, or nothing if this is missing.
     pub(super) fn members(self, key: &str, mut member: impl FnMut(&[u8], Self)) -> Result<(), String> {
-        let skim = |json: Self| Skimmer::new(json.0).object(|key, value| member(key, Self(value)));
-        self.present().map_or(Ok(()), skim).map_err(|_| format!("`{key}` is no object"))
+        let skim = |json: Self| {
+            Skimmer::new(json.0, false).loose_object(Place::Object, |key, value| member(key, Self(value)))
+        };
+        match self.present().map(skim) {
+            Some(Err(_)) => Err(format!("`{key}` is no object")),
+            _ => Ok(()),
+        }
+    }
+
+    /// A whole number that fits, for values that a trace can do without.
+    pub(super) fn count<T: TryFrom<i128>>(self) -> Option<T> {
+        self.whole("").ok()??.try_into().ok()
+    }
+
+    /// The members of an object that is not quite JSON. Those that do not parse are text.
+    fn loose_fields(self) -> Result<Fields, String> {
+        let mut members = serde_json::Map::new();
+        self.members("args", |key, value| {
+            if value.present().is_some() {
+                let value = value.parse("").unwrap_or_else(|_| value.text().into());
+                members.insert(String::from_utf8_lossy(key).into_owned(), value);
+            }
+        })?;
+        let Args(fields) =
+            Args::deserialize(serde_json::Value::from(members)).map_err(|error| error.to_string())?;
+        Ok(fields)
     }
 
     fn float(self) -> Option<f64> {
@@ -109,8 +137,9 @@ pub(super) struct Event<'a> {
 }
 
 impl<'a> Event<'a> {
-    pub(super) fn read(&mut self, skimmer: &mut Skimmer<'a>) -> Result<(), Flaw> {
-        skimmer.object(|key, value| {
+    /// Returns whether the event had quotes that were not escaped.
+    pub(super) fn read(&mut self, skimmer: &mut Skimmer<'a>) -> Result<bool, Flaw> {
+        skimmer.loose_object(Place::Event, |key, value| {
             *match key {
                 b"ph" => &mut self.ph,
                 b"cat" => &mut self.cat,
@@ -135,12 +164,29 @@ impl<'a> Event<'a> {
         u64::try_from(self.dur.time_ns("dur")?).map_err(|_| "the event's `dur` is negative".to_owned())
     }
 
+    /// `None` for a slice that never ended. Writers give it no duration, a negative one, or one that has wrapped.
+    pub(super) fn duration_ns_if_ended(&self) -> Result<Option<u64>, String> {
+        match self.dur.present().map(|dur| dur.time_ns("dur")) {
+            Some(Ok(ns)) => Ok(u64::try_from(ns).ok().filter(|&ns| ns < MAX_DURATION_NS)),
+            Some(Err(error)) if self.dur.float().is_none() => Err(error),
+            _ => Ok(None),
+        }
+    }
+
     pub(super) fn fields(&self, cache: &mut FieldCache) -> Result<Fields, String> {
         match self.args.0 {
             b"" | b"null" | b"{}" => Ok(Fields::default()),
-            _ => cache.get(self.args, || self.args.parse("args").map(|Args(fields)| fields)),
+            text => cache.get(without_self_time(text), || {
+                self.args.parse("args").map(|Args(fields)| fields).or_else(|_| self.args.loose_fields())
+            }),
         }
     }
+}
+
+/// A saved slice's arguments start with its self time, which differs from entry to entry and is no field.
+fn without_self_time(args: &[u8]) -> &[u8] {
+    let rest = args.strip_prefix(b"{\"").and_then(|rest| rest.strip_prefix(SELF_TIME_KEY.as_bytes()));
+    rest.and_then(|rest| Some(&rest[memchr::memchr2(b',', b'}', rest)?..])).unwrap_or(args)
 }
 
 /// Lets entries with the same arguments share their fields, as those of one span do.
@@ -155,16 +201,16 @@ impl FieldCache {
 
     pub(super) fn get(
         &mut self,
-        json: Json<'_>,
+        json: &[u8],
         make: impl FnOnce() -> Result<Fields, String>,
     ) -> Result<Fields, String> {
-        if let Some(fields) = self.known.get(json.0) {
+        if let Some(fields) = self.known.get(json) {
             return Ok(fields.clone());
         }
         if self.bytes > Self::MAX_BYTES {
             *self = Self::default();
         }
-        self.bytes += json.0.len() + size_of::<(Box<[u8]>, Fields)>();
-        Ok(self.known.entry(json.0.into()).or_insert(make()?).clone())
+        self.bytes += json.len() + size_of::<(Box<[u8]>, Fields)>();
+        Ok(self.known.entry(json.into()).or_insert(make()?).clone())
     }
 }

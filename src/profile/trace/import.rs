@@ -1,4 +1,6 @@
 //! Collects the events of another profiler's trace: torch.profiler's, or any with slices on threads.
+//!
+//! A slice that cannot be used is left out and counted, so that it costs none of the others.
 
 use std::num::NonZeroU64;
 use std::sync::Arc;
@@ -7,39 +9,16 @@ use foldhash::HashMap;
 
 use super::event::{Event, FieldCache, Json};
 use super::link::{Launch, Unlinked};
-use crate::profile::{Activity, ActivityKind, Entry, Fields, Profile, Site, Thread, Track, Untimed, Value};
+use super::role::Role;
+use super::source::push;
+use super::split::split;
+use super::tracks::{self, FileTrack};
+use crate::profile::names::TORCH_STEP;
+use crate::profile::{Activity, ActivityKind, Entry, Fields, Profile, Site, Thread, Untimed, Value};
 use crate::text::bounded;
 
-/// What a slice is, by torch.profiler's categories, old and new.
-#[derive(Clone, Copy, PartialEq)]
-enum Role {
-    Operator,
-    ApiCall,
-    /// The profiler's own work, which it puts on no thread.
-    Overhead,
-    Device(ActivityKind),
-    /// PyTorch's own table leaves it out.
-    Ignored,
-    /// Not from torch.profiler.
-    Other,
-}
-
-impl Role {
-    fn of(category: &str, name: &str) -> Self {
-        match category {
-            "Trace" | "python_function" => Self::Ignored,
-            "cpu_op" | "Operator" if crate::profile::pytorch::filter_name(name) => Self::Ignored,
-            "cpu_op" | "Operator" | "user_annotation" => Self::Operator,
-            "cuda_runtime" | "cuda_driver" | "Runtime" => Self::ApiCall,
-            "overhead" => Self::Overhead,
-            "kernel" | "Kernel" => Self::Device(ActivityKind::Kernel),
-            "gpu_memcpy" | "Memcpy" => Self::Device(ActivityKind::Copy),
-            "gpu_memset" | "Memset" => Self::Device(ActivityKind::Fill),
-            "gpu_user_annotation" | "cuda_sync" => Self::Device(ActivityKind::Annotation),
-            _ => Self::Other,
-        }
-    }
-}
+/// How far down a track's open slices an end event's name is looked for, so that reading stays linear.
+const MAX_CROSSED: usize = 1024;
 
 /// What all slices of one category and name share.
 #[derive(Clone)]
@@ -48,66 +27,38 @@ enum Kind {
     Device(ActivityKind, Arc<str>),
 }
 
-/// What is needed of the arguments that torch.profiler writes.
-struct TorchArgs<'a> {
-    launch: Launch,
-    shapes: Option<Json<'a>>,
-    bytes: Option<u64>,
-}
-
-impl<'a> TorchArgs<'a> {
-    fn of(event: &Event<'a>) -> Result<Self, String> {
-        let [mut operator, mut call, mut shapes, mut bytes] = [Json::default(); 4];
-        event.args.members("args", |key, value| match key {
-            b"External id" | b"external id" => operator = value,
-            b"correlation" => call = value,
-            b"Input Dims" | b"Input dims" => shapes = value,
-            b"bytes" => bytes = value,
-            _ => {}
-        })?;
-        // An id of 0 means none.
-        let id = |json: Json<'_>, key| json.whole(key).map(|id| NonZeroU64::new(id? as u64));
-        let launch = Launch { operator: id(operator, "External id")?, call: id(call, "correlation")? };
-        let bytes = bytes.whole("bytes").ok().flatten().and_then(|bytes| bytes.try_into().ok());
-        Ok(Self { launch, shapes: shapes.present(), bytes })
-    }
-}
-
-/// Slices of one `pid` and `tid`.
-struct Lane {
-    /// Its id is the lane's position until all names are known.
-    thread: Arc<Thread>,
-    tid: Option<u64>,
-    name: Option<String>,
-    track: Option<Arc<Track>>,
-    /// The entries that have begun and not ended.
-    open: Vec<usize>,
+/// A slice that has begun and not ended.
+struct Open {
+    name: Box<[u8]>,
+    /// Its position among the entries, unless it is ignored.
+    entry: Option<usize>,
 }
 
 #[derive(Default)]
 pub(super) struct Importer {
     found: Unlinked,
     kinds: HashMap<Vec<u8>, Kind>,
-    lanes: Vec<Lane>,
-    lane_positions: HashMap<Vec<u8>, usize>,
-    /// Scratch space for the keys of those two maps.
+    tracks: Vec<FileTrack>,
+    /// For each track.
+    open: Vec<Vec<Open>>,
+    track_positions: HashMap<Vec<u8>, usize>,
+    /// Scratch space for the keys of the two maps above.
     key: Vec<u8>,
+    begun_names: foldhash::HashSet<Box<[u8]>>,
     fields: FieldCache,
-    /// The process of the first host slice.
-    pid: Option<String>,
     process_names: HashMap<String, String>,
+    process_labels: HashMap<String, String>,
+    pub(super) device_names: HashMap<u32, String>,
     unmatched_ends: u64,
     asynchronous: u64,
-    /// Events that have a phase, of whatever kind.
-    pub(super) events: u64,
+    without_duration: u64,
 }
 
 impl Importer {
     pub(super) fn take(&mut self, event: &Event<'_>) -> Result<(), String> {
-        self.events += 1;
         match event.ph.unquoted() {
-            b"X" => self.slice(event, Some(event.duration_ns()?))?,
-            b"B" => self.slice(event, None)?,
+            b"X" => self.complete(event)?,
+            b"B" => self.begin(event)?,
             b"E" => self.end(event)?,
             b"M" => self.metadata(event)?,
             b"b" | b"S" => self.asynchronous += 1,
@@ -120,34 +71,46 @@ impl Importer {
         !(self.found.entries.is_empty() && self.found.activities.is_empty())
     }
 
-    fn slice(&mut self, event: &Event<'_>, duration_ns: Option<u64>) -> Result<(), String> {
-        let (lane, start_ns) = (self.lane(event), Unlinked::biased(event.start_ns()?));
-        match (self.kind(event), duration_ns) {
-            (Kind::Host(Role::Ignored, _), Some(_)) => {}
-            (Kind::Host(role, site), _) => self.host_slice(event, role, site, lane, start_ns, duration_ns)?,
-            // A begin event is no kernel of torch.profiler's, whatever its category.
-            (Kind::Device(_, name), None) => {
-                let site = Arc::new(Site { name: name.to_string(), ..Site::default() });
-                self.host_slice(event, Role::Other, site, lane, start_ns, None)?;
-            }
-            (Kind::Device(kind, name), Some(duration_ns)) => {
+    /// Whether there are both kernels and the ids that they refer to, as in a whole trace of one process.
+    pub(super) fn has_launches(&self) -> bool {
+        !self.found.activities.is_empty() && self.found.launching_tracks().next().is_some()
+    }
+
+    fn complete(&mut self, event: &Event<'_>) -> Result<(), String> {
+        let kind = self.kind(event);
+        if matches!(kind, Kind::Host(Role::Ignored, _)) {
+            return Ok(());
+        }
+        let Some(duration_ns) = event.duration_ns_if_ended()? else {
+            self.without_duration += 1;
+            return Ok(());
+        };
+        let track = self.track(event);
+        match kind {
+            Kind::Host(role, site) => self.host_slice(event, role, site, track, duration_ns),
+            Kind::Device(kind, name) => {
                 let args = TorchArgs::of(event)?;
-                let track = Arc::clone(self.lanes[lane].track.get_or_insert_with(|| track(event)));
-                self.found.activities.push(Activity {
+                let own = &mut self.tracks[track];
+                let stream = own.stream.clone().unwrap_or_else(|| own.new_stream(args.device.count()));
+                own.stream.get_or_insert_with(|| Arc::clone(&stream));
+                let activity = Activity {
                     name,
                     kind,
                     entry: None,
-                    track,
-                    start_ns,
+                    track: stream,
+                    start_ns: Unlinked::biased(event.start_ns()?),
                     duration_ns,
                     launch_ns: None,
                     in_graph: false,
-                    bytes: args.bytes.filter(|_| matches!(kind, ActivityKind::Copy | ActivityKind::Fill)),
-                });
-                self.found.launches.push(args.launch);
+                    bytes: args
+                        .bytes
+                        .count()
+                        .filter(|_| matches!(kind, ActivityKind::Copy | ActivityKind::Fill)),
+                };
+                push(&mut self.found.activities, activity)?;
+                push(&mut self.found.launches, Launch { operator: args.operator, call: args.call, track })
             }
         }
-        Ok(())
     }
 
     fn host_slice(
@@ -155,52 +118,66 @@ impl Importer {
         event: &Event<'_>,
         role: Role,
         site: Arc<Site>,
-        lane: usize,
-        host_start_ns: u64,
-        duration_ns: Option<u64>,
+        track: usize,
+        host_ns: u64,
     ) -> Result<(), String> {
-        let position = self.found.entries.len();
-        let id = NonZeroU64::MIN.saturating_add(position as u64);
+        let id = NonZeroU64::MIN.saturating_add(self.found.entries.len() as u64);
         let mut fields = Fields::default();
         match role {
             Role::Operator => {
                 let args = TorchArgs::of(event)?;
-                self.found.operators.extend(args.launch.operator.map(|operator| (operator, id)));
-                if let Some(shapes) = args.shapes {
-                    fields = self.fields.get(shapes, || Ok(shapes_field(shapes)))?;
+                self.found.operators.extend(args.operator.map(|operator| (operator, id)));
+                if let Some(shapes) = args.shapes.present() {
+                    fields = self.fields.get(shapes.0, || Ok(shapes_field(shapes)))?;
                 }
             }
-            Role::ApiCall => {
-                let args = TorchArgs::of(event)?;
-                self.found.calls.extend(args.launch.call.map(|call| (call, id)));
-            }
-            Role::Overhead => _ = self.found.overhead.insert(id),
+            Role::ApiCall => self.found.calls.extend(TorchArgs::of(event)?.call.map(|call| (call, id))),
+            Role::Overhead => {}
             _ => fields = event.fields(&mut self.fields)?,
         }
-        if role != Role::Overhead {
-            self.pid.get_or_insert_with(|| event.pid.text().into_owned());
-        }
-        self.lanes[lane].open.extend(duration_ns.is_none().then_some(position));
-        self.found.entries.push(Entry {
+        let entry = Entry {
             id,
             parent: None,
             is_step: false,
             site,
-            thread: Arc::clone(&self.lanes[lane].thread),
+            thread: Arc::clone(&self.tracks[track].thread),
             fields,
-            host_start_ns,
-            host_ns: duration_ns.unwrap_or(Unlinked::NEVER_ENDED),
+            host_start_ns: Unlinked::biased(event.start_ns()?),
+            host_ns,
             gpu: Err(Untimed::Imported),
-        });
-        Ok(())
+        };
+        push(&mut self.found.entries, entry)
     }
 
+    fn begin(&mut self, event: &Event<'_>) -> Result<(), String> {
+        let (track, name) = (self.track(event), event.name.unquoted());
+        let (role, site) = match self.kind(event) {
+            Kind::Host(role, site) => (role, site),
+            // A begin event is no kernel of torch.profiler's, whatever its category.
+            Kind::Device(_, name) => (Role::Other, Arc::new(Site { name: bounded(name), ..Site::default() })),
+        };
+        let entry = (role != Role::Ignored).then_some(self.found.entries.len());
+        if entry.is_some() {
+            self.host_slice(event, role, site, track, Unlinked::NEVER_ENDED)?;
+        }
+        if !self.begun_names.contains(name) {
+            self.begun_names.insert(name.into());
+        }
+        push(&mut self.open[track], Open { name: name.into(), entry })
+    }
+
+    /// An end belongs to the innermost open slice of its name. One whose name no beginning has, or that has no
+    /// name, ends the innermost slice, as the format lays down.
     fn end(&mut self, event: &Event<'_>) -> Result<(), String> {
-        let lane = self.lane(event);
-        let Some(begun) = self.lanes[lane].open.pop() else {
+        let (track, name) = (self.track(event), event.name.unquoted());
+        let open = &mut self.open[track];
+        let is_named = !name.is_empty() && self.begun_names.contains(name);
+        let depth = open.iter().rev().take(MAX_CROSSED).position(|slice| !is_named || *slice.name == *name);
+        let Some(depth) = depth else {
             self.unmatched_ends += 1;
             return Ok(());
         };
+        let Some(begun) = open.remove(open.len() - 1 - depth).entry else { return Ok(()) };
         let entry = &mut self.found.entries[begun];
         let duration_ns = Unlinked::biased(event.start_ns()?).checked_sub(entry.host_start_ns);
         entry.host_ns = duration_ns.ok_or("the event ends a slice before its beginning")?;
@@ -213,14 +190,15 @@ impl Importer {
     }
 
     fn metadata(&mut self, event: &Event<'_>) -> Result<(), String> {
-        let name = event.fields(&mut self.fields)?.get("name").map(Value::to_string);
-        match (event.name.unquoted(), name) {
-            (b"process_name", Some(name)) => {
-                _ = self.process_names.insert(event.pid.text().into_owned(), name)
-            }
-            (b"thread_name", name) => {
-                let lane = self.lane(event);
-                self.lanes[lane].name = name;
+        let fields = event.fields(&mut self.fields)?;
+        let text = |key| fields.get(key).map(Value::to_string);
+        let of_process = |key| text(key).map(|text| (event.pid.text().into_owned(), text));
+        match event.name.unquoted() {
+            b"process_name" => self.process_names.extend(of_process("name")),
+            b"process_labels" => self.process_labels.extend(of_process("labels")),
+            b"thread_name" => {
+                let track = self.track(event);
+                self.tracks[track].name = text("name");
             }
             _ => {}
         }
@@ -234,24 +212,27 @@ impl Importer {
         self.key.extend_from_slice(second);
     }
 
-    fn lane(&mut self, event: &Event<'_>) -> usize {
+    fn track(&mut self, event: &Event<'_>) -> usize {
         self.set_key(event.pid.unquoted(), event.tid.unquoted());
-        self.lane_positions.get(&self.key).copied().unwrap_or_else(|| {
-            let (position, tid) = (self.lanes.len(), event.tid.text().parse().ok());
-            let thread = Arc::new(Thread { id: position as u64, name: None });
-            let name = event.tid.present().filter(|_| tid.is_none()).map(|name| bounded(name.text()));
-            self.lanes.push(Lane { thread, tid, name, track: None, open: Vec::new() });
-            self.lane_positions.insert(self.key.clone(), position);
-            position
-        })
+        if let Some(&position) = self.track_positions.get(&self.key) {
+            return position;
+        }
+        let (position, pid, tid) =
+            (self.tracks.len(), event.pid.text().into_owned(), bounded(event.tid.text()));
+        let name = (event.tid.present().is_some() && tid.parse::<u64>().is_err()).then(|| tid.clone());
+        let thread = Arc::new(Thread { id: position as u64, name: None });
+        self.tracks.push(FileTrack { pid, tid, name, thread, stream: None });
+        self.open.push(Vec::new());
+        self.track_positions.insert(self.key.clone(), position);
+        position
     }
 
     fn kind(&mut self, event: &Event<'_>) -> Kind {
         // Each step has a number in its name, and all belong in one row.
         let is_step = event.name.unquoted().starts_with(b"ProfilerStep#");
-        self.set_key(event.cat.0, if is_step { b"ProfilerStep*" } else { event.name.0 });
+        self.set_key(event.cat.0, if is_step { TORCH_STEP.as_bytes() } else { event.name.0 });
         self.kinds.get(&self.key).cloned().unwrap_or_else(|| {
-            let name = if is_step { "ProfilerStep*".into() } else { event.name.text() };
+            let name = if is_step { TORCH_STEP.into() } else { event.name.text() };
             let kind = match Role::of(&event.cat.text(), &name) {
                 // Kernels' names can differ only after their first kilobyte.
                 Role::Device(kind) => Kind::Device(kind, name.into()),
@@ -266,36 +247,69 @@ impl Importer {
         })
     }
 
-    /// `base_ns` is the Unix time from which the trace's timestamps count.
-    pub(super) fn finish(mut self, base_ns: i64) -> Profile {
-        // Threads of different processes can have the same id, and some have none.
-        let mut used = foldhash::HashSet::default();
-        let threads: Vec<_> = (self.lanes.into_iter().zip(0..))
-            .map(|(lane, position)| {
-                let id =
-                    lane.tid.filter(|&tid| tid < 1 << 30 && used.insert(tid)).unwrap_or((1 << 30) + position);
-                Arc::new(Thread { id, name: lane.name })
-            })
-            .collect();
-        let mut profile = self.found.link(&threads, base_ns);
-        profile.process.program = self.pid.as_ref().and_then(|pid| self.process_names.remove(pid));
-        profile.process.pid = self.pid.and_then(|pid| pid.parse().ok());
-        let left_out =
-            [(self.unmatched_ends, "End events without a beginning"), (self.asynchronous, "Async slices")];
-        let notes = left_out.into_iter().filter(|&(count, _)| count > 0);
-        profile.coverage.notes.extend(notes.map(|(count, what)| format!("{what} are left out: {count}.")));
-        profile
+    /// A profile for each process. `base_ns` is the Unix time from which the trace's timestamps count.
+    pub(super) fn finish(mut self, base_ns: i64) -> Vec<Profile> {
+        let listed = self.found.entries.len();
+        self.found.entries.retain(|entry| entry.host_ns != Unlinked::NEVER_ENDED);
+        let open = (listed - self.found.entries.len()) as u64;
+        tracks::move_gpu_slices(&mut self.found, &self.tracks, &[&self.process_names, &self.process_labels]);
+        tracks::name_devices(&mut self.found, &self.device_names);
+        self.found.rebase(base_ns);
+        let left_out = [
+            (self.unmatched_ends, "End events without a beginning"),
+            (self.asynchronous, "Async slices"),
+            (self.without_duration, "Slices that never ended (with no duration, or a negative one)"),
+        ];
+        let notes = left_out.iter().filter(|(count, _)| *count > 0);
+        let notes = notes.map(|(count, what)| format!("{what} are left out: {count}."));
+
+        let threads = tracks::threads(&self.tracks);
+        let mut profiles = Vec::new();
+        for part in split(self.found, &self.tracks) {
+            let first = part.found.entries.iter().find(|entry| entry.target() != "overhead");
+            let pid = first.map(|entry| &self.tracks[entry.thread.id as usize].pid);
+            let mut profile = part.found.link(&threads);
+            profile.process.program = pid.and_then(|pid| self.process_names.get(pid).cloned());
+            profile.process.pid = pid.and_then(|pid| tracks::last_number(pid));
+            profile.process.rank = part.rank;
+            profile.coverage.open = open;
+            profile.coverage.notes.extend(notes.clone().chain(part.note));
+            profiles.push(profile);
+        }
+        profiles
     }
 }
 
-/// torch.profiler gives a kernel its device as `pid` and its stream as `tid`.
-fn track(event: &Event<'_>) -> Arc<Track> {
-    Arc::new(Track {
-        stream_id: event.tid.text().trim_start_matches("stream ").parse().unwrap_or(0),
-        device_index: event.pid.text().parse().unwrap_or(0),
-        device_name: String::new(),
-        device_id: String::new(),
-    })
+/// What is needed of the arguments that torch.profiler writes.
+struct TorchArgs<'a> {
+    operator: Option<NonZeroU64>,
+    call: Option<NonZeroU64>,
+    shapes: Json<'a>,
+    bytes: Json<'a>,
+    device: Json<'a>,
+}
+
+impl<'a> TorchArgs<'a> {
+    fn of(event: &Event<'a>) -> Result<Self, String> {
+        let [mut operator, mut call, mut shapes, mut bytes, mut device] = [Json::default(); 5];
+        event.args.members("args", |key, value| match key {
+            b"External id" | b"external id" => operator = value,
+            b"correlation" => call = value,
+            b"Input Dims" | b"Input dims" => shapes = value,
+            b"bytes" => bytes = value,
+            b"device" => device = value,
+            _ => {}
+        })?;
+        // An id of 0 means none.
+        let id = |json: Json<'_>, key| json.whole(key).map(|id| NonZeroU64::new(id? as u64));
+        Ok(Self {
+            operator: id(operator, "External id")?,
+            call: id(call, "correlation")?,
+            shapes,
+            bytes,
+            device,
+        })
+    }
 }
 
 /// Spelled as Python does, however the file is laid out.

@@ -2,9 +2,8 @@
 
 use std::io::{self, Read};
 
-use flate2::read::MultiGzDecoder;
-
 use super::skim::{Flaw, Skimmer};
+use super::source::Source;
 
 const CHUNK_BYTES: usize = 1 << 20;
 /// The most that one event, or one value beside the events, may take.
@@ -21,8 +20,7 @@ pub(super) enum Stop {
 }
 
 pub(super) struct Input<'a> {
-    source: Box<dyn Read + 'a>,
-    gzip: bool,
+    source: Source<'a>,
     buffer: Vec<u8>,
     position: usize,
     ended: bool,
@@ -34,17 +32,10 @@ pub(super) struct Input<'a> {
 }
 
 impl<'a> Input<'a> {
-    /// Looks through gzip and a byte-order mark.
-    pub(super) fn new(mut source: impl Read + 'a) -> Result<Self, Stop> {
-        let mut magic = Vec::new();
-        source.by_ref().take(2).read_to_end(&mut magic).map_err(Stop::Io)?;
-        let gzip = magic == [0x1f, 0x8b];
-        let source = io::Cursor::new(magic).chain(source);
-        let source: Box<dyn Read> =
-            if gzip { Box::new(MultiGzDecoder::new(source)) } else { Box::new(source) };
+    /// Looks through a byte-order mark.
+    pub(super) fn new(source: Source<'a>) -> Result<Self, Stop> {
         let mut input = Self {
             source,
-            gzip,
             buffer: Vec::new(),
             position: 0,
             ended: false,
@@ -95,7 +86,7 @@ impl<'a> Input<'a> {
         self.peek()?.ok_or(Stop::CutShort)?;
         loop {
             let rest = &self.buffer[self.position..];
-            let mut skimmer = Skimmer::new(rest);
+            let mut skimmer = Skimmer::new(rest, !self.ended);
             match read(&mut skimmer) {
                 Ok(value) => {
                     return value.inspect(|_| self.position += skimmer.position).map_err(Stop::Invalid);
@@ -134,13 +125,13 @@ impl<'a> Input<'a> {
         (self.line, self.column) = self.line_and_column();
         self.buffer.drain(..std::mem::take(&mut self.position));
         let wanted = self.buffer.len().max(CHUNK_BYTES);
-        self.buffer.reserve(wanted);
+        self.buffer.try_reserve_exact(wanted).map_err(|error| Stop::Io(error.into()))?;
         match self.source.by_ref().take(wanted as u64).read_to_end(&mut self.buffer) {
             Ok(read) => self.ended = read < wanted,
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
                 (self.ended, self.cut_short) = (true, true)
             }
-            Err(error) if self.gzip && error.kind() == io::ErrorKind::InvalidInput => {
+            Err(error) if self.source.is_gzip() && error.kind() == io::ErrorKind::InvalidInput => {
                 self.position = self.buffer.len();
                 return Err(Stop::Invalid(format!("the gzip data is damaged ({error})")));
             }
@@ -148,21 +139,28 @@ impl<'a> Input<'a> {
         }
         // After a crash, file systems fill what was never written with zeros.
         if self.buffer.last() == Some(&0) {
-            self.end_at_zeros();
+            self.end_at_zeros()?;
         }
         Ok(())
     }
 
-    fn end_at_zeros(&mut self) {
+    fn end_at_zeros(&mut self) -> Result<(), Stop> {
         let text = self.buffer.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1);
         let mut chunk = [0; 8192];
-        while let Ok(read @ 1..) = self.source.read(&mut chunk) {
-            // Something follows, so the zeros stay for the parser to object to.
-            if chunk[..read].iter().any(|&byte| byte != 0) {
-                return self.buffer.extend_from_slice(&chunk[..read]);
+        loop {
+            match self.source.read(&mut chunk) {
+                // Something follows, so the zeros stay for the parser to object to.
+                Ok(read) if chunk[..read].iter().any(|&byte| byte != 0) => {
+                    self.buffer.extend_from_slice(&chunk[..read]);
+                    return Ok(());
+                }
+                Ok(1..) => {}
+                Err(error) if error.kind() == io::ErrorKind::FileTooLarge => return Err(Stop::Io(error)),
+                Ok(0) | Err(_) => break,
             }
         }
         self.buffer.truncate(text);
         self.ended = true;
+        Ok(())
     }
 }

@@ -1,12 +1,16 @@
-//! Gives another profiler's slices their parents, and its kernels their launchers.
+//! Gives another profiler's slices their parents, and its kernels the entries that launched them.
+//!
+//! A kernel belongs to one entry at most.
 
 use std::cmp::Reverse;
 use std::num::NonZeroU64;
 use std::sync::Arc;
 
-use crate::profile::{Activity, Coverage, Entry, EntryId, Process, Profile, Thread};
+use crate::profile::names::{is_api_call, is_operator, is_pageable, is_waiting_call};
+use crate::profile::{Activity, Coverage, Entry, EntryId, Process, Profile, Thread, Wait};
 
-/// Slices as a trace lists them. Entries' ids count from 1 in that order, and start times are [biased](Self::biased).
+/// Slices as a trace lists them. Entries' ids rise in that order, their threads' ids are the positions of their
+/// tracks, and start times are [biased](Self::biased) until [`rebase`](Self::rebase).
 #[derive(Default)]
 pub(super) struct Unlinked {
     pub(super) entries: Vec<Entry>,
@@ -17,13 +21,13 @@ pub(super) struct Unlinked {
     pub(super) operators: Vec<(NonZeroU64, EntryId)>,
     /// CUPTI's correlation ids, and their entries.
     pub(super) calls: Vec<(NonZeroU64, EntryId)>,
-    pub(super) overhead: foldhash::HashSet<EntryId>,
 }
 
-/// What a kernel says of its launch.
+/// What a kernel says of its launch, and the position of its own track.
 pub(super) struct Launch {
     pub(super) operator: Option<NonZeroU64>,
     pub(super) call: Option<NonZeroU64>,
+    pub(super) track: usize,
 }
 
 impl Unlinked {
@@ -35,71 +39,129 @@ impl Unlinked {
         ns.abs_diff(i64::MIN)
     }
 
-    /// An entry's thread is the one in `threads` at the position that its thread's id gives.
-    pub(super) fn link(mut self, threads: &[Arc<Thread>], base_ns: i64) -> Profile {
-        let listed = self.entries.len();
-        self.entries.retain(|entry| entry.host_ns != Self::NEVER_ENDED);
-        let coverage = Coverage { open: (listed - self.entries.len()) as u64, ..Coverage::default() };
-        self.entries.sort_unstable_by_key(|entry| (entry.host_start_ns, Reverse(entry.host_ns), entry.id));
-
-        let parents = self.nest(threads);
-        let new_ids = self.renumber(&parents, listed);
-        self.operators.sort_unstable();
-        self.calls.sort_unstable();
-        let find = |ids: &[(NonZeroU64, EntryId)], id: Option<NonZeroU64>| {
-            let (found, entry) = *ids.get(ids.partition_point(|&(other, _)| Some(other) < id))?;
-            new_ids[slot(entry)].filter(|_| Some(found) == id)
-        };
-        for (activity, launch) in self.activities.iter_mut().zip(&self.launches) {
-            activity.entry =
-                find(&self.operators, launch.operator).or_else(|| find(&self.calls, launch.call));
+    /// Turns biased times into Unix times. A trace that would start before 1970 is moved to start then.
+    pub(super) fn rebase(&mut self, base_ns: i64) {
+        let host = self.entries.iter().map(|entry| entry.host_start_ns);
+        let first = host.chain(self.activities.iter().map(|activity| activity.start_ns)).min().unwrap_or(0);
+        let shift = (i128::from(base_ns) + i128::from(i64::MIN)).max(-i128::from(first));
+        let host = self.entries.iter_mut().map(|entry| &mut entry.host_start_ns);
+        for start in host.chain(self.activities.iter_mut().map(|activity| &mut activity.start_ns)) {
+            *start = (i128::from(*start) + shift).min(i64::MAX.into()) as u64;
         }
-        self.rebase(base_ns);
-        let Self { entries, activities, .. } = self;
-        let mut profile = Profile { entries, ..Profile::new(Vec::new(), coverage, Process::default()) };
+    }
+
+    pub(super) fn track_of(&self, entry: EntryId) -> Option<usize> {
+        // An entry is at the position that its id gives, unless some before it were left out.
+        let unmoved = self.entries.get(slot(entry)).filter(|found| found.id == entry);
+        let search = || self.entries.get(self.entries.binary_search_by_key(&entry, |entry| entry.id).ok()?);
+        Some(unmoved.or_else(search)?.thread.id as usize)
+    }
+
+    /// The track of each slice that has an id for kernels to refer to.
+    pub(super) fn launching_tracks(&self) -> impl Iterator<Item = usize> {
+        self.operators.iter().chain(&self.calls).filter_map(|&(_, entry)| self.track_of(entry))
+    }
+
+    /// `threads` has a thread for each track.
+    pub(super) fn link(mut self, threads: &[Arc<Thread>]) -> Profile {
+        self.entries.sort_unstable_by_key(|entry| (entry.host_start_ns, Reverse(entry.host_ns), entry.id));
+        let parents = self.nest(threads);
+        let launchers = self.find_launchers(&parents);
+        let kept = self.renumber(&parents);
+        let Self { mut entries, mut activities, .. } = self;
+        for (activity, launcher) in activities.iter_mut().zip(launchers) {
+            activity.entry = launcher.map(|launcher| entries[launcher].id);
+        }
+        let mut kept = kept.into_iter();
+        entries.retain(|_| kept.next() == Some(true));
+        let mut profile =
+            Profile { entries, ..Profile::new(Vec::new(), Coverage::default(), Process::default()) };
         profile.set_activities(activities);
+        profile.set_waits(waits(&profile));
         profile
     }
 
     /// Each entry's parent, by position: the innermost slice of its thread that holds it.
     fn nest(&mut self, threads: &[Arc<Thread>]) -> Vec<Option<u32>> {
         let mut open: Vec<Vec<(u32, u64)>> = vec![Vec::new(); threads.len()];
-        let mut last_lane = 0;
+        let mut last_track = 0;
         let nest = |(entry, position): (&mut Entry, u32)| {
             let (start_ns, end_ns) = (entry.host_start_ns, entry.host_end_ns());
             let holds = |&(_, other_end_ns): &(u32, u64)| start_ns < other_end_ns && end_ns <= other_end_ns;
-            let own_lane = entry.thread.id as usize;
+            let own_track = entry.thread.id as usize;
             // The profiler's own work interrupts whichever thread was running.
-            if self.overhead.contains(&entry.id) {
-                let stack = &open[last_lane];
+            if entry.target() == "overhead" {
+                let stack = &open[last_track];
                 let parent = stack[..stack.partition_point(holds)].last().map(|&(parent, _)| parent);
-                entry.thread = Arc::clone(&threads[if parent.is_some() { last_lane } else { own_lane }]);
+                entry.thread = Arc::clone(&threads[if parent.is_some() { last_track } else { own_track }]);
                 return parent;
             }
-            let stack = &mut open[own_lane];
+            let stack = &mut open[own_track];
             while stack.pop_if(|top| !holds(top)).is_some() {}
             let parent = stack.last().map(|&(parent, _)| parent);
             stack.push((position, end_ns));
-            entry.thread = Arc::clone(&threads[own_lane]);
-            last_lane = own_lane;
+            entry.thread = Arc::clone(&threads[own_track]);
+            last_track = own_track;
             parent
         };
         self.entries.iter_mut().zip(0..).map(nest).collect()
     }
 
-    /// Numbers the entries in their new order. As in PyTorch, an operator that only calls itself counts once.
-    /// Returns the new id for each old one.
-    fn renumber(&mut self, parents: &[Option<u32>], listed: usize) -> Vec<Option<EntryId>> {
+    /// The position of each activity's entry. It also sets when each was launched.
+    fn find_launchers(&mut self, parents: &[Option<u32>]) -> Vec<Option<usize>> {
+        let Self { entries, activities, launches, operators, calls } = self;
+        let mut positions = vec![None; entries.iter().map(|entry| slot(entry.id) + 1).max().unwrap_or(0)];
+        for (entry, position) in entries.iter().zip(0u32..) {
+            positions[slot(entry.id)] = Some(position);
+        }
+        operators.sort_unstable();
+        calls.sort_unstable();
+        let find = |ids: &[(NonZeroU64, EntryId)], id: Option<NonZeroU64>| {
+            let (found, entry) = *ids.get(ids.partition_point(|&(other, _)| Some(other) < id))?;
+            Some(positions.get(slot(entry)).copied()?.filter(|_| Some(found) == id)? as usize)
+        };
+        // A runtime call can hold a driver call, and that the profiler's own work.
+        let caller = |call: usize| {
+            let around = std::iter::successors(parents[call], |&entry| parents[entry as usize]);
+            around.map(|entry| entry as usize).take(4).find(|&entry| !is_api_call(&entries[entry]))
+        };
+        // Traces from 2023 have the correlation id as the external id, where it names some unrelated operator.
+        let repeats_call = |launch: &Launch| launch.operator.is_some() && launch.operator == launch.call;
+        let all_repeat = !calls.is_empty()
+            && launches.iter().all(|launch| launch.operator.is_none() || repeats_call(launch));
+
+        let launcher = |(activity, launch): (&mut Activity, &Launch)| {
+            let named = || find(operators, launch.operator).filter(|_| !all_repeat);
+            let Some(call) = find(calls, launch.call) else { return named() };
+            activity.launch_ns = Some(entries[call].host_start_ns);
+            activity.in_graph = entries[call].name().contains("GraphLaunch");
+            let operator = match launch.operator {
+                _ if !is_api_call(&entries[call]) => None,
+                None => caller(call).filter(|&caller| is_operator(&entries[caller])),
+                Some(_) if repeats_call(launch) => caller(call),
+                // Times are rounded, so the id is the surer sign, provided that the operator was running.
+                Some(_) => {
+                    let launch_ns = entries[call].host_start_ns;
+                    let running =
+                        |entry: &Entry| (entry.host_start_ns..=entry.host_end_ns()).contains(&launch_ns);
+                    named().filter(|&named| running(&entries[named])).or_else(|| caller(call)).or_else(named)
+                }
+            };
+            Some(operator.unwrap_or(call))
+        };
+        activities.iter_mut().zip(&*launches).map(launcher).collect()
+    }
+
+    /// Numbers the entries in their new order. As in PyTorch, an operator that only calls itself counts once:
+    /// the inner entry gets the id of the outer one. Returns which entries to keep.
+    fn renumber(&mut self, parents: &[Option<u32>]) -> Vec<bool> {
         let mut children = vec![0u8; parents.len()];
         for &parent in parents.iter().flatten() {
             children[parent as usize] = children[parent as usize].saturating_add(1);
         }
-        let mut new_ids = vec![None; listed];
         let mut kept = Vec::with_capacity(parents.len());
-        for (position, parent) in
-            parents.iter().map(|parent| parent.map(|parent| parent as usize)).enumerate()
-        {
-            let entry = &self.entries[position];
+        for (position, parent) in parents.iter().enumerate() {
+            let (entry, parent) = (&self.entries[position], parent.map(|parent| parent as usize));
             let duplicated = parent.filter(|&parent| {
                 children[parent] == 1
                     && matches!(entry.target(), "cpu_op" | "Operator" | "user_annotation")
@@ -107,28 +169,36 @@ impl Unlinked {
             });
             let id = duplicated
                 .map_or(EntryId::MIN.saturating_add(position as u64), |parent| self.entries[parent].id);
-            new_ids[slot(entry.id)] = Some(id);
             kept.push(duplicated.is_none());
             let parent = parent.map(|parent| self.entries[parent].id);
             let entry = &mut self.entries[position];
             (entry.id, entry.parent, entry.is_step) = (id, parent, parent.is_none());
         }
-        let mut kept = kept.into_iter();
-        self.entries.retain(|_| kept.next() == Some(true));
-        new_ids
+        kept
     }
+}
 
-    /// Turns biased times into Unix times. A trace that would start before 1970 is moved to start then.
-    fn rebase(&mut self, base_ns: i64) {
-        let host = self.entries.iter_mut().map(|entry| &mut entry.host_start_ns);
-        let mut starts: Vec<_> =
-            host.chain(self.activities.iter_mut().map(|activity| &mut activity.start_ns)).collect();
-        let first = starts.iter().map(|start| i128::from(**start)).min().unwrap_or(0);
-        let shift = (i128::from(base_ns) + i128::from(i64::MIN)).max(-first);
-        starts
-            .iter_mut()
-            .for_each(|start| **start = (i128::from(**start) + shift).min(i64::MAX.into()) as u64);
+/// The calls that block the host, each under the entry that made it.
+fn waits(profile: &Profile) -> Vec<Wait> {
+    let pageable = profile.activities.iter().filter(|activity| is_pageable(activity));
+    let pageable_launches: foldhash::HashSet<_> = pageable.filter_map(|copy| copy.launch_ns).collect();
+    let mut waits: Vec<Wait> = Vec::new();
+    let mut last_call = None;
+    for call in profile.entries.iter().filter(|entry| is_api_call(entry)) {
+        let blocks = is_waiting_call(call.name())
+            || pageable_launches.contains(&call.host_start_ns) && call.name().contains("Memcpy");
+        // A runtime call and the driver call inside it are one wait.
+        if blocks && (call.parent.is_none() || call.parent != last_call) {
+            last_call = Some(call.id);
+            waits.push(Wait {
+                entry: call.parent.unwrap_or(call.id),
+                call: call.name().into(),
+                start_ns: call.host_start_ns,
+                duration_ns: call.host_ns,
+            });
+        }
     }
+    waits
 }
 
 fn slot(listed_id: EntryId) -> usize {

@@ -1,45 +1,67 @@
 //! Walks a trace in either JSON layout, and hands each event to what can make a profile of it.
 
 use std::fmt::Display;
-use std::io::Read;
+use std::io::{self, Read};
+
+use serde::Deserialize;
 
 use super::event::{Event, Json};
 use super::import::Importer;
 use super::input::{Input, Stop};
 use super::restore::Restorer;
 use super::saved::HEADER_EVENT;
+use super::source::Source;
 use crate::profile::Profile;
 use crate::profile::escape::Printable;
+use crate::text::bounded;
 use crate::{Error, ErrorKind, Result};
 
 /// Reports number entries with 32 bits.
 const MAX_EVENTS: u64 = u32::MAX as u64;
 
 /// Gives at least one profile. `name` is what errors call the source.
-pub(super) fn read(source: impl Read, name: &dyn Display) -> Result<Vec<Profile>> {
-    let error = |stop, place: String| match stop {
-        Stop::Io(error) => Error::io(format_args!("cannot read {name}"), error),
-        Stop::Invalid(cause) => {
-            Error::new(ErrorKind::InvalidData, format!("{name}, {place}: {}", Printable(&cause)))
-        }
-        Stop::CutShort => {
-            Error::new(ErrorKind::InvalidData, format!("{name}, {place}: it ends before any event"))
-        }
+pub(super) fn read(
+    file: Box<dyn Read + '_>,
+    name: &dyn Display,
+    max_bytes: Option<u64>,
+) -> Result<Vec<Profile>> {
+    let invalid = |place: &str, cause: &str| {
+        Error::new(ErrorKind::InvalidData, format!("{name}, {place}: {}", Printable(cause)))
     };
-    let mut input = Input::new(source).map_err(|stop| error(stop, "line 1, column 1".to_owned()))?;
+    let error = |stop, place: &str| match stop {
+        Stop::Io(error) => read_error(name, error),
+        Stop::Invalid(cause) => invalid(place, &cause),
+        Stop::CutShort => invalid(place, "it ends before any event"),
+    };
+    let input = Source::new(file, max_bytes).map_err(Stop::Io).and_then(Input::new);
+    let mut input = input.map_err(|stop| error(stop, "line 1, column 1"))?;
     let mut trace = Trace::default();
-    let cut_short = match trace.document(&mut input) {
+    let cut_short = match trace.documents(&mut input) {
         Ok(()) => input.cut_short,
         Err(Stop::CutShort) if trace.events > 0 => true,
-        Err(stop) => return Err(error(stop, input.place())),
+        Err(stop) => return Err(error(stop, &input.place())),
     };
-    let mut profiles = trace.finish();
+    let mut warnings = Vec::new();
+    if trace.with_bare_quotes > 0 {
+        let count = trace.with_bare_quotes;
+        warnings.push(format!("Events with quotes that are not escaped, which were read as text: {count}."));
+    }
     if cut_short {
-        let warning =
-            format!("Warning: {name} is cut short at {}; what came after is missing.", input.place());
-        profiles.iter_mut().for_each(|profile| profile.coverage.notes.push(warning.clone()));
+        warnings
+            .push(format!("Warning: {name} is cut short at {}; what came after is missing.", input.place()));
+    }
+    let mut profiles = trace.finish();
+    for profile in &mut profiles {
+        profile.coverage.notes.extend_from_slice(&warnings);
     }
     Ok(profiles)
+}
+
+pub(super) fn read_error(name: &dyn Display, error: io::Error) -> Error {
+    match error.kind() {
+        io::ErrorKind::FileTooLarge => Error::new(ErrorKind::InvalidData, format!("{name}: {error}")),
+        _ => Error::io(format_args!("cannot read {name}"), error),
+    }
 }
 
 #[derive(Default)]
@@ -48,26 +70,56 @@ struct Trace {
     /// Which of `saved` each `pid` stands for.
     pids: foldhash::HashMap<Vec<u8>, usize>,
     foreign: Importer,
+    about: About,
+    /// The profiles of earlier documents.
+    imported: Vec<Profile>,
     events: u64,
+    has_phases: bool,
+    with_bare_quotes: u64,
+}
+
+/// What torch.profiler writes beside the events.
+#[derive(Default)]
+struct About {
     base_ns: i64,
     rank: Option<u32>,
     host: Option<String>,
+    devices: Vec<Device>,
+}
+
+#[derive(Deserialize)]
+struct Device {
+    id: u32,
+    name: String,
 }
 
 impl Trace {
-    fn document(&mut self, input: &mut Input<'_>) -> Result<(), Stop> {
-        if input.skip(b'[')? {
-            self.events(input)?;
-        } else {
-            input.expect(b'{', "a Chrome trace, which is JSON and starts with `{` or `[`")?;
-            self.members(input)?;
-        }
-        match input.peek()? {
-            Some(_) => Err(Stop::Invalid("there is more text after the end of the trace".to_owned())),
-            None if self.events > 0 && self.saved.is_empty() && self.foreign.events == 0 => {
-                Err(Stop::Invalid("this is no Chrome trace: none of its events has a `ph`".to_owned()))
+    /// A file can hold several documents: Triton's Proton writes one for each stream, and `cat` one for each rank.
+    fn documents(&mut self, input: &mut Input<'_>) -> Result<(), Stop> {
+        loop {
+            if input.skip(b'[')? {
+                self.events(input)?;
+            } else {
+                input.expect(b'{', "a Chrome trace, which is JSON and starts with `{` or `[`")?;
+                self.members(input)?;
             }
-            None => Ok(()),
+            match input.peek()? {
+                Some(b'{' | b'[') => {}
+                Some(_) => {
+                    return Err(Stop::Invalid("there is more text after the end of the trace".to_owned()));
+                }
+                None if self.events > 0 && !self.has_phases => {
+                    return Err(Stop::Invalid(
+                        "this is no Chrome trace: none of its events has a `ph`".to_owned(),
+                    ));
+                }
+                None => return Ok(()),
+            }
+            self.pids.clear();
+            // Ids start again in each process's trace, so a whole one is not mixed with the next.
+            if self.foreign.has_launches() || self.foreign.has_slices() && self.about.rank.is_some() {
+                self.finish_import();
+            }
         }
     }
 
@@ -90,18 +142,20 @@ impl Trace {
         }
     }
 
-    /// What torch.profiler writes beside the events.
     fn member(&mut self, key: &str, json: Json<'_>) -> Result<(), String> {
         match key {
             "baseTimeNanoseconds" => {
-                self.base_ns = json.whole(key)?.unwrap_or(0).clamp(i64::MIN.into(), i64::MAX.into()) as i64;
+                self.about.base_ns =
+                    json.whole(key)?.unwrap_or(0).clamp(i64::MIN.into(), i64::MAX.into()) as i64;
             }
             "distributedInfo" => {
                 let mut rank = Json::default();
                 json.members(key, |key, value| rank = if key == b"rank" { value } else { rank })?;
-                self.rank = rank.whole("rank")?.and_then(|rank| rank.try_into().ok());
+                self.about.rank = rank.whole("rank")?.and_then(|rank| rank.try_into().ok());
             }
-            "host_name" => self.host = json.parse(key)?,
+            "host_name" => self.about.host = json.present().map(|host| bounded(host.text())),
+            // Only the names are wanted, and a trace can do without them.
+            "deviceProperties" => self.about.devices = json.parse(key).unwrap_or_default(),
             _ => {}
         }
         Ok(())
@@ -114,13 +168,15 @@ impl Trace {
             }
             input.value(|skimmer| {
                 let mut event = Event::default();
-                event.read(skimmer).map(|()| self.take(&event))
+                self.with_bare_quotes += u64::from(event.read(skimmer)?);
+                Ok(self.take(&event))
             })
         })
     }
 
     fn take(&mut self, event: &Event<'_>) -> Result<(), String> {
         self.events += 1;
+        self.has_phases |= !event.ph.0.is_empty();
         if self.events > MAX_EVENTS {
             return Err(format!("a trace may hold at most {MAX_EVENTS} events"));
         }
@@ -140,14 +196,23 @@ impl Trace {
         }
     }
 
-    fn finish(self) -> Vec<Profile> {
-        let mut profiles: Vec<_> = self.saved.into_iter().map(Restorer::finish).collect();
-        if profiles.is_empty() || self.foreign.has_slices() {
-            let mut profile = self.foreign.finish(self.base_ns);
-            (profile.process.rank, profile.process.host) = (self.rank, self.host);
-            profiles.push(profile);
+    fn finish_import(&mut self) {
+        let About { base_ns, rank, host, devices } = std::mem::take(&mut self.about);
+        let mut importer = std::mem::take(&mut self.foreign);
+        importer.device_names = devices.into_iter().map(|device| (device.id, bounded(device.name))).collect();
+        let mut profiles = importer.finish(base_ns);
+        // A tool that merges ranks copies these from one of them.
+        if let [only] = &mut profiles[..] {
+            (only.process.rank, only.process.host) = (rank, host);
         }
-        profiles
+        self.imported.append(&mut profiles);
+    }
+
+    fn finish(mut self) -> Vec<Profile> {
+        if self.foreign.has_slices() || self.saved.is_empty() && self.imported.is_empty() {
+            self.finish_import();
+        }
+        self.saved.into_iter().map(Restorer::finish).chain(self.imported).collect()
     }
 }
 

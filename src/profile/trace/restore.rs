@@ -6,10 +6,10 @@ use serde::Deserialize;
 
 use super::event::{Event, FieldCache};
 use super::saved::{Header, SavedActivity, SavedEntry, SavedGpuTime, VERSION};
+use super::source::push;
 use crate::profile::{
     Activity, Coverage, Entry, EntryId, GpuTime, Lag, Profile, Untimed, UntimedCounts, Wait,
 };
-use crate::text::bounded;
 
 pub(super) struct Restorer {
     header: Header,
@@ -37,7 +37,7 @@ impl Restorer {
         let header: Header = header_event.args.parse("args")?;
         let mut lost = UntimedCounts::default();
         for (label, &count) in &header.lost {
-            lost.add(reason(label)?, count);
+            lost.add(reason(label), count.min(u64::MAX - lost.total()));
         }
         let (entries, activities, waits, memory, kernel_names, fields) = Default::default();
         Ok(Self { header, lost, entries, activities, waits, memory, kernel_names, fields })
@@ -55,10 +55,10 @@ impl Restorer {
                 start_ns: entry.host_start_ns.saturating_add(wait.after_ns),
                 duration_ns: wait.duration_ns,
             }));
-            self.entries.push(entry);
+            push(&mut self.entries, entry)?;
         } else if let Some(saved) = event.activity.present() {
             let activity = self.activity(event, &saved.parse("activity")?)?;
-            self.activities.push(activity);
+            push(&mut self.activities, activity)?;
         }
         Ok(())
     }
@@ -87,7 +87,7 @@ impl Restorer {
             host_ns: saved.duration_ns.map_or_else(|| event.duration_ns(), Ok)?,
             gpu: match (&saved.gpu, saved.untimed) {
                 (Some(gpu), None) => Ok(self.gpu_time(gpu)?),
-                (None, Some(label)) => Err(reason(label)?),
+                (None, Some(label)) => Err(reason(label)),
                 _ => return Err("an entry needs either `gpu` or `untimed`".to_owned()),
             },
         })
@@ -135,8 +135,7 @@ fn listed<T>(list: &[Arc<T>], position: usize, what: &str) -> Result<Arc<T>, Str
     list.get(position).cloned().ok_or_else(|| format!("the profile's header has no {what} {position}"))
 }
 
-fn reason(label: &str) -> Result<Untimed, String> {
-    Untimed::from_label(label).ok_or_else(|| {
-        format!("this release of tracing-cuda does not know the untimed reason `{}`", bounded(label))
-    })
+/// A later release may add reasons without changing the format's version.
+fn reason(label: &str) -> Untimed {
+    Untimed::from_label(label).unwrap_or(Untimed::Unknown)
 }

@@ -19,6 +19,9 @@ pub(super) const VERSION: u32 = 1;
 /// The name of the metadata event whose arguments are the [`Header`].
 pub(super) const HEADER_EVENT: &str = "tracing_cuda_profile";
 
+/// The argument that shows a viewer a slice's self time.
+pub(super) const SELF_TIME_KEY: &str = "self time (us)";
+
 /// Comes before a profile's other events, which refer to its lists by position.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Header {
@@ -110,12 +113,6 @@ const MAX_FIELDS: usize = 256;
 /// Fields as a slice's `args`. JSON has no NaN or infinity, so those are `{"float": "NaN"}`.
 pub(super) struct Args<F>(pub(super) F);
 
-impl Serialize for Args<&Fields> {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_map(self.0.iter().map(|(name, value)| (name, Args(value))))
-    }
-}
-
 impl Serialize for Args<&Value> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         match *self.0 {
@@ -144,7 +141,7 @@ impl<'de> Visitor<'de> for Args<Fields> {
     fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
         let mut room = 0..MAX_FIELDS;
         while let Some((name, value)) = map.next_entry::<String, serde_json::Value>()? {
-            if room.next().is_some() {
+            if name != SELF_TIME_KEY && room.next().is_some() {
                 self.0.set(Cow::Owned(name), field_value(value));
             }
         }

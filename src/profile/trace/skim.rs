@@ -3,8 +3,12 @@
 //! Most of a trace is never needed, and reading whole events with serde_json took twice as long. Structure is
 //! checked here; a string or number is checked when it is used, so an `inf` that nobody reads does no harm.
 
+use super::bare_quotes::{self, Place};
+
 /// As in serde_json.
 const MAX_DEPTH: u32 = 128;
+/// The longest object in which bare quotes are looked past.
+const MAX_LOOSE_BYTES: usize = 1 << 20;
 
 #[derive(Clone, Copy)]
 pub(super) enum Flaw {
@@ -17,28 +21,62 @@ pub(super) enum Flaw {
 pub(super) struct Skimmer<'a> {
     text: &'a [u8],
     pub(super) position: usize,
+    /// Whether the file goes on after `text`.
+    has_more: bool,
+    /// Whether strings may hold quotes that are not escaped.
+    lenient: bool,
+    /// The keys so far of the outermost object, while lenient.
+    keys: Vec<&'a [u8]>,
 }
 
 impl<'a> Skimmer<'a> {
-    pub(super) fn new(text: &'a [u8]) -> Self {
-        Self { text, position: 0 }
+    pub(super) fn new(text: &'a [u8], has_more: bool) -> Self {
+        Self { text, position: 0, has_more, lenient: false, keys: Vec::new() }
+    }
+
+    /// Passes an object as JSON, and if that fails, again with bare quotes let into its
+    /// strings. `member` gets each key, without its quotes, and the text of its value, which stands in `place`.
+    /// Returns whether the second try was needed. If both fail, the error
+    /// is the first one.
+    #[inline]
+    pub(super) fn loose_object(
+        &mut self,
+        place: Place,
+        mut member: impl FnMut(&'a [u8], &'a [u8]),
+    ) -> Result<bool, Flaw> {
+        let start = self.position;
+        let flaw = match self.object_at(0, place, &mut member) {
+            Ok(()) => return Ok(false),
+            Err(Flaw::Unfinished) => return Err(Flaw::Unfinished),
+            Err(flaw) => flaw,
+        };
+        let mut again = Self { position: start, lenient: true, ..Self::new(self.text, self.has_more) };
+        match again.object_at(0, place, &mut member) {
+            Ok(()) => {
+                self.position = again.position;
+                Ok(true)
+            }
+            // The rest of a real event is near, so more text would not help.
+            Err(Flaw::Unfinished) if self.text.len() - start < MAX_LOOSE_BYTES && self.has_more => {
+                Err(Flaw::Unfinished)
+            }
+            Err(_) => Err(flaw),
+        }
     }
 
     /// The text of the next value.
     pub(super) fn value(&mut self) -> Result<&'a [u8], Flaw> {
-        self.value_at(0)
-    }
-
-    /// Passes an object. `member` gets each key, without its quotes, and the text of its value.
-    pub(super) fn object(&mut self, member: impl FnMut(&'a [u8], &'a [u8])) -> Result<(), Flaw> {
-        self.object_at(0, member)
+        self.value_at(0, Place::Object)
     }
 
     #[inline(always)]
-    fn value_at(&mut self, depth: u32) -> Result<&'a [u8], Flaw> {
+    fn value_at(&mut self, depth: u32, place: Place) -> Result<&'a [u8], Flaw> {
         let (first, start) = (self.peek()?, self.position);
         match first {
+            b'"' if self.lenient => self.loose_string(place)?,
             b'"' => self.string()?,
+            // torch.profiler leaves out some empty values.
+            b',' | b'}' | b']' => {}
             b'{' | b'[' => self.nested(first, depth + 1)?,
             _ => self.word()?,
         }
@@ -50,11 +88,11 @@ impl<'a> Skimmer<'a> {
             return Err(Flaw::Syntax("values are nested more than 128 deep"));
         }
         if first == b'{' {
-            return self.object_at(depth, |_, _| {});
+            return self.object_at(depth, Place::Object, &mut |_, _| {});
         }
         self.position += 1;
         while !self.skip(b']')? {
-            self.value_at(depth)?;
+            self.value_at(depth, Place::Array)?;
             if !self.skip(b',')? {
                 return self.expect(b']', "expected `,` or `]`");
             }
@@ -62,14 +100,22 @@ impl<'a> Skimmer<'a> {
         Ok(())
     }
 
-    fn object_at(&mut self, depth: u32, mut member: impl FnMut(&'a [u8], &'a [u8])) -> Result<(), Flaw> {
+    fn object_at(
+        &mut self,
+        depth: u32,
+        place: Place,
+        member: &mut impl FnMut(&'a [u8], &'a [u8]),
+    ) -> Result<(), Flaw> {
         self.expect(b'{', "expected an object")?;
         while self.peek()? == b'"' {
             let start = self.position;
             self.string()?;
             let key = &self.text[start + 1..self.position - 1];
             self.expect(b':', "expected `:`")?;
-            member(key, self.value_at(depth)?);
+            if self.lenient && depth == 0 {
+                self.keys.push(key);
+            }
+            member(key, self.value_at(depth, place)?);
             if !self.skip(b',')? {
                 return self.expect(b'}', "expected `,` or `}`");
             }
@@ -103,10 +149,22 @@ impl<'a> Skimmer<'a> {
         }
     }
 
+    #[cold]
+    fn loose_string(&mut self, place: Place) -> Result<(), Flaw> {
+        let rest = &self.text[self.position + 1..];
+        let length = bare_quotes::closing_quote(rest, place, &self.keys).ok_or(Flaw::Unfinished)?;
+        if bare_quotes::holds_an_event(&rest[..length]) || rest[..length].contains(&0) {
+            return Err(Flaw::Syntax("a string has no end"));
+        }
+        self.position += length + 2;
+        Ok(())
+    }
+
     /// A number, `true`, `null` and the like.
     #[inline(always)]
     fn word(&mut self) -> Result<(), Flaw> {
-        let ends = |&byte: &u8| !matches!(byte, b'0'..=b'9' | b'.' | b'-' | b'+' | b'a'..=b'z' | b'A'..=b'Z');
+        let ends =
+            |&byte: &u8| !matches!(byte, b'0'..=b'9' | b'.' | b'-' | b'+' | b'_' | b'a'..=b'z' | b'A'..=b'Z');
         let length = self.text[self.position..].iter().position(ends).ok_or(Flaw::Unfinished)?;
         self.position += length;
         if length == 0 { Err(Flaw::Syntax("expected a value")) } else { Ok(()) }

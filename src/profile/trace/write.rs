@@ -1,19 +1,18 @@
-//! Writes profiles as one Chrome trace.
+//! Draws profiles as one Chrome trace, from which they load again with nothing lost.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::hash::Hash;
 use std::io::{self, Write};
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
-use serde::Serialize;
 use serde_json::json;
 
-use super::lanes::{self, Slice};
-use super::saved::{Args, HEADER_EVENT, Header, SavedActivity, SavedEntry, SavedGpuTime, SavedWait, VERSION};
+use super::output::{Output, Point};
+use super::overlap::{self, Slice};
+use super::saved::{HEADER_EVENT, Header, SavedActivity, SavedEntry, SavedGpuTime, SavedWait, VERSION};
 use crate::profile::measure::Tree;
-use crate::profile::{Activity, Entry, Profile, Site, Thread, Track};
+use crate::profile::{Activity, Entry, Measure, Profile, Site, Thread, Track};
 
 const SECONDS_PER_DAY: u64 = 86_400;
 /// Tracks that are no thread are numbered from here, above Linux's thread ids.
@@ -27,7 +26,7 @@ pub(crate) fn write(profiles: &[&Profile], out: &mut dyn Write) -> io::Result<()
     let base_seconds = u32::try_from(base_seconds).unwrap_or(0);
     let base_ns = u64::from(base_seconds) * 1_000_000_000;
     write!(out, r#"{{"displayTimeUnit":"ns","baseTimeNanoseconds":{base_ns},"traceEvents":["#)?;
-    let mut events = Events { out, base_ns, pid: 0, separator: "\n", arrows: 0 };
+    let mut events = Output::new(out, base_ns);
     let mut pids = HashSet::default();
     for (position, profile) in profiles.iter().enumerate() {
         // Processes on different machines can have the same id.
@@ -52,68 +51,29 @@ fn first_ns(profile: &Profile) -> Option<u64> {
     profile.entries.first().map(|entry| entry.host_start_ns).into_iter().chain(gpu).chain(activities).min()
 }
 
-/// The array of events.
-struct Events<'a> {
-    out: &'a mut dyn Write,
-    base_ns: u64,
-    pid: u64,
-    separator: &'static str,
-    arrows: u64,
-}
-
-impl Events<'_> {
-    /// Writes an event's first members. The caller closes it.
-    fn open(&mut self, phase: char, name: &str, tid: u64, at_ns: u64) -> io::Result<()> {
-        let (separator, pid) = (std::mem::replace(&mut self.separator, ",\n"), self.pid);
-        let ts = Micros(at_ns - self.base_ns);
-        write!(self.out, r#"{separator}{{"ph":"{phase}","pid":{pid},"tid":{tid},"ts":{ts}"#)?;
-        self.member("name", name)
-    }
-
-    fn member(&mut self, key: &str, value: impl Serialize) -> io::Result<()> {
-        write!(self.out, r#","{key}":"#)?;
-        Ok(serde_json::to_writer(&mut *self.out, &value)?)
-    }
-
-    fn close(&mut self) -> io::Result<()> {
-        self.out.write_all(b"}")
-    }
-
-    fn metadata(&mut self, name: &str, tid: u64, args: impl Serialize) -> io::Result<()> {
-        self.open('M', name, tid, self.base_ns)?;
-        self.member("args", args)?;
-        self.close()
-    }
-
-    fn open_slice(&mut self, category: &str, name: &str, tid: u64, slice: &Slice) -> io::Result<()> {
-        self.open('X', name, tid, slice.start_ns)?;
-        write!(self.out, r#","dur":{},"cat":"{category}""#, Micros(slice.end_ns - slice.start_ns))
-    }
-
-    /// Each end is a track and a time.
-    fn arrow(&mut self, from: (u64, u64), to: (u64, u64)) -> io::Result<()> {
-        self.arrows += 1;
-        self.open('s', "gpu", from.0, from.1)?;
-        write!(self.out, r#","cat":"flow","id":{}}}"#, self.arrows)?;
-        self.open('f', "gpu", to.0, to.1)?;
-        write!(self.out, r#","cat":"flow","id":{},"bp":"e"}}"#, self.arrows)
-    }
+#[derive(Clone, Copy, Default)]
+struct HostSlice {
+    tid: u64,
+    shares_start: bool,
 }
 
 struct ProfileWriter<'a, 'out> {
     profile: &'a Profile,
-    events: &'a mut Events<'out>,
+    events: &'a mut Output<'out>,
     sites: List<'a, Site>,
     threads: List<'a, Thread>,
     tracks: List<'a, Track>,
-    /// The track that each entry's host slice went to.
-    host_tids: Vec<u64>,
+    tree: Tree<'a>,
+    /// For each entry.
+    host_slices: Vec<HostSlice>,
+    /// The entry and place of the launch point that was written last.
+    last_launch: Option<(usize, Point)>,
     used_tids: HashSet<u64>,
     next_tid: u64,
 }
 
 impl<'a, 'out> ProfileWriter<'a, 'out> {
-    fn new(profile: &'a Profile, events: &'a mut Events<'out>) -> Self {
+    fn new(profile: &'a Profile, events: &'a mut Output<'out>) -> Self {
         let entries = profile.entries.iter();
         let timed_tracks = entries.clone().filter_map(Entry::timed).map(|gpu| &gpu.track);
         let threads = List::of(entries.clone().map(|entry| &entry.thread));
@@ -122,7 +82,9 @@ impl<'a, 'out> ProfileWriter<'a, 'out> {
             events,
             sites: List::of(entries.map(|entry| &entry.site)),
             tracks: List::of(timed_tracks.chain(profile.activities.iter().map(|activity| &activity.track))),
-            host_tids: vec![0; profile.entries.len()],
+            tree: Tree::new(profile),
+            host_slices: vec![HostSlice::default(); profile.entries.len()],
+            last_launch: None,
             used_tids: threads.items.iter().map(|thread| thread.id).collect(),
             threads,
             next_tid: FIRST_MADE_UP_ID,
@@ -146,27 +108,31 @@ impl<'a, 'out> ProfileWriter<'a, 'out> {
             tracks: self.tracks.items.clone(),
         };
         self.events.metadata(HEADER_EVENT, 0, header)?;
-        self.events.metadata("process_name", 0, json!({ "name": process.to_string() }))?;
+        let rank = process.rank.map(|rank| format!("{rank}: ")).unwrap_or_default();
+        self.events.metadata("process_name", 0, json!({ "name": format!("{rank}{process}") }))?;
         self.events.metadata("process_sort_index", 0, json!({ "sort_index": position }))
     }
 
-    /// Draws a track, naming each lane as it is first used. `tid` is the first lane's, if that is a thread.
+    /// Draws a track, and those beside it for slices that overlap. `tid` is the track's own, if it is a thread.
     fn track(
         &mut self,
         name: &str,
         tid: Option<u64>,
-        slices: Vec<Slice>,
+        mut slices: Vec<Slice>,
         mut draw: impl FnMut(&mut Self, &Slice, u64) -> io::Result<()>,
     ) -> io::Result<()> {
+        overlap::arrange(&mut slices);
         let mut tids = Vec::new();
-        lanes::assign(slices, |slice, lane| {
-            if lane == tids.len() {
-                tids.push(tid.filter(|_| lane == 0).unwrap_or_else(|| self.made_up_tid()));
-                let name = if lane == 0 { name.to_owned() } else { format!("{name}, overlap {lane}") };
-                self.events.metadata("thread_name", tids[lane], json!({ "name": name }))?;
+        for slice in &slices {
+            let side = slice.side;
+            if side == tids.len() {
+                tids.push(tid.filter(|_| side == 0).unwrap_or_else(|| self.made_up_tid()));
+                let name = if side == 0 { name.to_owned() } else { format!("+{side} {name}") };
+                self.events.metadata("thread_name", tids[side], json!({ "name": name }))?;
             }
-            draw(self, slice, tids[lane])
-        })
+            draw(self, slice, tids[side])?;
+        }
+        Ok(())
     }
 
     fn made_up_tid(&mut self) -> u64 {
@@ -179,18 +145,21 @@ impl<'a, 'out> ProfileWriter<'a, 'out> {
     fn host_slices(&mut self) -> io::Result<()> {
         let entries = &self.profile.entries;
         let threads = by_track(entries.iter().enumerate().map(|(item, entry)| {
-            (
-                entry.thread.id,
-                Slice { item, owner: 0, start_ns: entry.host_start_ns, end_ns: entry.host_end_ns() },
-            )
+            (entry.thread.id, Slice::new(item, 0, entry.host_start_ns..entry.host_end_ns()))
         }));
+        let alone = threads.len() == 1;
         for (id, slices) in threads {
-            let name = entries[slices[0].item].thread.name.clone().unwrap_or_else(|| format!("thread {id}"));
+            // A pool's threads have the same name, or differ only at its end.
+            let name = match &entries[slices[0].item].thread.name {
+                Some(name) if alone || name == "main" => name.clone(),
+                name => format!("{id} {}", name.as_deref().unwrap_or("thread")),
+            };
             self.track(&name, Some(id), slices, |this, slice, tid| {
                 let entry = &entries[slice.item];
-                this.host_tids[slice.item] = tid;
+                this.host_slices[slice.item] = HostSlice { tid, shares_start: slice.shares_start };
                 this.events.open_slice("host", entry.name(), tid, slice)?;
-                this.events.member("args", Args(&entry.fields))?;
+                let time = this.tree.time(slice.item, Measure::Host).unwrap_or_default();
+                this.events.args(time.self_ns, None, &entry.fields)?;
                 this.events.member("entry", this.saved(entry, slice))?;
                 this.events.close()
             })?;
@@ -229,70 +198,110 @@ impl<'a, 'out> ProfileWriter<'a, 'out> {
         let entries = &self.profile.entries;
         let streams = by_track(entries.iter().enumerate().filter_map(|(item, entry)| {
             let gpu = entry.timed()?;
-            let slice = Slice { item, owner: entry.thread.id, start_ns: gpu.start_ns, end_ns: gpu.end_ns() };
-            Some((self.tracks.position(&gpu.track), slice))
+            Some((
+                self.tracks.position(&gpu.track),
+                Slice::new(item, entry.thread.id, gpu.start_ns..gpu.end_ns()),
+            ))
         }));
         for (track, slices) in streams {
-            self.track(&track_name(&self.tracks.items[track]), None, slices, |this, slice, tid| {
-                let entry = &entries[slice.item];
-                this.events.open_slice("gpu", entry.name(), tid, slice)?;
-                this.events.member("args", Args(&entry.fields))?;
-                this.events.close()?;
-                this.events.arrow((this.host_tids[slice.item], entry.host_start_ns), (tid, slice.start_ns))
-            })?;
+            self.track(
+                &stream_name(&self.tracks.items[track], "spans"),
+                None,
+                slices,
+                |this, slice, tid| {
+                    let entry = &entries[slice.item];
+                    let Some(gpu) = entry.timed() else { return Ok(()) };
+                    this.events.open_slice("gpu", entry.name(), tid, slice)?;
+                    this.events.args(gpu.self_ns, gpu.lag, &entry.fields)?;
+                    this.events.close()?;
+                    if entry.is_in_graph() {
+                        Ok(())
+                    } else {
+                        this.arrow(slice.item, entry.host_start_ns, slice, tid)
+                    }
+                },
+            )?;
         }
         Ok(())
     }
 
     fn activity_slices(&mut self) -> io::Result<()> {
         let Profile { entries, activities, .. } = self.profile;
-        if activities.is_empty() {
-            return Ok(());
-        }
-        let tree = Tree::new(self.profile);
         let streams = by_track(activities.iter().enumerate().map(|(item, activity)| {
-            let end_ns = activity.start_ns.saturating_add(activity.duration_ns);
-            (
-                self.tracks.position(&activity.track),
-                Slice { item, owner: 0, start_ns: activity.start_ns, end_ns },
-            )
+            (self.tracks.position(&activity.track), Slice::new(item, 0, activity.interval()))
         }));
+        // A graph's nodes have one launch, which gets one arrow.
+        let mut graph_launches = HashSet::default();
         for (track, slices) in streams {
-            let name = format!("{}, kernels", track_name(&self.tracks.items[track]));
-            self.track(&name, None, slices, |this, slice, tid| {
-                let activity = &activities[slice.item];
-                let duration_ns = slice.lost_duration(activity.duration_ns);
-                this.events.open_slice("kernel", &activity.name, tid, slice)?;
-                let Activity { kind, entry, bytes, in_graph, .. } = *activity;
-                if let Some(bytes) = bytes {
-                    this.events.member("args", json!({ "bytes": bytes }))?;
-                }
-                let lag_ns =
-                    activity.launch_ns.map(|launch_ns| activity.start_ns.wrapping_sub(launch_ns) as i64);
-                this.events.member(
-                    "activity",
-                    SavedActivity { kind, track, entry, bytes, lag_ns, in_graph, duration_ns },
-                )?;
-                this.events.close()?;
-                let Some(entry) = tree.launcher(slice.item) else { return Ok(()) };
-                this.events
-                    .arrow((this.host_tids[entry], entries[entry].host_start_ns), (tid, slice.start_ns))
-            })?;
+            self.track(
+                &stream_name(&self.tracks.items[track], "kernels"),
+                None,
+                slices,
+                |this, slice, tid| {
+                    let activity = &activities[slice.item];
+                    let Activity { kind, entry, bytes, in_graph, launch_ns, .. } = *activity;
+                    let duration_ns = slice.lost_duration(activity.duration_ns);
+                    let lag_ns = launch_ns.map(|launch_ns| activity.start_ns.wrapping_sub(launch_ns) as i64);
+                    this.events.open_slice("kernel", &activity.name, tid, slice)?;
+                    let lag_us = lag_ns.map(|ns| ns as f64 / 1e3);
+                    if bytes.is_some() || lag_us.is_some() {
+                        this.events.member("args", KernelArgs { bytes, lag_us })?;
+                    }
+                    let saved = SavedActivity { kind, track, entry, bytes, lag_ns, in_graph, duration_ns };
+                    this.events.member("activity", saved)?;
+                    this.events.close()?;
+                    let Some(launcher) = this.tree.launcher(slice.item) else { return Ok(()) };
+                    let launch_ns = launch_ns.unwrap_or(entries[launcher].host_start_ns);
+                    if kind.is_work() && (!in_graph || graph_launches.insert(launch_ns)) {
+                        this.arrow(launcher, launch_ns, slice, tid)?;
+                    }
+                    Ok(())
+                },
+            )?;
         }
         Ok(())
     }
+
+    /// Draws an arrow from what `entry` launched at `launch_ns` to `work`, unless it would run backwards or end at
+    /// another slice.
+    fn arrow(&mut self, entry: usize, launch_ns: u64, work: &Slice, work_tid: u64) -> io::Result<()> {
+        let (host, launcher) = (self.host_slices[entry], &self.profile.entries[entry]);
+        if work.shares_start || !(launcher.host_start_ns..=work.start_ns).contains(&launch_ns) {
+            return Ok(());
+        }
+        // Perfetto draws an arrow from the end of its slice, so a slice that outlasts the work's start needs a point.
+        let from = Point { tid: host.tid, ns: launch_ns };
+        let slice_will_do = launch_ns == launcher.host_start_ns
+            && !host.shares_start
+            && launcher.host_end_ns() <= work.start_ns;
+        if !slice_will_do && self.last_launch.replace((entry, from)) != Some((entry, from)) {
+            self.events.launch(launcher.name(), from)?;
+        }
+        self.events.arrow(from, Point { tid: work_tid, ns: work.start_ns })
+    }
+}
+
+#[derive(serde::Serialize)]
+struct KernelArgs {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    bytes: Option<u64>,
+    #[serde(rename = "lag (us)", skip_serializing_if = "Option::is_none")]
+    lag_us: Option<f64>,
 }
 
 fn by_track<K: Ord>(slices: impl Iterator<Item = (K, Slice)>) -> BTreeMap<K, Vec<Slice>> {
     let mut tracks: BTreeMap<K, Vec<Slice>> = BTreeMap::new();
-    slices.for_each(|(track, slice)| tracks.entry(track).or_default().push(slice));
+    for (track, slice) in slices {
+        tracks.entry(track).or_default().push(slice);
+    }
     tracks
 }
 
-fn track_name(track: &Track) -> String {
+/// Viewers cut names short, so what tells tracks apart comes first.
+fn stream_name(track: &Track, content: &str) -> String {
     let device =
         if track.device_name.is_empty() { String::new() } else { format!(" ({})", track.device_name) };
-    format!("GPU {}{device} stream {}", track.device_index, track.stream_id)
+    format!("GPU{} s{} {content}{device}", track.device_index, track.stream_id)
 }
 
 /// The distinct values of something that entries share.
@@ -315,14 +324,5 @@ impl<'a, T: Hash + Eq> List<'a, T> {
 
     fn position(&self, item: &T) -> usize {
         self.positions[item]
-    }
-}
-
-/// Nanoseconds, written exactly as microseconds.
-struct Micros(u64);
-
-impl fmt::Display for Micros {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}.{:03}", self.0 / 1000, self.0 % 1000)
     }
 }
