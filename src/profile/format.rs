@@ -41,6 +41,11 @@ pub(crate) fn scale(count: f64) -> (f64, &'static str) {
     SCALES[((count.log10() / 3.0) as usize).min(SCALES.len() - 1)]
 }
 
+/// `1 step`, `2 steps`.
+pub(crate) fn count(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
 /// `1 entry`, `2 entries`.
 pub(crate) fn count_entries(count: u64) -> String {
     format!("{count} {}", if count == 1 { "entry" } else { "entries" })

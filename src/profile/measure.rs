@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::hash::Hash;
+use std::ops::Range;
 
 use foldhash::HashMap;
 
@@ -59,6 +60,13 @@ pub(crate) struct Time {
     pub(crate) self_ns: u64,
 }
 
+impl Time {
+    /// The time of something without children.
+    pub(crate) fn all_self(ns: u64) -> Self {
+        Self { total_ns: ns, self_ns: ns }
+    }
+}
+
 /// A profile's entries as a tree, with their times. Entries go by their position in the profile.
 pub(crate) struct Tree<'a> {
     pub(crate) profile: &'a Profile,
@@ -104,7 +112,10 @@ impl<'a> Tree<'a> {
                 add(&mut kernels[parent as usize].total_ns, total_ns);
             }
         }
-        Self { profile, parents, launchers, host_self_ns: host_self_times(entries), kernels }
+        // Unlike subtracting the children's time, this holds after crossed exits.
+        let mut host_self_ns = vec![0; entries.len()];
+        for_each_innermost(entries, |entry, time| host_self_ns[entry] += time.end - time.start);
+        Self { profile, parents, launchers, host_self_ns, kernels }
     }
 
     pub(crate) fn parent(&self, entry: usize) -> Option<usize> {
@@ -113,6 +124,13 @@ impl<'a> Tree<'a> {
 
     pub(crate) fn launcher(&self, activity: usize) -> Option<usize> {
         self.launchers[activity].map(|entry| entry as usize)
+    }
+
+    /// When an activity was launched or, failing that, when its entry began or it began itself.
+    pub(crate) fn launch_ns(&self, activity: usize) -> u64 {
+        let own = &self.profile.activities[activity];
+        let entered_ns = || Some(self.profile.entries[self.launcher(activity)?].host_start_ns);
+        own.launch_ns.or_else(entered_ns).unwrap_or(own.start_ns)
     }
 
     pub(crate) fn time(&self, index: usize, measure: Measure) -> Option<Time> {
@@ -189,27 +207,36 @@ pub(crate) fn add(sum: &mut u64, more: u64) {
     *sum = sum.saturating_add(more);
 }
 
-/// How long each entry was its thread's innermost. Unlike subtracting children, this holds after crossed exits.
-fn host_self_times(entries: &[Entry]) -> Vec<u64> {
-    let mut self_ns = vec![0; entries.len()];
-    let mut advance = |(now, open): &mut (u64, Vec<usize>), until: u64| {
-        while let Some(&top) = open.last() {
-            let end = entries[top].host_end_ns();
-            let reached = end.min(until).max(*now);
-            self_ns[top] += reached - std::mem::replace(now, reached);
-            if end > until {
+/// Gives `visit` each stretch of time in which one entry was its thread's innermost. A thread's come in order.
+pub(super) fn for_each_innermost(entries: &[Entry], mut visit: impl FnMut(usize, Range<u64>)) {
+    #[derive(Default)]
+    struct Thread {
+        now_ns: u64,
+        open: Vec<usize>,
+    }
+
+    let mut advance = |thread: &mut Thread, until_ns: u64| {
+        while let Some(&top) = thread.open.last() {
+            let end_ns = entries[top].host_end_ns();
+            let reached_ns = end_ns.min(until_ns);
+            if reached_ns > thread.now_ns {
+                visit(top, thread.now_ns..reached_ns);
+                thread.now_ns = reached_ns;
+            }
+            if end_ns > until_ns {
                 break;
             }
-            open.pop();
+            thread.open.pop();
         }
-        *now = until;
+        thread.now_ns = until_ns;
     };
-    let mut threads: HashMap<u64, (u64, Vec<usize>)> = HashMap::default();
+    let mut threads: HashMap<u64, Thread> = HashMap::default();
     for (index, entry) in entries.iter().enumerate() {
         let thread = threads.entry(entry.thread.id).or_default();
         advance(thread, entry.host_start_ns);
-        thread.1.push(index);
+        thread.open.push(index);
     }
-    threads.values_mut().for_each(|thread| advance(thread, u64::MAX));
-    self_ns
+    for thread in threads.values_mut() {
+        advance(thread, u64::MAX);
+    }
 }

@@ -15,6 +15,9 @@ mod process;
 pub mod pytorch;
 mod ranks;
 mod report;
+mod short;
+mod steps;
+mod summary;
 mod table;
 mod trace;
 mod verdict;
@@ -30,6 +33,8 @@ pub use measure::Measure;
 pub use process::Process;
 pub use ranks::Ranks;
 pub use report::{GroupBy, Order, Report, Row, Times};
+pub use summary::Summary;
+pub use trace::Reader;
 
 pub use crate::model::{Entry, Untimed, Value, Verdict};
 pub(crate) use crate::model::{EntryId, Fields, GpuTime, Lag, Site, Thread, Track, UntimedCounts};

@@ -4,7 +4,8 @@ use std::fmt;
 
 use super::{Change, ExecutionStats, report, stats};
 use crate::profile::DiffRow;
-use crate::profile::diff::samples::{MIN_SAMPLES, Samples};
+use crate::profile::diff::median::MIN_SAMPLES;
+use crate::profile::diff::samples::Samples;
 
 /// How a result differs from a baseline. It prints as a line that starts with the verdict.
 #[derive(Clone, Debug, PartialEq)]

@@ -6,7 +6,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::Latency;
-use crate::profile::diff::samples::{MIN_SAMPLES, Median};
+use crate::profile::diff::median::{MIN_SAMPLES, Median};
 use crate::profile::format::format_time;
 use crate::profile::measure::Time;
 use crate::{Error, Profile, Result};

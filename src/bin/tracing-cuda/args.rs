@@ -16,11 +16,16 @@ use tracing_cuda::profile::{GroupBy, Measure, Order};
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
+    /// The most that a file may unpack to, such as 40G [default: 16G, and 200 times its packed size]
+    #[arg(long, global = true, value_name = "SIZE", value_parser = size, help_heading = "Reading")]
+    pub max_size: Option<u64>,
 }
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Print where the time went
+    /// Say on one screen why a run is slow, and what to try
+    Summary(Summary),
+    /// Print every span and kernel with its times
     Table(Table),
     /// Draw a flame graph
     Flame(Flame),
@@ -30,6 +35,18 @@ pub enum Command {
     Merge(Merge),
     /// Watch the spans of a running process
     Top(crate::top::Top),
+}
+
+#[derive(Args)]
+pub struct Summary {
+    /// A profile or trace, or one for each rank of a job
+    #[arg(required = true, value_name = "FILE")]
+    pub files: Vec<PathBuf>,
+    /// How to write the summary
+    #[arg(long, default_value = "text")]
+    pub format: SummaryFormat,
+    #[command(flatten)]
+    pub choice: Choice,
 }
 
 #[derive(Args)]
@@ -79,7 +96,10 @@ pub struct Diff {
     /// The time to compare [default: the best that both have]
     #[arg(long)]
     pub time: Option<Time>,
-    /// Exit with 1 if a row is slower by more than its noise and more than this
+    /// Compare the time for a unit of work: `step`, the name of a span, or a numeric field such as `tokens`
+    #[arg(long, value_name = "UNIT")]
+    pub per: Option<String>,
+    /// Exit with 1 if all the GPU's time, or a span or kernel beyond its noise, is slower by more than this
     #[arg(long, value_name = "PERCENT", value_parser = percent)]
     pub fail_above: Option<f64>,
     #[command(flatten)]
@@ -159,6 +179,23 @@ pub enum Format {
     Text,
     Csv,
     Json,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum SummaryFormat {
+    Text,
+    Json,
+}
+
+/// Bytes, or a number of K, M, G or T in powers of 1,024. `40GiB` and `40gb` are the same as `40G`.
+fn size(text: &str) -> Result<u64, &'static str> {
+    const HELP: &str = "use a number of bytes, or one with K, M, G or T, such as 40G";
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let unit = unit.to_ascii_uppercase();
+    let unit = unit.strip_suffix("IB").or(unit.strip_suffix('B')).unwrap_or(&unit);
+    let power = ["", "K", "M", "G", "T"].iter().position(|&known| known == unit).ok_or(HELP)?;
+    let number = number.trim().parse().ok().filter(|&number: &f64| number > 0.0).ok_or(HELP)?;
+    Ok((number * 1024f64.powi(power as i32)) as u64)
 }
 
 fn group_by(text: &str) -> Result<GroupBy, &'static str> {

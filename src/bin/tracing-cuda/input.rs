@@ -1,11 +1,12 @@
 //! Reads profiles, with a progress bar for long files.
 
+use std::fmt::Display;
 use std::fs::{self, File};
 use std::io::{self, Read};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use tracing_cuda::Profile;
+use tracing_cuda::profile::{Profile, Reader};
 
 use crate::Result;
 use crate::args::Choice;
@@ -13,34 +14,46 @@ use crate::args::Choice;
 /// Smaller files are read before a bar could be.
 const LONG_FILE_BYTES: u64 = 8 << 20;
 
-pub fn all(path: &Path) -> Result<Vec<Profile>> {
+pub fn all(reader: Reader, paths: &[PathBuf]) -> Result<Vec<Profile>> {
+    let mut profiles = Vec::new();
+    for path in paths {
+        profiles.extend(read(reader, path)?);
+    }
+    Ok(profiles)
+}
+
+pub fn one(reader: Reader, path: &Path, choice: &Choice) -> Result<Profile> {
+    choose(read(reader, path)?, path.display(), choice)
+}
+
+pub fn choose(mut profiles: Vec<Profile>, source: impl Display, choice: &Choice) -> Result<Profile> {
+    profiles.sort_by_key(|profile| (profile.process().rank().is_none(), profile.process().rank()));
+    match choice.process {
+        None if profiles.len() == 1 => Ok(profiles.remove(0)),
+        Some(n) if n < profiles.len() => Ok(profiles.remove(n)),
+        _ => {
+            let line = |(n, profile): (usize, &Profile)| {
+                let content = if profile.entries().is_empty() { ", with no spans" } else { "" };
+                format!("\n  {n}: {}{content}", profile.process())
+            };
+            let list: String = profiles.iter().enumerate().map(line).collect();
+            Err(format!("choose a profile of {source} with --process N:{list}").into())
+        }
+    }
+}
+
+fn read(reader: Reader, path: &Path) -> Result<Vec<Profile>> {
     if path == Path::new("-") {
-        return Ok(Profile::read_all(io::stdin().lock(), "standard input")?);
+        return Ok(reader.read(io::stdin().lock(), "standard input")?);
     }
     if let Some(url) =
         path.to_str().filter(|path| path.starts_with("http://") || path.starts_with("https://"))
     {
-        return Ok(Profile::read_all(crate::remote::profile(url)?, url)?);
+        return Ok(reader.read(crate::remote::profile(url)?, url)?);
     }
-    let file = File::open(path).map_err(|error| format!("cannot read {}: {error}", path.display()))?;
+    let file = reader.open(path)?;
     let bytes = file.metadata().map_or(0, |metadata| metadata.len());
-    Ok(Profile::read_all(with_progress(file, bytes, path)?, path.display())?)
-}
-
-pub fn one(path: &Path, choice: &Choice) -> Result<Profile> {
-    let mut profiles = all(path)?;
-    match choice.process {
-        _ if profiles.len() == 1 && choice.process.is_none_or(|n| n == 0) => Ok(profiles.remove(0)),
-        Some(n) if n < profiles.len() => Ok(profiles.remove(n)),
-        _ => {
-            let list: Vec<_> = profiles
-                .iter()
-                .zip(0..)
-                .map(|(profile, n)| format!("\n  {n}: {}", profile.process()))
-                .collect();
-            Err(format!("choose a profile of {} with --process N:{}", path.display(), list.concat()).into())
-        }
-    }
+    Ok(reader.read(with_progress(file, bytes, path)?, path.display())?)
 }
 
 /// Refuses to write over one of the `inputs`.

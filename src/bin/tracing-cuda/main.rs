@@ -1,4 +1,4 @@
-//! The `tracing-cuda` command: tables, flame graphs, comparisons and merges of saved profiles.
+//! The `tracing-cuda` command: summaries, tables, flame graphs, comparisons and merges of saved profiles.
 
 mod args;
 mod input;
@@ -12,9 +12,9 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use tracing_cuda::Profile;
-use tracing_cuda::profile::{Diff, GroupBy, Measure, Ranks};
+use tracing_cuda::profile::{Diff, GroupBy, Measure, Ranks, Reader};
 
-use self::args::{Cli, Command, Format, Sort, Time};
+use self::args::{Cli, Command, Format, Sort, SummaryFormat, Time};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
@@ -23,11 +23,14 @@ const SLOWER: u8 = 1;
 const FAILED: u8 = 2;
 
 fn main() -> ExitCode {
-    let outcome = match Cli::parse().command {
-        Command::Table(args) => table(args),
-        Command::Flame(args) => flame(args),
-        Command::Diff(args) => diff(args),
-        Command::Merge(args) => merge(args),
+    let Cli { command, max_size } = Cli::parse();
+    let reader = max_size.map_or_else(Reader::new, |bytes| Reader::new().max_size(bytes));
+    let outcome = match command {
+        Command::Summary(args) => summary(reader, args),
+        Command::Table(args) => table(reader, args),
+        Command::Flame(args) => flame(reader, args),
+        Command::Diff(args) => diff(reader, args),
+        Command::Merge(args) => merge(reader, args),
         Command::Top(args) => top::run(args),
     };
     outcome.unwrap_or_else(|error| {
@@ -36,8 +39,21 @@ fn main() -> ExitCode {
     })
 }
 
-fn table(args: args::Table) -> Result<ExitCode> {
-    let profile = input::one(&args.file, &args.choice)?;
+fn summary(reader: Reader, args: args::Summary) -> Result<ExitCode> {
+    let profiles = input::all(reader, &args.files)?;
+    let summary = match profiles.len() > 1 && args.choice.process.is_none() {
+        true => Ranks::new(profiles).summary().ok_or("there is no profile")?,
+        false => input::choose(profiles, "the input", &args.choice)?.summary(),
+    };
+    match args.format {
+        SummaryFormat::Text => print(|out| write!(out, "{summary}"))?,
+        SummaryFormat::Json => print(|out| summary.write_json(out))?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn table(reader: Reader, args: args::Table) -> Result<ExitCode> {
+    let profile = input::one(reader, &args.file, &args.choice)?;
     let by = args.grouping.by;
     require_field(&[&profile], &by)?;
     let sort = args.sort.unwrap_or(if by == GroupBy::Path { Sort::Total } else { Sort::Own });
@@ -49,17 +65,17 @@ fn table(args: args::Table) -> Result<ExitCode> {
         Format::Text => print(|out| write!(out, "{report}"))?,
         Format::Json => print(|out| report.write_json(out))?,
         Format::Csv => {
-            profile.caveats().iter().for_each(warn);
+            warn_of_caveats(&profile);
             print(|out| report.write_csv(out))?;
         }
     }
     Ok(ExitCode::SUCCESS)
 }
 
-fn flame(args: args::Flame) -> Result<ExitCode> {
-    let profile = input::one(&args.file, &args.choice)?;
+fn flame(reader: Reader, args: args::Flame) -> Result<ExitCode> {
+    let profile = input::one(reader, &args.file, &args.choice)?;
     let measure = measure(&profile, args.time)?;
-    profile.caveats().iter().for_each(warn);
+    warn_of_caveats(&profile);
     match args.output {
         Some(output) => {
             input::protect([args.file.as_path()], &profile.process().expand_path(&output))?;
@@ -70,10 +86,15 @@ fn flame(args: args::Flame) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn diff(args: args::Diff) -> Result<ExitCode> {
-    let (before, after) = (input::one(&args.before, &args.choice)?, input::one(&args.after, &args.choice)?);
+fn diff(reader: Reader, args: args::Diff) -> Result<ExitCode> {
+    let (before, after) =
+        (input::one(reader, &args.before, &args.choice)?, input::one(reader, &args.after, &args.choice)?);
     require_field(&[&before, &after], &args.grouping.by)?;
-    let diff = Diff::new(&before, &after, args.grouping.by.clone(), args.time.map(Measure::from))?;
+    let (by, measure) = (args.grouping.by, args.time.map(Measure::from));
+    let diff = match &args.per {
+        Some(unit) => Diff::per(&before, &after, by, measure, unit)?,
+        None => Diff::new(&before, &after, by, measure)?,
+    };
     print(|out| write!(out, "{diff}"))?;
     let Some(percent) = args.fail_above else { return Ok(ExitCode::SUCCESS) };
     // Falling back on host time would pass a run whose GPU timing broke.
@@ -81,24 +102,25 @@ fn diff(args: args::Diff) -> Result<ExitCode> {
     {
         return Err("the second profile has no times from a GPU: use --time host to judge it anyway".into());
     }
-    match diff.slower_than(percent)?.len() {
-        0 => Ok(ExitCode::SUCCESS),
-        rows => {
-            warn(format_args!("Slower by more than {percent}%: {rows} of {} rows.", diff.rows().len()));
-            Ok(ExitCode::from(SLOWER))
-        }
+    let slower = diff.slower_than(percent)?;
+    if slower.is_empty() {
+        return Ok(ExitCode::SUCCESS);
     }
+    let (totals, rows): (Vec<_>, Vec<_>) = slower.into_iter().partition(|row| diff.totals().contains(row));
+    let mut parts: Vec<_> =
+        totals.iter().map(|total| total.name().trim_matches(['(', ')']).to_owned()).collect();
+    if !rows.is_empty() {
+        parts.push(format!("{} of {} rows", rows.len(), diff.rows().len()));
+    }
+    warn(format_args!("Slower by more than {percent}%: {}.", parts.join(", and ")));
+    Ok(ExitCode::from(SLOWER))
 }
 
-fn merge(args: args::Merge) -> Result<ExitCode> {
+fn merge(reader: Reader, args: args::Merge) -> Result<ExitCode> {
     if let Some(output) = &args.output {
         input::protect(args.files.iter().map(PathBuf::as_path), output)?;
     }
-    let mut profiles = Vec::new();
-    for file in &args.files {
-        profiles.extend(input::all(file)?);
-    }
-    let mut ranks = Ranks::new(profiles);
+    let mut ranks = Ranks::new(input::all(reader, &args.files)?);
     if args.align {
         ranks.align_steps()?;
     }
@@ -135,6 +157,12 @@ fn print(content: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
             Err(format!("cannot write to standard output: {error}").into())
         }
         _ => Ok(()),
+    }
+}
+
+fn warn_of_caveats(profile: &Profile) {
+    for caveat in profile.caveats() {
+        warn(caveat);
     }
 }
 

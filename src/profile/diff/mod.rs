@@ -1,75 +1,51 @@
-//! What got slower between two profiles.
+//! What got slower between two profiles. A check passes only if all the GPU's time together is within it too.
 
+pub(crate) mod median;
+mod row;
 pub(crate) mod samples;
+mod text;
 
+use std::cmp::Reverse;
 use std::collections::BTreeSet;
-use std::fmt;
-use std::time::Duration;
 
-use self::samples::{MIN_SAMPLES, Median, Samples};
+use foldhash::HashMap;
+
+use self::median::MIN_SAMPLES;
+use self::row::Kind;
+pub use self::row::{Change, DiffRow};
+use self::samples::{Samples, Side, Total};
 use super::escape::Printable;
-use super::format::{MISSING, format_ns};
-use super::grid::Grid;
-use super::table::shortened;
-use super::{GroupBy, Measure, Profile};
+use super::format::{count, format_ns};
+use super::measure::Tree;
+use super::steps::{self, Steps};
+use super::{Entry, GroupBy, Measure, Profile, Value};
 use crate::{Error, Result};
 
-/// Two runs of one program differ by this share, or this much, however steady each is.
-const LEAST_SHARE: f64 = 0.02;
-const LEAST_NS: u64 = 1_000;
-/// Noise past this share could hide a change that matters.
-const TOO_NOISY_SHARE: f64 = 0.10;
+/// A unit of work that takes less than this is counted in thousands, to stay clear of the least noise.
+const LEAST_UNIT_NS: f64 = 100_000.0;
 
-/// Two profiles compared row by row. It prints as a table, with what got slower first.
+/// Two profiles compared span by span, kernel by kernel and in total. It prints as a table, with what got slower
+/// first.
+///
+/// ```
+/// use tracing_cuda::profile::{Diff, GroupBy, Profile};
+///
+/// let run = |us: u32| {
+///     let trace = format!(r#"[{{"ph": "X", "cat": "kernel", "name": "gemm", "ts": 0, "dur": {us}}}]"#);
+///     Profile::read_all(trace.as_bytes(), "trace")
+/// };
+/// let diff = Diff::new(&run(100)?[0], &run(130)?[0], GroupBy::Name, None)?;
+/// assert_eq!(diff.slower_than(10.0)?[0].percent(), Some(30.0));
+/// # Ok::<(), tracing_cuda::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Diff {
     measures: [Measure; 2],
+    /// What the caller chose to compare the time of, such as `tokens` or `1000 tokens`.
+    unit: Option<String>,
     rows: Vec<DiffRow>,
+    totals: Vec<DiffRow>,
     caveats: Vec<String>,
-}
-
-/// How a row differs between two profiles.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-#[non_exhaustive]
-pub enum Change {
-    /// It takes longer, by more than the noise.
-    Slower,
-    /// It takes less time, by more than the noise.
-    Faster,
-    /// Only the second profile has it.
-    Added,
-    /// Only the first profile has it.
-    Removed,
-    /// The noise is over a tenth of its time, and the difference is within that.
-    TooNoisy,
-    /// One profile has fewer than five times for it.
-    TooFewSamples,
-    /// The noise is low, and the difference is within it.
-    Same,
-}
-
-impl fmt::Display for Change {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Slower => "slower",
-            Self::Faster => "faster",
-            Self::Added => "added",
-            Self::Removed => "removed",
-            Self::TooNoisy => "too noisy",
-            Self::TooFewSamples => "too few",
-            Self::Same => "same",
-        })
-    }
-}
-
-/// One row of a [`Diff`]. Its times are medians, children included.
-#[derive(Clone, Debug, PartialEq)]
-pub struct DiffRow {
-    name: String,
-    change: Change,
-    per_step: bool,
-    before: Option<Median>,
-    after: Option<Median>,
 }
 
 impl Diff {
@@ -78,168 +54,198 @@ impl Diff {
     ///
     /// It fails if a profile has none of that kind of time.
     pub fn new(before: &Profile, after: &Profile, by: GroupBy, measure: Option<Measure>) -> Result<Self> {
-        let shared =
-            [Measure::Gpu, Measure::Kernel].into_iter().find(|&kind| before.has(kind) && after.has(kind));
-        let main = [before.main_measure(), after.main_measure()];
-        let measures = match measure.or(shared) {
-            Some(measure) => [measure; 2],
-            None if main.contains(&Measure::Host) => [Measure::Host; 2],
-            None => main,
+        let (trees, name) = ([before, after].map(Tree::new), steps::shared_name(&[before, after]));
+        let sides = trees.each_ref().map(|tree| Side { steps: Steps::named(tree, name), units: None });
+        Self::compare(&sides, &by, measure, None)
+    }
+
+    /// Like [`new`](Self::new), with every time divided by the work done, so that runs of different lengths or
+    /// batch sizes compare.
+    ///
+    /// `unit` names a span, each outermost entry of which is one unit, or else a numeric field such as `tokens`.
+    /// If there is no such span or field, `step` stands for the profiles' steps, and any other name is an error.
+    pub fn per(
+        before: &Profile,
+        after: &Profile,
+        by: GroupBy,
+        measure: Option<Measure>,
+        unit: &str,
+    ) -> Result<Self> {
+        let (profiles, trees) = ([before, after], [before, after].map(Tree::new));
+        let amount = |entry: &Entry| {
+            entry.field(unit).and_then(Value::as_f64).filter(|amount| amount.is_finite() && *amount > 0.0)
         };
-        let mut caveats = Vec::new();
-        for ((side, profile), own) in [("first", before), ("second", after)].into_iter().zip(measures) {
+        let both_have =
+            |test: &dyn Fn(&Entry) -> bool| profiles.iter().all(|profile| profile.entries.iter().any(test));
+        let is_span = both_have(&|entry| entry.name() == unit);
+        // A field named `step` numbers the steps, and is no amount of work.
+        let is_field = !is_span && unit != "step" && both_have(&|entry| amount(entry).is_some());
+        let step_name = steps::shared_name(&profiles).filter(|_| unit == "step");
+        if !is_span && !is_field && step_name.is_none() {
+            return Err(Error::invalid_input(format!(
+                "the profiles do not both have a span named {unit:?}, or a field of that name with a number above 0"
+            )));
+        }
+        let mut sides = trees.each_ref().map(|tree| {
+            let steps = match (is_span, is_field) {
+                (true, _) => Steps::new(tree, |entry| entry.name() == unit),
+                (_, true) => Steps::new(tree, |entry| amount(entry).is_some()),
+                _ => Steps::named(tree, step_name),
+            };
+            let units = steps.iter().map(|step| amount(step).filter(|_| is_field).unwrap_or(1.0)).collect();
+            Side { steps, units: Some(units) }
+        });
+
+        let mut unit = Printable(unit).to_string();
+        let time_ns: f64 = sides[0].steps.iter().map(|step| steps::length_ns(step) as f64).sum();
+        let unit_ns = time_ns / sides[0].units.iter().flatten().sum::<f64>();
+        if is_field && (f64::MIN_POSITIVE..LEAST_UNIT_NS).contains(&unit_ns) {
+            let thousands = (LEAST_UNIT_NS / unit_ns).log(1000.0).ceil();
+            for units in sides.iter_mut().flat_map(|side| side.units.iter_mut().flatten()) {
+                *units /= 1000f64.powf(thousands);
+            }
+            unit = format!("{} {unit}", 1000f64.powf(thousands));
+        }
+        Self::compare(&sides, &by, measure, Some(unit))
+    }
+
+    fn compare(
+        sides: &[Side<'_>; 2],
+        by: &GroupBy,
+        measure: Option<Measure>,
+        unit: Option<String>,
+    ) -> Result<Self> {
+        let profiles = sides.each_ref().map(|side| side.steps.tree.profile);
+        let both_have = |measure| profiles.iter().all(|profile| profile.has(measure));
+        let main = profiles.map(Profile::main_measure);
+        let measures =
+            match measure.or([Measure::Gpu, Measure::Kernel].into_iter().find(|&kind| both_have(kind))) {
+                Some(measure) => [measure; 2],
+                None if main.contains(&Measure::Host) => [Measure::Host; 2],
+                None => main,
+            };
+        let mut diff = Self { measures, unit, rows: Vec::new(), totals: Vec::new(), caveats: Vec::new() };
+        for ((side, profile), own) in ["first", "second"].into_iter().zip(profiles).zip(measures) {
             if !profile.has(own) {
                 return Err(Error::invalid_input(format!("the {side} profile has no {own} to compare")));
             }
             if measure.is_none() && own == Measure::Host && profile.main_measure() != Measure::Host {
-                caveats.push(format!(
+                diff.caveats.push(format!(
                     "Only the {side} profile has times from a GPU, so those are not compared."
                 ));
             }
-            caveats.extend(profile.caveats().iter().map(|caveat| format!("In the {side} profile: {caveat}")));
+            diff.caveats
+                .extend(profile.caveats().iter().map(|caveat| format!("In the {side} profile: {caveat}")));
         }
 
-        let (before, after) =
-            (samples::by_row(before, &by, measures[0]), samples::by_row(after, &by, measures[1]));
-        let names: BTreeSet<_> = before.keys().chain(after.keys()).collect();
-        let mut rows: Vec<_> =
-            names.into_iter().map(|name| DiffRow::new(name, before.get(name), after.get(name))).collect();
-        let ns = |median: Option<Median>| median.map_or(0, |median| median.ns);
-        let size = |row: &DiffRow| (row.own_change_ns(), ns(row.before).abs_diff(ns(row.after)));
-        rows.sort_by_key(|row| (row.change, std::cmp::Reverse(size(row))));
-        Ok(Self { measures, rows, caveats })
+        let has_kernels = measures[0] != Measure::Host && both_have(Measure::Kernel);
+        let kernel_ns = has_kernels.then(|| sides[0].total(Measure::Kernel).all_ns);
+        let spans = [0, 1].map(|side| sides[side].spans(by, measures[side]));
+        diff.add_rows(Kind::Span, spans, kernel_ns.filter(|_| measures[0] == Measure::Kernel));
+        if measures.contains(&Measure::Gpu) {
+            diff.add_total("(all GPU time)", sides, measures);
+        }
+        if has_kernels {
+            diff.add_rows(Kind::Kernel, sides.each_ref().map(Side::kernels), kernel_ns);
+            diff.add_total("(all kernel time)", sides, [Measure::Kernel; 2]);
+        }
+        diff.rows.sort_by_key(|row| (row.change(), Reverse(row.size())));
+        Ok(diff)
     }
 
-    /// The rows, by their [`Change`]. Those whose self time changed come first, then the largest difference.
+    /// `kernel_ns` is all the kernel time of the first profile, if that is what the rows have.
+    fn add_rows(
+        &mut self,
+        kind: Kind,
+        [before, after]: [HashMap<String, Samples>; 2],
+        kernel_ns: Option<u64>,
+    ) {
+        for name in before.keys().chain(after.keys()).collect::<BTreeSet<_>>() {
+            let (before, after) = (before.get(name), after.get(name));
+            // A call's time grows with the work in it, so it says nothing about the time for a unit.
+            let mut row = match self.unit {
+                Some(_) => DiffRow::of(name, before, after, true),
+                None => DiffRow::new(name, before, after),
+            };
+            let own_ns = |side: &Samples| side.calls.iter().map(|call| call.total_ns as f64).sum::<f64>();
+            row.kernel_share = before.zip(kernel_ns).map(|(before, all_ns)| own_ns(before) / all_ns as f64);
+            row.kind = kind;
+            self.rows.push(row);
+        }
+    }
+
+    fn add_total(&mut self, name: &str, sides: &[Side<'_>; 2], measures: [Measure; 2]) {
+        let totals = [0, 1].map(|side| sides[side].total(measures[side]));
+        let [before, after] = &totals;
+        if totals.iter().any(|total| total.units == 0.0) {
+            self.totals.push(DiffRow::total(name, false, totals.map(|total| (total.all_ns as f64, &[][..]))));
+            self.caveats.push(format!(
+                "The profiles share no step, so {name} is that of each whole run. If their lengths differ, give a \
+                 unit of work (--per)."
+            ));
+            return;
+        }
+        // Start-up work, divided by more steps in one run than in the other, would look like a change.
+        let outside_ns = |total: &Total| total.all_ns - total.in_steps_ns;
+        let steps_only = before.units != after.units
+            && (self.unit.is_some() || totals.iter().all(|total| total.in_steps_ns >= outside_ns(total)));
+        if steps_only && totals.iter().any(|total| outside_ns(total) > 0) {
+            let [before, after] = totals.each_ref().map(|total| format_ns(outside_ns(total)));
+            self.caveats.push(format!(
+                "The runs differ in length, so {name} leaves out what ran outside the steps: {before} and {after}."
+            ));
+        }
+        if self.totals.is_empty() {
+            let [first, second] = totals.each_ref().map(|total| total.each_ns.len() as u64);
+            let step = Printable(sides[0].steps.entry(0).name());
+            self.caveats
+                .insert(0, format!("Totals are means over {first} and {} of {step}.", count(second, "step")));
+        }
+        let mean_ns =
+            |total: &Total| (if steps_only { total.in_steps_ns } else { total.all_ns }) as f64 / total.units;
+        self.totals.push(DiffRow::total(
+            name,
+            true,
+            totals.each_ref().map(|total| (mean_ns(total), &*total.each_ns)),
+        ));
+    }
+
+    /// The spans and kernels, by their [`Change`]. Those whose self time changed come first, then the largest
+    /// difference.
     pub fn rows(&self) -> &[DiffRow] {
         &self.rows
     }
 
-    /// The rows that are slower by more than their noise and more than `percent`.
+    /// All the GPU time, and all the kernel time, as far as the profiles have them: for a step or unit if they
+    /// share one, or else for the whole run.
+    pub fn totals(&self) -> &[DiffRow] {
+        &self.totals
+    }
+
+    /// The rows that are slower by more than their noise and more than `percent`, and then the
+    /// [totals](Self::totals) that are slower by more than `percent`.
     ///
-    /// It fails if no row could be judged, so that a check of two unrelated or tiny profiles does not pass.
+    /// Noise excuses a total only if it changed by less than 2%. A row of kernel time that adds less than 0.5% to
+    /// all of it is listed only if it has doubled.
+    ///
+    /// It fails if nothing is slower and no row could be judged, so that a check of two unrelated or tiny profiles
+    /// does not pass.
     pub fn slower_than(&self, percent: f64) -> Result<Vec<&DiffRow>> {
         if !(0.0..f64::INFINITY).contains(&percent) {
             return Err(Error::invalid_input(format!(
                 "the threshold has to be 0 or more percent, not {percent}"
             )));
         }
-        if !self.rows.iter().any(|row| matches!(row.change, Change::Slower | Change::Faster | Change::Same)) {
+        let slower: Vec<_> =
+            self.rows.iter().chain(&self.totals).filter(|row| row.is_slower_than(percent)).collect();
+        let is_judged =
+            |row: &DiffRow| matches!(row.change(), Change::Slower | Change::Faster | Change::Same);
+        let has_unit_total = self.unit.is_some() && !self.totals.is_empty();
+        if slower.is_empty() && !has_unit_total && !self.rows.iter().any(is_judged) {
             return Err(Error::invalid_input(format!(
-                "nothing could be compared: no span has {MIN_SAMPLES} or more steady times in both profiles"
+                "nothing could be compared: no span or kernel has {MIN_SAMPLES} or more steady times in both profiles"
             )));
         }
-        let slower = self.rows.iter().filter(|row| row.change == Change::Slower);
-        Ok(slower.filter(|row| row.percent().is_some_and(|own| own > percent)).collect())
-    }
-}
-
-impl DiffRow {
-    pub(crate) fn new(name: &str, before: Option<&Samples>, after: Option<&Samples>) -> Self {
-        // A step's sum also shows a change in the number of calls, and evens out calls of different sizes.
-        let per_step = before.iter().chain(&after).all(|side| side.steps.len() >= MIN_SAMPLES);
-        let median = |side: &Samples| Median::of(if per_step { &side.steps } else { &side.calls });
-        let (name, change) = (name.to_owned(), Change::TooFewSamples);
-        let mut row =
-            Self { name, change, per_step, before: before.and_then(median), after: after.and_then(median) };
-        row.change = match (row.before.zip(row.after), row.noise_ns()) {
-            _ if before.is_none() => Change::Added,
-            _ if after.is_none() => Change::Removed,
-            (Some((before, after)), Some(noise_ns)) => judge(before.ns, after.ns, noise_ns),
-            _ => Change::TooFewSamples,
-        };
-        row
-    }
-
-    /// The difference at which the bounds of the two medians would just touch.
-    pub(crate) fn noise_ns(&self) -> Option<u64> {
-        let enough = |median: &Median| median.samples >= MIN_SAMPLES;
-        let (before, after) = (self.before.filter(enough)?, self.after.filter(enough)?);
-        let (lower, higher) = if before.ns <= after.ns { (before, after) } else { (after, before) };
-        let spread_ns = (lower.high_ns - lower.ns).saturating_add(higher.ns - higher.low_ns);
-        Some(spread_ns.max(LEAST_NS).max((before.ns as f64 * LEAST_SHARE) as u64))
-    }
-
-    /// The change in self time, if it is past the noise. It tells a cause from the spans around it.
-    fn own_change_ns(&self) -> Option<u64> {
-        let (change_ns, noise_ns) = (self.before?.self_ns.abs_diff(self.after?.self_ns), self.noise_ns()?);
-        (change_ns > noise_ns).then_some(change_ns)
-    }
-
-    /// The row's name or path.
-    pub fn name(&self) -> &str {
-        &self.name
-    }
-
-    /// The verdict.
-    pub fn change(&self) -> Change {
-        self.change
-    }
-
-    /// Whether the times are sums over a step. With fewer than five steps they are those of single calls.
-    pub fn is_per_step(&self) -> bool {
-        self.per_step
-    }
-
-    /// The time in the first profile.
-    pub fn before(&self) -> Option<Duration> {
-        self.before.map(|median| Duration::from_nanos(median.ns))
-    }
-
-    /// The time in the second profile.
-    pub fn after(&self) -> Option<Duration> {
-        self.after.map(|median| Duration::from_nanos(median.ns))
-    }
-
-    /// How much longer it takes now. It is infinite if it took no time before.
-    pub fn percent(&self) -> Option<f64> {
-        let (before, after) = (self.before?.ns as f64, self.after?.ns as f64);
-        Some(if before == after { 0.0 } else { (after - before) * 100.0 / before })
-    }
-
-    fn cells(&self) -> Vec<String> {
-        let signed = |pick: fn(Median) -> u64| {
-            let (before, after) = (pick(self.before?), pick(self.after?));
-            Some(format!("{}{}", if after < before { '-' } else { '+' }, format_ns(before.abs_diff(after))))
-        };
-        let cells = [
-            Some(shortened(&Printable(&self.name).to_string())),
-            Some(self.change.to_string()),
-            self.before.map(|median| format_ns(median.ns)),
-            self.after.map(|median| format_ns(median.ns)),
-            Some((if self.per_step { "step" } else { "call" }).to_owned()),
-            self.percent().map(|percent| format!("{percent:+.1}%")),
-            signed(|median| median.ns),
-            self.noise_ns().map(format_ns),
-            signed(|median| median.self_ns),
-        ];
-        cells.into_iter().map(|cell| cell.unwrap_or_else(|| MISSING.to_owned())).collect()
-    }
-}
-
-fn judge(before_ns: u64, after_ns: u64, noise_ns: u64) -> Change {
-    if before_ns.abs_diff(after_ns) > noise_ns {
-        if after_ns > before_ns { Change::Slower } else { Change::Faster }
-    } else if noise_ns > LEAST_NS && noise_ns as f64 > before_ns as f64 * TOO_NOISY_SHARE {
-        Change::TooNoisy
-    } else {
-        Change::Same
-    }
-}
-
-impl fmt::Display for Diff {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let titles =
-            ["Name", "Verdict", "Before", "After", "Per", "Change %", "Change", "Noise", "Self change"];
-        Grid::write_fitted(f, &titles, &self.rows.iter().map(DiffRow::cells).collect::<Vec<_>>())?;
-        match self.measures {
-            [before, after] if before != after => writeln!(
-                f,
-                "Medians of {before} before and {after} after, which differ: GPU time includes idle gaps."
-            )?,
-            [Measure::Gpu, _] => writeln!(f, "Medians of GPU time, which includes idle gaps.")?,
-            [measure, _] => writeln!(f, "Medians of {measure}.")?,
-        }
-        self.caveats.iter().try_for_each(|caveat| writeln!(f, "{caveat}"))
+        Ok(slower)
     }
 }

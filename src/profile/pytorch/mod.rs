@@ -20,6 +20,7 @@ mod average;
 mod event;
 mod export;
 mod forest;
+mod from_profile;
 mod list;
 mod memory;
 mod names;

@@ -126,7 +126,8 @@ fn write_verdicts(f: &mut Formatter<'_>, profile: &Profile) -> fmt::Result {
 /// A line for each of the spans and calls in which the host waited longest.
 fn write_waits(f: &mut Formatter<'_>, profile: &Profile) -> fmt::Result {
     let mut sums: foldhash::HashMap<(&str, &str), (u64, u64)> = Default::default();
-    for entry in &profile.entries {
+    // In an imported trace these calls have rows of their own.
+    for entry in profile.entries.iter().filter(|entry| entry.untimed() != Some(Untimed::Imported)) {
         for wait in profile.waits_of(entry) {
             let (total_ns, count) = sums.entry((entry.name(), &wait.call)).or_default();
             *total_ns = total_ns.saturating_add(wait.duration_ns);

@@ -11,7 +11,7 @@ use crate::profile::{Entry, Site, Value};
 use crate::text::MAX_TEXT;
 
 /// The most frames that tell stacks apart.
-const MAX_FRAMES: usize = 64;
+pub(crate) const MAX_FRAMES: usize = 64;
 
 /// What the entries of one row have in common.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -138,7 +138,7 @@ impl Groups {
 }
 
 /// A frame as Python writes it: `src/model.rs(88): attention`.
-fn frame(site: &Site) -> Arc<str> {
+pub(crate) fn frame(site: &Site) -> Arc<str> {
     let name = Printable(&site.name);
     match (site.file.as_deref().map(Printable), site.line) {
         (Some(file), Some(line)) => format!("{file}({line}): {name}").into(),

@@ -47,7 +47,7 @@ impl Exporter {
             builder = builder.with_compression(Compression::Gzip);
         }
         let inner = builder.build().map_err(|error| {
-            Error::invalid_input(format!("cannot export to {}: {error}", config.endpoint)).with_source(error)
+            Error::invalid_input(format!("cannot export to {}: {error}", config.endpoint))
         })?;
 
         let waiting = format!("the first export comes {:?} after the start", config.interval);

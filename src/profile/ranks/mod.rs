@@ -1,0 +1,250 @@
+//! The processes of one job, side by side. A straggler is found from durations alone, so clocks need not agree.
+
+mod rounds;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::Path;
+
+use self::rounds::{Rounds, Step, Straggler, median};
+use super::escape::Printable;
+use super::format::format_ns;
+use super::grid::Grid;
+use super::measure::{Tree, add};
+use super::names::{is_collective, is_waiting_call};
+use super::short::{cut, plain_kernel};
+use super::{Measure, Profile, Summary, trace, write_whole};
+use crate::{Error, Result};
+
+/// The profiles of one job's processes. It prints how long each took over the steps, and names the straggler.
+///
+/// ```
+/// use tracing_cuda::profile::{Profile, Ranks};
+///
+/// let rank = |rank: u32, load_us: u32| {
+///     let trace = format!(
+///         r#"{{"distributedInfo": {{"rank": {rank}}}, "traceEvents": [
+///             {{"ph": "X", "name": "step", "ts": 0, "dur": 100}},
+///             {{"ph": "X", "name": "all_reduce", "ts": {load_us}, "dur": {}}}]}}"#,
+///         100 - load_us
+///     );
+///     Profile::read_all(trace.as_bytes(), "trace")
+/// };
+/// let ranks = Ranks::new([rank(0, 20)?, rank(1, 90)?].concat());
+/// assert_eq!(ranks.straggler().unwrap().process().rank(), Some(1));
+/// # Ok::<(), tracing_cuda::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Ranks {
+    profiles: Vec<Profile>,
+}
+
+impl Ranks {
+    /// Orders the profiles by rank. Those without one stay as given, at the end.
+    pub fn new(mut profiles: Vec<Profile>) -> Self {
+        profiles.sort_by_key(|profile| (profile.process.rank.is_none(), profile.process.rank));
+        Self { profiles }
+    }
+
+    /// The profiles, by rank.
+    pub fn profiles(&self) -> &[Profile] {
+        &self.profiles
+    }
+
+    /// Moves each profile in time so that the steps end together, for machines whose clocks disagree.
+    /// It fails if the profiles have no step in common.
+    pub fn align_steps(&mut self) -> Result<()> {
+        let rounds = Rounds::of(&self.profiles)
+            .ok_or_else(|| Error::invalid_input("the profiles share no step to align them by"))?;
+        let last_ends: Vec<_> =
+            (0..rounds.count).map(|n| rounds.round(n).map(|step| step.end_ns).max()).collect();
+        let early = |steps: &Vec<Step>| {
+            median(steps.iter().zip(&last_ends).map(|(step, last)| last.unwrap_or(0) - step.end_ns))
+        };
+        let shifts: Vec<_> = rounds.steps.iter().map(early).collect();
+        for (profile, shift_ns) in self.profiles.iter_mut().zip(shifts).filter(|&(_, shift_ns)| shift_ns > 0)
+        {
+            move_later(profile, shift_ns);
+            profile.add_note(format!("Moved {} later to line up with the others.", format_ns(shift_ns)));
+        }
+        Ok(())
+    }
+
+    /// The rank that the others wait for in over two thirds of the steps.
+    ///
+    /// That is the one that spends clearly less time in collectives than the median rank, or else the one whose
+    /// own work takes 3% longer. Collectives are the spans and kernels with one of these in their name, ignoring case
+    /// and `_`: `nccl`, `rccl`, `msccl`, `gloo`, `c10d::`, `allreduce`, `allgather`, `alltoall`, `reducescatter`,
+    /// `crossdevicereduce` and `barrier`.
+    pub fn straggler(&self) -> Option<&Profile> {
+        Some(&self.profiles[Rounds::of(&self.profiles)?.straggler()?.rank])
+    }
+
+    /// The [summary](Profile::summary) of the straggler, with that as its first finding, or else of the first
+    /// rank. `None` without profiles.
+    pub fn summary(&self) -> Option<Summary> {
+        let rounds = Rounds::of(&self.profiles);
+        let found = rounds.as_ref().and_then(|rounds| Some((rounds, rounds.straggler()?)));
+        let mut summary = self.profiles.get(found.as_ref().map_or(0, |(_, found)| found.rank))?.summary();
+        let all = self.profiles.len();
+        if let Some((rounds, found)) = found {
+            let text = format!(
+                "This is the slowest of {all} ranks.{} {}",
+                self.cause(&found, rounds),
+                delay(&found, rounds)
+            );
+            summary.add_straggler(found.behind_ns.saturating_mul(rounds.count as u64), text);
+        } else if all > 1 {
+            summary.add_note(format!(
+                "This is the first of {all} processes, among which no straggler was found."
+            ));
+        }
+        Some(summary)
+    }
+
+    /// Saves one timeline of all processes, which [`Profile::read_all`] reads back. The file appears whole or
+    /// not at all, and a path that ends in `.gz` is compressed.
+    pub fn export_chrome_trace(&self, path: impl AsRef<Path>) -> Result<()> {
+        write_whole(path.as_ref(), |out| trace::write(&self.profiles.iter().collect::<Vec<_>>(), out))
+    }
+
+    /// A sentence on the kernel or span whose time on the straggler is furthest above that on the others, if that
+    /// explains a good part of the delay.
+    fn cause(&self, straggler: &Straggler, rounds: &Rounds<'_>) -> String {
+        let excess = |measure| {
+            let times = self.profiles.iter().map(|profile| self_times(profile, measure));
+            let mut others: Vec<_> = times.zip(&rounds.recorded).collect();
+            let (own, own_steps) = others.remove(straggler.rank);
+            let excess = own.into_iter().map(|(name, ns)| {
+                let theirs =
+                    others.iter().map(|(times, steps)| times.get(name).unwrap_or(&0) / **steps as u64);
+                ((ns / *own_steps as u64).saturating_sub(median(theirs)), name)
+            });
+            excess.max().filter(|&(ns, _)| ns > straggler.behind_ns / 4)
+        };
+        // A slow kernel also lengthens the span that waits for it, so kernels are asked first.
+        let place = match (excess(Measure::Kernel), excess(rounds.measure)) {
+            (Some((ns, kernel)), span) if span.is_none() || ns > straggler.behind_ns / 2 => {
+                Some((ns, format!("the kernel {}", cut(&Printable(&plain_kernel(kernel)).to_string(), 60))))
+            }
+            (_, span) => span.map(|(ns, span)| (ns, format!("{} itself", Printable(span)))),
+        };
+        let sentence =
+            |(ns, place)| format!(" It spent {} a step more than the others in {place}.", format_ns(ns));
+        place.map(sentence).unwrap_or_default()
+    }
+}
+
+fn move_later(profile: &mut Profile, shift_ns: u64) {
+    let shift = |ns: &mut u64| *ns = ns.saturating_add(shift_ns).min(i64::MAX as u64);
+    for entry in &mut profile.entries {
+        shift(&mut entry.host_start_ns);
+        if let Ok(gpu) = &mut entry.gpu {
+            shift(&mut gpu.start_ns);
+        }
+    }
+    for activity in &mut profile.activities {
+        shift(&mut activity.start_ns);
+        if let Some(launch_ns) = &mut activity.launch_ns {
+            shift(launch_ns);
+        }
+    }
+    for wait in &mut profile.waits {
+        shift(&mut wait.start_ns);
+    }
+}
+
+/// By the name of the kernel or, for another measure, of the span. What only waits for others is left out.
+fn self_times(profile: &Profile, measure: Measure) -> BTreeMap<&str, u64> {
+    let mut times: foldhash::HashMap<&str, u64> = foldhash::HashMap::default();
+    if measure == Measure::Kernel {
+        for activity in profile.activities.iter().filter(|activity| activity.kind.is_work()) {
+            add(times.entry(&activity.name).or_default(), activity.duration_ns);
+        }
+    } else {
+        let tree = Tree::new(profile);
+        for (index, entry) in profile.entries.iter().enumerate() {
+            add(
+                times.entry(entry.name()).or_default(),
+                tree.time(index, measure).map_or(0, |time| time.self_ns),
+            );
+        }
+    }
+    times.into_iter().filter(|(name, _)| !is_collective(name) && !is_waiting_call(name)).collect()
+}
+
+fn delay(straggler: &Straggler, rounds: &Rounds<'_>) -> String {
+    let step_ns = median(rounds.steps[straggler.rank].iter().map(Step::total_ns)).max(straggler.behind_ns);
+    let (delay, percent) =
+        (format_ns(straggler.behind_ns), straggler.behind_ns as f64 * 100.0 / step_ns.max(1) as f64);
+    match straggler.shown_by_collectives {
+        true => format!("The others waited {delay} a step for it, which is {percent:.0}% of a step."),
+        false => format!(
+            "Its own work takes {delay} a step longer ({percent:.0}%); no collective shows the others waiting."
+        ),
+    }
+}
+
+impl fmt::Display for Ranks {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match Rounds::of(&self.profiles) {
+            Some(rounds) => self.write_rounds(f, &rounds)?,
+            None => writeln!(f, "The profiles share no step, so they cannot be compared.")?,
+        }
+        for profile in &self.profiles {
+            for caveat in profile.caveats() {
+                writeln!(f, "In {}: {caveat}", profile.process)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Ranks {
+    fn write_rounds(&self, f: &mut fmt::Formatter<'_>, rounds: &Rounds<'_>) -> fmt::Result {
+        let (straggler, times_behind) = rounds.judge();
+        let first_starts: Vec<_> =
+            (0..rounds.count).map(|n| rounds.round(n).map(|step| step.start_ns).min()).collect();
+        let row = |(rank, steps): (usize, &Vec<Step>)| {
+            let typical = |pick: fn(&Step) -> u64| format_ns(median(steps.iter().map(pick)));
+            let late =
+                steps.iter().zip(&first_starts).map(|(step, first)| step.start_ns - first.unwrap_or(0));
+            vec![
+                self.profiles[rank].process.to_string(),
+                format_ns(median(late)),
+                typical(Step::total_ns),
+                typical(|step| step.collectives_ns),
+                typical(Step::own_ns),
+                format!("{} of {}", times_behind[rank], rounds.count),
+            ]
+        };
+        let rows: Vec<_> = rounds.steps.iter().enumerate().map(row).collect();
+        Grid::write_fitted(
+            f,
+            &["Process", "Starts late", "Step", "Collectives", "Own work", "Behind in"],
+            &rows,
+        )?;
+        let time = match rounds.measure {
+            Measure::Gpu => "GPU time, which includes idle gaps",
+            _ if self.profiles.iter().any(|profile| profile.has(Measure::Kernel)) => {
+                "host time or that of its kernels"
+            }
+            _ => "host time",
+        };
+        match rounds.name {
+            Some(name) => writeln!(f, "Medians over the step {}, in {time}.", Printable(name))?,
+            None => writeln!(f, "The profiles share no step, so each whole run counts as one.")?,
+        }
+
+        let Some(straggler) = straggler else {
+            return writeln!(f, "No straggler: no rank is steadily behind the others.");
+        };
+        writeln!(
+            f,
+            "Straggler: {}.{}",
+            self.profiles[straggler.rank].process,
+            self.cause(&straggler, rounds)
+        )?;
+        writeln!(f, "{}", delay(&straggler, rounds))
+    }
+}
