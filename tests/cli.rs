@@ -53,6 +53,19 @@ fn table_reads_a_torch_trace_as_text_csv_and_json() {
 }
 
 #[test]
+fn summary_has_the_busy_time_as_json_and_names_the_straggler_of_several_files() {
+    let folder = folder();
+    let (json, _) = run(&folder, "summary TORCH --format json", 0);
+    assert_eq!(serde_json::from_str::<serde_json::Value>(&json).unwrap()["busy_ns"], 565_920);
+    let (text, _) = run(&folder, "summary fast.json slow.json", 0);
+    assert!(text.starts_with("process (rank 1)") && text.contains("1. Straggler."), "{text}");
+    assert_eq!(
+        run(&folder, "summary slow.json fast.json --process 0", 0),
+        run(&folder, "summary fast.json", 0)
+    );
+}
+
+#[test]
 fn flame_prints_stacks_from_standard_input_or_writes_an_svg() {
     let folder = folder();
     let input = fs::File::open(folder.path().join("fast.json")).unwrap();
@@ -77,6 +90,7 @@ fn diff_fails_only_past_the_threshold() {
         "Slower by more than 40%: 1 of 2 rows.\n"
     );
     run(&folder, "diff fast.json slow.json --fail-above 60", 0);
+    run(&folder, "diff fast.json slow.json --per step --fail-above 40", 1);
     run(&folder, "diff slow.json fast.json --fail-above 0", 0);
 }
 
@@ -109,6 +123,9 @@ fn mistakes_exit_with_2_name_the_cause_and_harm_no_input() {
     let before = fs::read(folder.path().join("fast.json")).unwrap();
     for (args, cause) in [
         ("table missing.json", "cannot read missing.json"),
+        ("summary TORCH --max-size 1.5KiB", "over the limit of 1536 bytes"),
+        ("summary fast.json --max-size lots", "such as 40G"),
+        ("diff fast.json slow.json --per tokens", "a span named \"tokens\""),
         ("table .", "cannot read ."),
         ("table fast.json --by colour", "use name, path"),
         ("table fast.json --by field=batch", "no span has the field \"batch\""),

@@ -1,6 +1,7 @@
 //! The step that a run repeats, and the work that belongs to each repeat, whichever thread launched it.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use super::measure::{Tree, add};
 use super::names::{TORCH_STEP, is_api_call, is_collective};
@@ -99,6 +100,19 @@ impl<'a> Steps<'a> {
     pub(super) fn of_activity(&self, activity: usize) -> Option<usize> {
         let of_launcher = self.tree.launcher(activity).and_then(|entry| self.of_entry(entry));
         of_launcher.or_else(|| self.open_at(self.tree.launch_ns(activity)))
+    }
+
+    /// For each step, from the start of its first kernel to the end of its last. A host that runs ahead of the GPU
+    /// spends less time than that in the step.
+    pub(super) fn kernel_times(&self) -> Vec<Option<Range<u64>>> {
+        let mut times = vec![None; self.entries.len()];
+        for (index, activity) in self.tree.profile.activities.iter().enumerate() {
+            if let Some(step) = self.of_activity(index).filter(|_| activity.kind.is_work()) {
+                let time: &mut Range<u64> = times[step].get_or_insert(activity.interval());
+                time.end = time.end.max(activity.interval().end);
+            }
+        }
+        times
     }
 
     /// The step that began last at or before this time.

@@ -151,7 +151,7 @@ fn the_timeline_has_each_kernel_under_its_span_with_an_arrow() {
         };
         assert_eq!(of("kernel").count(), 2);
         for ((kernel, gpu), host) in of("kernel").zip(of("gpu")).zip(of("host")) {
-            assert_eq!(track(kernel), format!("{}, kernels", track(gpu)));
+            assert_eq!(track(kernel), track(gpu).replace(" spans", " kernels"));
             assert!((kernel["ts"].as_f64().unwrap() - gpu["ts"].as_f64().unwrap()).abs() < 20_000.0);
             let is_at =
                 |arrow: &Value, slice: &Value| arrow["tid"] == slice["tid"] && arrow["ts"] == slice["ts"];

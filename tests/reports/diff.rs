@@ -63,7 +63,7 @@ fn more_calls_in_a_step_are_slower_and_more_steps_are_not() {
 
 #[test]
 fn a_check_that_could_judge_nothing_fails() {
-    let diff = diff(&run(1, 2, &[("a", 100, 0)]), &run(1, 2, &[("a", 900, 0)]));
+    let diff = diff(&run(1, 2, &[("a", 100, 0), ("b", 900, 0)]), &run(1, 2, &[("a", 900, 0), ("b", 100, 0)]));
     assert_eq!(change(&diff, "a"), Change::TooFewSamples);
     assert!(diff.slower_than(5.0).unwrap_err().to_string().starts_with("nothing could be compared"));
 }

@@ -5,6 +5,7 @@ use tracing_cuda::Profile;
 use tracing_cuda::profile::Ranks;
 
 use crate::made_up::{profile, profile_with, span};
+use crate::torch_like::{BACKWARD, MAIN, Trace};
 
 /// Ten steps that load for `load` microseconds and then wait for the others. All ranks have the same pid.
 fn rank(rank: u32, load: u64, clock_ahead: u64) -> Profile {
@@ -55,4 +56,50 @@ fn a_merged_timeline_keeps_processes_with_one_pid_apart() {
     ranks.export_chrome_trace(&path).unwrap();
     assert_eq!(Profile::read_all(File::open(&path).unwrap(), "job").unwrap(), ranks.profiles());
     assert!(Profile::load(&path).unwrap_err().to_string().ends_with("holds 2 merged profiles, not one"));
+}
+
+/// Eight steps in which the last rank is `delay` late, on the host before its forward pass or on the GPU in its
+/// backward pass. The others wait in a collective that another thread runs.
+fn job(ranks: u32, backend: &str, in_backward: bool, delay: u64) -> Ranks {
+    let rank = |rank| {
+        let mut trace = Trace::of_rank(rank);
+        let own_delay = if rank == ranks - 1 { delay } else { 0 };
+        let (load, backward) = if in_backward { (100, 4000 + own_delay) } else { (100 + own_delay, 4000) };
+        for at in (0..8).map(|step| u64::from(rank) * 777 + step * (5000 + delay)) {
+            let (ready, end) = (at + load + 20 + backward, at + 4900 + delay);
+            trace.step(at..at + 5000 + delay);
+            trace.range("load", MAIN, at..at + load);
+            trace.launch("MmBackward0", BACKWARD, at + load, "gemm", at + load + 20..ready);
+            if backend == "gloo" {
+                trace.range("gloo:all_reduce", 3, ready..end);
+            } else {
+                trace.launch(
+                    "nccl:all_reduce",
+                    BACKWARD,
+                    at + load + 10,
+                    "ncclDevKernel_AllReduce",
+                    ready..end,
+                );
+            }
+        }
+        trace.profile()
+    };
+    Ranks::new((0..ranks).map(rank).collect())
+}
+
+#[test]
+fn with_nccl_or_gloo_the_late_rank_its_cause_and_the_wait_are_named() {
+    for (ranks, backend) in [(2, "nccl"), (8, "nccl"), (2, "gloo"), (3, "gloo")] {
+        for (in_backward, cause) in [(false, "load itself"), (true, "the kernel gemm")] {
+            let job = job(ranks, backend, in_backward, 3000);
+            let expected = format!(
+                "Straggler: process (rank {}, pid 50). It spent 3.000ms a step more than the others in {cause}.\n\
+                 The others waited 3.000ms a step for it, which is 38% of a step.\n",
+                ranks - 1
+            );
+            assert!(job.to_string().contains(&expected), "{job}");
+            assert!(job.summary().unwrap().to_string().contains("1. Straggler."));
+        }
+        assert!(job(ranks, backend, true, 20).straggler().is_none());
+    }
 }

@@ -1,8 +1,9 @@
+use std::collections::HashMap;
 use std::fs;
 
 use proptest::prelude::*;
 use serde_json::{Value, json};
-use tracing_cuda::{ErrorKind, Profile};
+use tracing_cuda::{ErrorKind, Profile, Untimed};
 
 use crate::made_up::{Span, profile, profile_with, span};
 use crate::nesting::{assert_slices_nest, tracks};
@@ -28,14 +29,17 @@ fn a_timeline_has_named_tracks_and_an_arrow_to_each_gpu_slice() {
     ]));
     let all = |phase: &'static str| events.iter().filter(move |event| event["ph"] == phase);
     let names: Vec<_> = all("M").filter_map(|event| event["args"]["name"].as_str()).collect();
-    let streams = ["GPU 0 (H100) stream 7", "GPU 0 (H100) stream 8"];
-    assert_eq!(names, ["serve (pid 4711, on node3)", "main", "thread 4712", streams[0], streams[1]]);
+    let streams = ["GPU0 s7 spans (H100)", "GPU0 s8 spans (H100)"];
+    assert_eq!(names, ["serve (pid 4711, on node3)", "main", "4712 thread", streams[0], streams[1]]);
     assert_eq!(all("X").count(), 5);
 
     let [host, gpu] = all("X").filter(|slice| slice["name"] == "step").collect::<Vec<_>>()[..] else {
         panic!()
     };
-    assert_eq!((&host["args"], &gpu["args"]), (&json!({ "batch": 8 }), &json!({ "batch": 8 })));
+    assert_eq!(host["args"], json!({ "self time (us)": 90.0, "batch": 8 }));
+    let times =
+        json!({ "self time (us)": 295.0, "lag at start (us)": 5.0, "lag at end (us)": 200.0, "batch": 8 });
+    assert_eq!(gpu["args"], times);
     assert_eq!(gpu["ts"].as_f64().unwrap() - host["ts"].as_f64().unwrap(), 5.0);
     let at =
         |phase, slice: &Value| all(phase).find(|end| end["tid"] == slice["tid"] && end["ts"] == slice["ts"]);
@@ -132,4 +136,45 @@ fn a_failed_write_is_returned_and_leaves_no_file() {
     }
     let mut nearly_full = [0; 100];
     assert!(profile.write_chrome_trace(&mut nearly_full[..]).is_err());
+}
+
+#[test]
+fn a_reason_from_a_later_release_costs_no_entry() {
+    let profile =
+        profile_with(&[span("a", 0, 1).untimed("new")], json!({ "lost": { "newer": 2, "newest": 3 } }));
+    assert_eq!((profile.entries()[0].untimed(), profile.dropped()), (Some(Untimed::Unknown), 5));
+}
+
+/// Perfetto binds each end of an arrow to what started last on its track, and draws from the end of that.
+#[test]
+fn on_a_real_profile_every_arrow_runs_forwards_from_a_launch_to_its_own_work() {
+    let profile = crate::h100("llama-kernels");
+    let mut events = events(&profile);
+    let ns = |micros: &Value| (micros.as_f64().unwrap_or(0.0) * 1e3).round() as i64;
+    events.sort_by_key(|event| (ns(&event["ts"]), event["ph"] != "X", -ns(&event["dur"])));
+    let (mut latest, mut sources, mut arrows) = (HashMap::new(), HashMap::new(), 0);
+    for event in &events {
+        match event["ph"].as_str().unwrap() {
+            "X" | "i" => {
+                latest.insert(&event["tid"], event);
+            }
+            "s" => {
+                sources.insert(&event["id"], latest[&event["tid"]]);
+            }
+            "f" => {
+                let (from, to) = (sources[&event["id"]], latest[&event["tid"]]);
+                let entry = |id: &Value| profile.entries().iter().find(|entry| entry.id() == *id).unwrap();
+                let owner = if to["cat"] == "gpu" {
+                    to["name"].clone()
+                } else {
+                    entry(&to["activity"]["entry"]).name().into()
+                };
+                assert!(from["name"] == owner && to["ts"] == event["ts"], "{from} {to}");
+                assert!(ns(&from["ts"]) + ns(&from["dur"]) <= ns(&to["ts"]), "{from} {to}");
+                arrows += 1;
+            }
+            _ => {}
+        }
+    }
+    assert!(arrows > 3 * (423 + 1057) * 8 / 10, "{arrows}");
 }

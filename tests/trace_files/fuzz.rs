@@ -3,6 +3,7 @@
 use std::io::sink;
 
 use fastrand::Rng;
+use tracing_cuda::profile::pytorch::EventList;
 use tracing_cuda::profile::{Diff, GroupBy, Measure, Ranks};
 use tracing_cuda::{ErrorKind, Profile};
 
@@ -16,6 +17,8 @@ const FOREIGN: &str = r#"{"baseTimeNanoseconds":5,"distributedInfo":{"rank":1},"
 {"ph":"X","cat":"overhead","name":"buffer","pid":-1,"tid":0,"ts":4,"dur":2},
 {"ph":"X","cat":"cuda_runtime","name":"launch","pid":1,"tid":1,"ts":8,"dur":2,"args":{"correlation":4}},
 {"ph":"X","cat":"kernel","name":"nccl","pid":0,"tid":7,"ts":9,"dur":5,"args":{"External id":3,"correlation":4}},
+{"ph":"X","cat":"cuda_runtime","name":"cudaFree","pid":1,"tid":1,"ts":11,"dur":9,"args":{"x":"a"b"}},
+{"ph":"X","cat":"gpu_memcpy","name":"Pageable","pid":0,"tid":7,"ts":30,"dur":5,"args":{"External id":1,"bytes":3}},
 {"ph":"B","name":"é","pid":1,"tid":2,"ts":5.5,"args":{"flops":7,"x":[1.5]}},
 {"ph":"E","pid":1,"tid":2,"ts":7}]}"#;
 
@@ -75,6 +78,13 @@ fn use_in_every_way(profile: &Profile, original: &Profile, random: &mut Rng) {
         .write_folded_stacks(sink(), random.choice([Measure::Host, Measure::Gpu, Measure::Kernel]).unwrap())
         .unwrap();
     let _ = Diff::new(original, profile, by.clone(), None).map(|diff| diff.to_string());
+    assert!(profile.summary().to_string().lines().all(|line| line.chars().count() <= 100));
+    assert!(EventList::from(profile).len() >= profile.entries().len());
+    if let Ok(diff) =
+        Diff::per(profile, original, by.clone(), None, random.choice(["step", "flops", "bytes"]).unwrap())
+    {
+        assert!(!diff.to_string().is_empty());
+    }
     let mut ranks = Ranks::new(vec![profile.clone(), original.clone()]);
     let _ = ranks.align_steps();
     assert!(!ranks.to_string().is_empty());

@@ -1,6 +1,8 @@
+use std::io::Write;
 use std::time::{Duration, UNIX_EPOCH};
 
 use serde_json::Value;
+use tracing_cuda::profile::Reader;
 use tracing_cuda::{ErrorKind, Profile};
 
 use crate::{gzipped, read, saved, torch_text};
@@ -113,12 +115,12 @@ fn anything_else_is_an_error_with_the_file_the_place_and_the_cause() {
         ("{\"traceEvents\": 1}", "line 1, column 17: expected `traceEvents` to be an array"),
         ("[1]", "line 1, column 2: expected a trace event"),
         ("[{\"name\": \"a\"}]", "none of its events has a `ph`"),
-        ("[\n {\"ph\":\"X\",\"ts\":1}]", "line 2, column 2: the event has no `dur`"),
-        (r#"[{"ph":"X","ts":1,"dur":-1}]"#, "`dur` is negative"),
+        ("[\n {\"ph\":\"X\",\"dur\":1}]", "line 2, column 2: the event has no `ts`"),
+        (r#"[{"ph":"X","ts":1,"dur":"long"}]"#, "`dur` is no time in microseconds: long"),
         (r#"[{"ph":"X","ts":1e99,"dur":1}]"#, "`ts` is no time in microseconds: 1e99"),
         (r#"[{"ph":"B","ts":2},{"ph":"E","ts":1}]"#, "ends a slice before its beginning"),
         (&format!("[{SLICE} {SLICE}]"), "expected `,` or `]`"),
-        (&format!("[{SLICE}]\n[]"), "line 2, column 1: there is more text"),
+        (&format!("[{SLICE}]\nmore"), "line 2, column 1: there is more text"),
         (&format!("[{header}]"), "format version 2, and this release of tracing-cuda reads 1"),
         (
             &format!(
@@ -140,4 +142,27 @@ fn anything_else_is_an_error_with_the_file_the_place_and_the_cause() {
     assert!(
         error.kind() == ErrorKind::Io && error.to_string().starts_with("cannot read no such file.json: ")
     );
+    assert_eq!(error.io_kind(), Some(std::io::ErrorKind::NotFound));
+    assert!(std::error::Error::source(&error).is_none(), "the cause would be printed twice");
+}
+
+#[test]
+fn a_file_past_a_limit_on_size_is_refused_until_the_limit_is_raised() {
+    let text = [b"[", SLICE.as_bytes(), &vec![b' '; 1 << 20]].concat();
+    let packed = |text: &[u8]| {
+        let mut packed = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::default());
+        packed.write_all(text).unwrap();
+        packed.finish().unwrap()
+    };
+    for filler in [b' ', 0] {
+        let inflating = [packed(&text), packed(&vec![filler; 1 << 20]).repeat(20)].concat();
+        let error = read(&inflating).unwrap_err();
+        assert!(error.to_string().contains("200 times its packed size; --max-size"), "{error}");
+        assert_eq!(Reader::new().max_size(22 << 20).read(&inflating[..], "t").unwrap()[0].entries().len(), 1);
+    }
+    assert_eq!(Reader::new().max_size(1000).read(&text[..], "t").unwrap_err().kind(), ErrorKind::InvalidData);
+
+    let sparse = tempfile::NamedTempFile::new().unwrap();
+    sparse.as_file().set_len(17 << 30).unwrap();
+    assert!(Profile::load(&sparse).unwrap_err().to_string().contains("over the limit of 16 GiB"));
 }

@@ -2,6 +2,7 @@
 
 mod fuzz;
 mod layouts;
+mod quirks;
 mod torch;
 
 use std::io::Read;

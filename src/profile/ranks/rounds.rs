@@ -142,16 +142,9 @@ fn steps_of(profile: &Profile, name: Option<&str>, measure: Measure) -> Vec<Step
 
     let mut collectives = Collectives::default();
     let (mut kernels, mut spans) = (vec![Vec::new(); times.len()], vec![Vec::new(); times.len()]);
-    let mut on_gpu: Vec<Option<Range<u64>>> = vec![None; times.len()];
     for (index, activity) in profile.activities.iter().enumerate().filter(|(_, work)| work.kind.is_work()) {
-        let Some(step) = step_at(tree.launch_ns(index)) else { continue };
-        let ran = activity.interval();
-        if collectives.contains(&activity.name) {
-            kernels[step].push(ran.clone());
-        }
-        if steps.of_activity(index).is_some() {
-            let all = on_gpu[step].get_or_insert(ran.clone());
-            all.end = all.end.max(ran.end);
+        if let Some(step) = step_at(tree.launch_ns(index)).filter(|_| collectives.contains(&activity.name)) {
+            kernels[step].push(activity.interval());
         }
     }
     for entry in profile.entries.iter().filter(|entry| Some(entry.name()) != name) {
@@ -160,14 +153,17 @@ fn steps_of(profile: &Profile, name: Option<&str>, measure: Measure) -> Vec<Step
         }
     }
 
-    let step = |(((time, on_gpu), kernels), spans): (((Range<u64>, Option<Range<u64>>), _), _)| {
-        // A host that runs ahead ends its step long before the GPU does.
-        let time = on_gpu.filter(|gpu| gpu.end - gpu.start > time.end - time.start).unwrap_or(time);
+    for (time, on_gpu) in times.iter_mut().zip(steps.kernel_times()) {
+        if let Some(longer) = on_gpu.filter(|gpu| gpu.end - gpu.start > time.end - time.start) {
+            *time = longer;
+        }
+    }
+    let total_ns = |ranges: &[Range<u64>]| ranges.iter().cloned().collect::<Intervals>().total_ns();
+    let step = |(n, time): (usize, Range<u64>)| Step {
+        start_ns: time.start,
+        end_ns: time.end,
         // The spans around a kernel only launch it or wait for it, so the two are not added.
-        let total_ns = |ranges: Vec<Range<u64>>| Intervals::from_iter(ranges).total_ns();
-        let collectives_ns = total_ns(kernels).max(total_ns(spans));
-        Step { start_ns: time.start, end_ns: time.end, collectives_ns }
+        collectives_ns: total_ns(&kernels[n]).max(total_ns(&spans[n])),
     };
-    let steps = times.into_iter().zip(on_gpu).zip(kernels).zip(spans).map(step);
-    steps.filter(|step| name.is_some() || step.collectives_ns > 0).collect()
+    times.into_iter().enumerate().map(step).filter(|step| name.is_some() || step.collectives_ns > 0).collect()
 }

@@ -84,6 +84,14 @@ impl Summary {
                     .to_owned(),
             );
         }
+        let queued_ns = idle_ns - late_ns - idle.unknown_ns;
+        if share(queued_ns, time_ns) >= IDLE_SHARE {
+            self.notes.push(format!(
+                "For {} the GPU was idle though work had been launched. That is the time between very short kernels, \
+                 a wait for another stream or process, or kernels that the profile lacks.",
+                format_ns(queued_ns)
+            ));
+        }
         if share(between_ns, device.time_ns) >= IDLE_SHARE {
             self.findings.push(Finding {
                 kind: "idle between steps",
@@ -244,8 +252,11 @@ fn communication(split: Split, time_ns: u64) -> Option<Finding> {
 }
 
 fn percent(part: u64, whole: u64) -> String {
-    let percent = share(part, whole) * 100.0;
-    if percent < 1.0 && part > 0 { "under 1%".to_owned() } else { format!("{percent:.0}%") }
+    match share(part, whole) * 100.0 {
+        ..1.0 if part > 0 => "under 1%".to_owned(),
+        99.5.. if part < whole => "over 99%".to_owned(),
+        percent => format!("{percent:.0}%"),
+    }
 }
 
 pub(super) fn quoted(name: &str) -> String {

@@ -18,7 +18,7 @@ const LISTED: usize = 3;
 const LATENCY_NS: u64 = 10_000;
 /// A gap or an operator this long is a piece of host work, and no cost of launching.
 const LONG_NS: u64 = 1_000_000;
-const QUEUED: &str = "(nowhere: the next work was already launched)";
+const QUEUED: &str = "(not the host: the next work was already launched)";
 const UNKNOWN: &str = "(not known: the launch is not in the trace)";
 
 #[derive(Clone, Debug, Serialize)]

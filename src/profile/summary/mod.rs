@@ -8,6 +8,7 @@ mod top;
 mod waits;
 
 use std::io::{self, Write};
+use std::ops::Range;
 use std::time::Duration;
 
 use serde::Serialize;
@@ -75,7 +76,10 @@ impl Profile {
             None if self.has(Measure::Gpu) => (Measure::Gpu, "gpu"),
             None => (Measure::Host, "host"),
         };
-        let total_ns: u128 = steps.iter().map(|step| u128::from(steps::length_ns(step))).sum();
+        let length_ns = |(step, on_gpu): (_, Option<Range<u64>>)| {
+            u128::from(steps::length_ns(step).max(on_gpu.map_or(0, |time| time.end - time.start)))
+        };
+        let total_ns: u128 = steps.iter().zip(steps.kernel_times()).map(length_ns).sum();
         let count = steps.entries.len();
         let mut summary = Summary {
             version: VERSION,

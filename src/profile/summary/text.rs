@@ -26,7 +26,16 @@ impl fmt::Display for Summary {
                 format_ns(steps.mean_ns)
             )
         });
-        wrap(f, "", &format!("{}{}", cut(&self.process, WIDTH), steps.unwrap_or_default()), WIDTH)?;
+        wrap(
+            f,
+            "",
+            &format!(
+                "{}{}",
+                cut(&self.process, if steps.is_some() { WIDTH / 2 } else { WIDTH }),
+                steps.unwrap_or_default()
+            ),
+            WIDTH,
+        )?;
         wrap(f, "", &format!("Verdict: {}; {}.", self.verdict, self.reason), WIDTH)?;
         self.write_devices(f)?;
 
@@ -37,7 +46,8 @@ impl fmt::Display for Summary {
         let title = format!("GPU{} idle, by where the host was", device.unwrap_or_default());
         write_top(f, [&title, "Gaps"], &self.idle, str::to_owned)?;
         if !self.gaps.is_empty() {
-            write_row(f, "Largest gaps, and where the host was", ["Time", "", "At"])?;
+            writeln!(f)?;
+            write_row(f, "Largest gaps, and where the host was", ["Time", "", "Starts at"])?;
         }
         for gap in &self.gaps {
             let name = cut(&Printable(&gap.host_in).to_string(), NAME_WIDTH);
