@@ -1,5 +1,5 @@
-//! Makes the reports in `docs/reports.md` and the files in `docs/cli.md`, from a candle model that is replayed on
-//! the simulated driver.
+//! Prints the summary and two tables of a candle model that is replayed on the simulated driver, and saves a flame
+//! graph and two profiles to try `tracing-cuda diff` on.
 //!
 //! ```sh
 //! cargo run --release --features flamegraph --example reports -- [bert|minilm|llama] [FOLDER]
@@ -54,6 +54,7 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     let title = format!("{STEPS} steps of {model} on the simulated driver");
     println!("{title}: no figure here was measured on a GPU.\n");
+    println!("{}", profile.summary());
     println!("{profile}");
     println!("{}", profile.report(GroupBy::Path));
     println!("{}", profile.report(GroupBy::Instance).limit(4));

@@ -1,12 +1,15 @@
 //! Reports beside PyTorch's, and the trace reader beside a bare JSON parser.
 //!
 //! ```sh
-//! PROFILER_UTIL=path/to/torch/autograd/profiler_util.py cargo bench --bench reports [-- events|traces]
+//! PROFILER_UTIL=path/to/torch/autograd/profiler_util.py cargo bench --bench reports [-- events|traces|commands]
+//! cargo bench --bench reports -- hta TRACE...
 //! ```
 //!
 //! Without `PROFILER_UTIL`, PyTorch is left out. `PYTHON` names the interpreter, and `TRACE_MB` the size of the
 //! traces, 1000 by default. Times are CPU time, and each is taken in a process of its own for its peak memory.
+//! `OTHER_RELEASE` names another build of the command to compare with. `hta` needs Holistic Trace Analysis.
 
+mod commands;
 mod events;
 mod traces;
 
@@ -27,17 +30,17 @@ struct Cost {
 
 impl Cost {
     fn of<T>(work: impl FnOnce() -> T) -> (T, Self) {
-        let before = Self::so_far();
+        let before = Self::used_by(libc::RUSAGE_SELF);
         let result = work();
-        let after = Self::so_far();
+        let after = Self::used_by(libc::RUSAGE_SELF);
         (result, Self { seconds: after.seconds - before.seconds, ..after })
     }
 
-    fn so_far() -> Self {
+    fn used_by(who: libc::c_int) -> Self {
         // SAFETY: zeros are a valid `rusage`, and the call writes only to it.
         let usage = unsafe {
             let mut usage: libc::rusage = std::mem::zeroed();
-            libc::getrusage(libc::RUSAGE_SELF, &mut usage);
+            libc::getrusage(who, &mut usage);
             usage
         };
         let seconds = |time: libc::timeval| time.tv_sec as f64 + time.tv_usec as f64 / 1e6;
@@ -75,7 +78,17 @@ fn main() {
         _ if !args.contains(&"--bench") => {}
         _ if args.contains(&"events") => compare_events(),
         _ if args.contains(&"traces") => compare_traces(),
-        _ => [compare_events, compare_traces].iter().for_each(|compare| compare()),
+        _ if args.contains(&"commands") => commands::compare(trace_bytes()),
+        ["hta", ref traces @ ..] => {
+            for trace in traces.iter().filter(|&&arg| arg != "--bench") {
+                commands::compare_with_hta(trace.as_ref());
+            }
+        }
+        _ => {
+            compare_events();
+            compare_traces();
+            commands::compare(trace_bytes());
+        }
     }
 }
 
@@ -90,6 +103,7 @@ fn child(job: &[&str]) -> Cost {
             let profile = traces::recording(count.parse().unwrap(), kind == "timed");
             Cost::of(|| profile.export_chrome_trace(path).unwrap()).1
         }
+        ["run", command, path] => commands::run(command, path),
         ["load", path] => Cost::of(|| Profile::load(path).unwrap()).1,
         ["skip", path] => Cost::of(|| traces::skip(path)).1,
         _ => unreachable!(),
@@ -122,8 +136,12 @@ fn compare_events() {
     }
 }
 
+fn trace_bytes() -> usize {
+    env::var("TRACE_MB").map_or(1000, |size| size.parse::<usize>().unwrap()) * 1_000_000
+}
+
 fn compare_traces() {
-    let bytes = env::var("TRACE_MB").map_or(1000, |size| size.parse::<usize>().unwrap()) * 1_000_000;
+    let bytes = trace_bytes();
     let folder = tempfile::tempdir().unwrap();
     let file = folder.path().join("trace.json");
     let path = file.to_str().unwrap();
@@ -140,7 +158,7 @@ fn compare_traces() {
     };
     traces::write_torch(&file, bytes);
     read("a torch.profiler trace");
-    for (kind, bytes_per_entry) in [("timed", 590), ("untimed", 200)] {
+    for (kind, bytes_per_entry) in [("timed", traces::TIMED_ENTRY_BYTES), ("untimed", 220)] {
         let saved = Cost::of_child(&["save", &(bytes / bytes_per_entry).to_string(), kind, path], 1);
         println!("Saving {kind} entries: {:.0} MB/s", megabytes() / saved.seconds);
         read(&format!("{kind} entries"));

@@ -7,6 +7,9 @@ use std::path::Path;
 use serde_json::json;
 use tracing_cuda::Profile;
 
+/// About what a timed entry takes in a saved profile.
+pub const TIMED_ENTRY_BYTES: usize = 780;
+
 /// The real trace in `tests/data`, over and over with new times and ids.
 pub fn write_torch(path: &Path, bytes: usize) {
     let sample = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/traces/encoder-layer.trace.json.gz");

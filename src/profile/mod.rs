@@ -39,7 +39,9 @@ pub use trace::Reader;
 pub use crate::model::{Entry, Untimed, Value, Verdict};
 pub(crate) use crate::model::{EntryId, Fields, GpuTime, Lag, Site, Thread, Track, UntimedCounts};
 
-/// The entries of a recording. It prints as PyTorch's profiler table; [`Profile::report`] has the other views.
+/// The entries of a recording. [`Profile::summary`] says why it was slow.
+///
+/// It prints as PyTorch's profiler table, and [`Profile::report`] has the other views.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Profile {
     entries: Vec<Entry>,

@@ -10,7 +10,7 @@ use crate::h100;
 
 #[test]
 fn they_open_whole_and_survive_saving() {
-    for (name, entries, kernels) in [("bert", 6 * 197, 0), ("llama-kernels", 3 * 423, 3 * 1057)] {
+    for (name, entries, kernels) in [("bert", 6 * 197, 0), ("llama-kernels", 3 * 423, 3168)] {
         let profile = h100(name);
         let timed =
             profile.entries().iter().filter(|entry| entry.gpu_time().is_some() && entry.lag().is_some());

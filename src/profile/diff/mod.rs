@@ -162,9 +162,8 @@ impl Diff {
     ) {
         for name in before.keys().chain(after.keys()).collect::<BTreeSet<_>>() {
             let (before, after) = (before.get(name), after.get(name));
-            // A call's time grows with the work in it, so it says nothing about the time for a unit.
             let mut row = match self.unit {
-                Some(_) => DiffRow::of(name, before, after, true),
+                Some(_) => DiffRow::per_unit(name, before, after),
                 None => DiffRow::new(name, before, after),
             };
             let own_ns = |side: &Samples| side.calls.iter().map(|call| call.total_ns as f64).sum::<f64>();

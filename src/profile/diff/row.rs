@@ -76,13 +76,25 @@ impl DiffRow {
     pub(crate) fn new(name: &str, before: Option<&Samples>, after: Option<&Samples>) -> Self {
         // A step's sum also shows a change in the number of calls, and evens out calls of different sizes.
         let per_step = before.iter().chain(&after).all(|side| side.steps.len() >= MIN_SAMPLES);
-        Self::of(name, before, after, per_step)
+        let are_calls = |side: &&Samples| !per_step || side.steps.len() == side.calls.len();
+        Self::of(name, before, after, per_step, before.iter().chain(&after).all(are_calls))
     }
 
-    pub(super) fn of(name: &str, before: Option<&Samples>, after: Option<&Samples>, per_step: bool) -> Self {
+    /// A call's time grows with the work in it, so only sums that were divided by the work are compared.
+    pub(super) fn per_unit(name: &str, before: Option<&Samples>, after: Option<&Samples>) -> Self {
+        Self::of(name, before, after, true, false)
+    }
+
+    fn of(
+        name: &str,
+        before: Option<&Samples>,
+        after: Option<&Samples>,
+        per_step: bool,
+        are_calls: bool,
+    ) -> Self {
         let median = |side: &Samples| Median::of(if per_step { &side.steps } else { &side.calls });
         let mut row = Self::unjudged(name, per_step, before.and_then(median), after.and_then(median));
-        if let Some((before, after)) = before.zip(after).filter(|_| !per_step) {
+        if let Some((before, after)) = before.zip(after).filter(|_| are_calls) {
             let paired_ns = row.paired_noise_ns(&before.calls, &after.calls);
             row.noise_ns = row.noise_ns.map(|ns| ns.min(paired_ns.unwrap_or(ns)));
         }

@@ -1,0 +1,88 @@
+//! What the command does, from the file to the text: beside `table`, at ten times the size, and beside peers.
+
+use std::env;
+use std::hint::black_box;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use tracing_cuda::profile::{Diff, GroupBy, Profile, Ranks};
+
+use crate::{Cost, traces};
+
+pub fn run(command: &str, path: &str) -> Cost {
+    let load = || Profile::load(path).unwrap();
+    let (text, cost) = Cost::of(|| match command {
+        "table" => load().report(GroupBy::Name).to_string(),
+        "summary" => load().summary().to_string(),
+        "diff" => Diff::new(&load(), &load(), GroupBy::Name, None).unwrap().to_string(),
+        "merge" => Ranks::new(vec![load(), load()]).to_string(),
+        _ => unreachable!(),
+    });
+    black_box(text);
+    cost
+}
+
+pub fn compare(bytes: usize) {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("trace.json");
+    let path = file.to_str().unwrap();
+    for kind in ["a torch.profiler trace", "a recording"] {
+        let [small, large] = [bytes / 10, bytes].map(|bytes| {
+            if kind == "a recording" {
+                Cost::of_child(&["save", &(bytes / traces::TIMED_ENTRY_BYTES).to_string(), "timed", path], 1);
+            } else {
+                traces::write_torch(&file, bytes);
+            }
+            ["table", "summary", "diff", "merge"]
+                .map(|command| (command, Cost::of_child(&["run", command, path], 5)))
+        });
+        println!("On {kind} of {} MB", file.metadata().unwrap().len() / 1_000_000);
+        let (_, table) = &large[0];
+        for ((command, large), (_, small)) in large.iter().zip(&small) {
+            println!(
+                "{command:>9}: {:.2} s, {:.0} MiB; {:.2} times table; {:.1} times the time and {:.1} times the memory of a tenth",
+                large.seconds,
+                large.mebibytes(),
+                large.seconds / table.seconds,
+                large.seconds / small.seconds,
+                large.peak_bytes / small.peak_bytes,
+            );
+        }
+        if let Some(other) = env::var_os("OTHER_RELEASE") {
+            let seconds = command_seconds(Command::new(other).args(["table", path]));
+            println!("    table takes {:.2} times as long as in the other release", table.seconds / seconds);
+        }
+    }
+}
+
+/// The median CPU time of five runs.
+fn command_seconds(command: &mut Command) -> f64 {
+    let mut seconds = [0.0; 5].map(|_| {
+        let before = Cost::used_by(libc::RUSAGE_CHILDREN).seconds;
+        assert!(command.stdout(Stdio::null()).status().unwrap().success());
+        Cost::used_by(libc::RUSAGE_CHILDREN).seconds - before
+    });
+    seconds.sort_by(f64::total_cmp);
+    seconds[2]
+}
+
+/// Prints both sides' times and figures for a trace from torch.profiler.
+pub fn compare_with_hta(trace: &Path) {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::copy(trace, folder.path().join(trace.file_name().unwrap())).unwrap();
+    let mut python = Command::new(env::var_os("PYTHON").unwrap_or("python3".into()));
+    let peer = Cost::of_command(python.args(["-c", include_str!("hta.py")]).arg(folder.path()), 3);
+    let own = Cost::of_child(&["run", "summary", trace.to_str().unwrap()], 5);
+
+    let summary = serde_json::to_value(Profile::load(trace).unwrap().summary()).unwrap();
+    let [time, compute, idle] =
+        ["time_ns", "compute_ns", "idle_ns"].map(|key| summary["devices"][0][key].as_f64().unwrap() / 1e3);
+    println!("{}", trace.display());
+    println!("      HTA: {:.3} s, {:.0} MiB; {}", peer.seconds, peer.mebibytes(), peer.digest);
+    println!(
+        "  summary: {:.3} s, {:.0} MiB; time {time:.0}, compute {compute:.0}, idle {idle:.0} us; {:.0} times faster",
+        own.seconds,
+        own.mebibytes(),
+        peer.seconds / own.seconds
+    );
+}
