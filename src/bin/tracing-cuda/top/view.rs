@@ -6,6 +6,7 @@ use super::page::{Page, Span};
 use crate::remote::printable;
 
 const BAR_WIDTH: usize = 10;
+const MIN_WIDTH_FOR_BARS: usize = 90;
 const MIN_NAME_WIDTH: usize = 8;
 const UNKNOWN: &str = "-";
 /// The reasons for which entries go untimed when all is well.
@@ -133,14 +134,16 @@ impl View {
 
         let mut columns = Vec::new();
         let mut add = |heading: &str, is_left: bool, cell: &dyn Fn(&str, &Span) -> Option<String>| {
-            let mark = if heading == order.heading() { "▾" } else { "" };
+            let mark = if heading == order.heading() { "▾" } else { " " };
+            let heading = if is_left { format!("{heading}{mark}") } else { format!("{mark}{heading}") };
             let cells = spans.iter().map(|(name, span)| cell(name, span).unwrap_or(UNKNOWN.into()));
-            columns
-                .push(Column::new([format!("{heading}{mark}")].into_iter().chain(cells).collect(), is_left));
+            columns.push(Column::new([heading].into_iter().chain(cells).collect(), is_left));
         };
         add("SPAN", true, &|name, _| Some(printable(name)));
         add("GPU%", false, &|_, span| share(span).map(percent));
-        add("", true, &|_, span| Some(bar(share(span).unwrap_or(0.0))));
+        if width >= MIN_WIDTH_FOR_BARS {
+            add("", true, &|_, span| Some(bar(share(span).unwrap_or(0.0))));
+        }
         add("CALLS/S", false, &|_, span| Some(count(span.calls / self.seconds)));
         add("P50", false, &|_, span| span.quantile(0.5).map(duration));
         add("P99", false, &|_, span| span.quantile(0.99).map(duration));
