@@ -1,5 +1,5 @@
-"""Each process of the example is scraped by Prometheus, through the `metrics` crate, and pushes OTLP to
-VictoriaMetrics, which is down for a while. Both must then give the right answer to every query."""
+"""Each process of the example is scraped by Prometheus at the layer's own endpoint, in default mode, and pushes OTLP
+to VictoriaMetrics, which is down for a while. Both must then give the right answer to every query."""
 
 import json
 import re
@@ -11,12 +11,15 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import expected
+import grafana
 from backends import Prometheus, TraceReceiver, VictoriaMetrics, fetch
 from throughput import Load, Server
 
 DASHBOARDS = Path("dashboards").resolve()
+DASHBOARD = json.loads((DASHBOARDS / "grafana.json").read_text())
 WINDOW = 10  # Seconds that stand for the five minutes of the rules.
 TOKEN_MICROS = 1000
+RELEASE = "f2fd8d0"
 failures, passes = [], 0
 
 
@@ -33,7 +36,7 @@ def compare(database, what, expression, at, answer, only=lambda key: True):
     for labels, value in database.query(expression, at):
         # Over OTLP, the instance is the exporter's own id, which starts with the rank.
         labels["instance"] = labels.get("instance", "").split("-")[0]
-        key = " ".join(filter(None, map(labels.get, ("instance", "span_name", "le", "reason", "kind"))))
+        key = " ".join(filter(None, map(labels.get, ("instance", "span_name", "le", "reason", "kind", "verdict"))))
         check(f"{database.name}, {what}", key not in found, f"two series for {key!r}")
         found[key] = value
     for key in filter(only, found.keys() | answer.keys() - {None}):
@@ -50,14 +53,13 @@ def check_selectors(database, expression, at):
 
 
 def check_dashboard(database, at, answers):
-    dashboard = json.loads((DASHBOARDS / "grafana.json").read_text())
     chosen = {"job": ".*", "instance": ".*", "span": "mlp", "__rate_interval": f"{WINDOW}s", "__range": f"{WINDOW}s"}
-    fill = lambda text: re.sub(r"\$(\w+)", lambda name: chosen[name[1]], text)
-    for panel in dashboard["panels"]:
+    fill = lambda text: grafana.fill(text, chosen)
+    for panel in DASHBOARD["panels"]:
         for target, answer in zip(panel.get("targets", []), answers.get(panel["title"], []), strict=True):
             compare(database, panel["title"], fill(target["expr"]), at, answer)
     counts = {"job": 3, "instance": 6, "span": 6}
-    for variable in dashboard["templating"]["list"][1:]:
+    for variable in DASHBOARD["templating"]["list"][1:]:
         selector, label = re.fullmatch(r"label_values\((.*), (\w+)\)", fill(variable["query"])).groups()
         values = {series[label] for series in database.api("series", **{"match[]": selector})}
         check(f"{database.name}, ${variable['name']}", len(values) == counts[variable["name"]], values)
@@ -90,23 +92,45 @@ def check_totals(database, loads):
     total = lambda series: f"sum by (instance) (last_over_time({series}[10m]))"
     calls = {name: expected.LAYERS * len({batch for _, batch, _ in load.answers}) for name, load in loads.items()}
     work = {name: sum(tokens for *_, tokens in load.answers) for name, load in loads.items()}
-    # Calls are exact, and work is scaled up from the batches that were timed.
-    for series, totals, error in [('gpu_span_calls_total{span_name="mlp"}', calls, 0), ("gpu_span_work_total", work, 0.02)]:
-        answer = {name: expected.near(count, error, error) for name, count in totals.items()}
+    for series, totals in [('gpu_span_calls_total{span_name="mlp"}', calls), ("gpu_span_work_total", work)]:
+        answer = {name: (count, count) for name, count in totals.items()}
         compare(database, series, total(series), time.time(), answer, loads.__contains__)
+
+
+def check_default_intervals(prometheus, at, folder):
+    """Every query has data at the intervals that Grafana picks, also if samples come only once a minute."""
+    queries = list(grafana.default_queries(DASHBOARD))
+    for title, expression, step in queries:
+        found = prometheus.api("query_range", query=expression, start=at - grafana.RANGE, end=at, step=step)
+        check(f"{title}, at Grafana's intervals", found["result"], "no data")
+    growth = [prometheus.query('{__name__=~"gpu_.*", instance="rank1"}', when) for when in (at - WINDOW, at)]
+    outcome = grafana.run_on_minutely_samples(queries, *growth, folder)
+    check("the dashboard, on a sample a minute", outcome.returncode == 0, outcome.stdout + outcome.stderr)
+
+
+def check_released_names(prometheus):
+    """Each metric of the first release still has series under its name."""
+    source = subprocess.check_output(["git", "show", f"{RELEASE}:src/sink/instruments.rs"], text=True)
+    released = re.findall(r'"(gpu\.[a-z_.]+)",\s+"(.*?)"', source)
+    check("the released names", len(released) == 12, released)
+    names = prometheus.api("label/__name__/values")
+    for name, unit in released:
+        stem = name.replace(".", "_") + "_seconds" * (unit == "s")
+        check(name, any(stem + suffix in names for suffix in ("", "_total", "_bucket")), "no series")
 
 
 def check_routes(server):
     lint = subprocess.run(
-        ["promtool", "check", "metrics"], input=fetch(server.address, "/metrics"), text=True, capture_output=True
+        ["promtool", "check", "metrics"], input=fetch(server.admin, "/metrics"), text=True, capture_output=True
     )
     check("promtool check metrics", lint.returncode == 0, lint.stderr)
     status = fetch(server.admin, "/status")
-    check("/status", "timing every entry" in status, status)
-    table = fetch(server.admin, "/profile?seconds=0.5", b"")
+    check("/status", "budget of 1%" in status and status.count("Metrics: exported") == 2, status)
+    table = fetch(server.admin, "/profile?steps=2&format=table", b"")
     check("/profile", all(name in table for name in expected.SHARES), table)
-    trace = json.loads(fetch(server.admin, "/profile?seconds=0.5&format=trace", b""))
-    check("/profile as a trace", any(event["name"] == "mlp" for event in trace["traceEvents"]), "no mlp")
+    for path, body, names in [("/profile?seconds=0.5", b"", {"mlp", "spin"}), ("/flight", None, {"batch"})]:
+        found = {event["name"] for event in json.loads(fetch(server.admin, path, body))["traceEvents"]}
+        check(path, names <= found, found)
 
 
 def check_traces(spans, load):
@@ -143,15 +167,13 @@ def run(program, folder, cleanup):
             NO_PROXY="127.0.0.1",
             OTEL_BSP_MAX_QUEUE_SIZE="65536",
             RUST_LOG="info",
-            # A window of a few dozen batches is too short for a sample of them to give the right sums.
-            TRACING_CUDA_BUDGET="100%",
             # The expected values are those of the simulated driver.
             CUDA_VISIBLE_DEVICES="",
             **variables,
         )
         cleanup.callback(server.process.kill)
         check("the first line", "simulated" in server.device, server.device)
-        targets.append({"targets": [server.address], "labels": {"job": job, "instance": name}})
+        targets.append({"targets": [server.admin], "labels": {"job": job, "instance": name}})
         token_times[name] = token_micros / 1e6
 
     def put_under_load(*names):
@@ -164,7 +186,7 @@ def run(program, folder, cleanup):
     cleanup.callback(victoria.stop)
     victoria.start()
     start("rank0", "embed", OTEL_EXPORTER_OTLP_TRACES_ENDPOINT=f"http://{traces.address}/v1/traces")
-    start("rank1", "embed")
+    start("rank1", "embed", TRACING_CUDA_KERNELS="sampled", CUPTI_LIBRARY_PATH="libcuda.so")
     start("rank2", "embed")
     start("rank3", "embed", token_micros=4 * TOKEN_MICROS)
     start("stalled", "stalled", token_micros=4_000_000_000)
@@ -195,7 +217,7 @@ def run(program, folder, cleanup):
     time.sleep(max(after + 1 - time.time(), 0))
     later = ranks(after)
 
-    check_routes(servers["rank0"])
+    check_routes(servers["rank1"])
     for name in later:
         loads[name].stop()
     time.sleep(3)
@@ -204,8 +226,11 @@ def run(program, folder, cleanup):
     check_totals(prometheus, {name: loads[name] for name in later})
     check_totals(victoria, loads)
     for database in (prometheus, victoria):
-        check_dashboard(database, after, expected.panels(later, WINDOW, after - stalled_at))
+        check_dashboard(database, after, expected.panels(later, later["rank1"], WINDOW, after - stalled_at))
         check_rules(database, prometheus, before, after, expected.rules(later, earlier))
+
+    check_default_intervals(prometheus, after, folder)
+    check_released_names(prometheus)
 
     servers["rank0"].stop()
     check_traces(list(traces.spans()), loads["rank0"])

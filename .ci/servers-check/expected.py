@@ -45,8 +45,10 @@ def shares():
     return {name: near(share, 0.25, 0.5 if name == "norm" else 0.05) for name, share in SHARES.items()} | {None: (0, 0.2)}
 
 
-def panels(ranks, window, stalled_for):
-    """By title, the answers to a panel's queries, with `mlp` as the chosen span. Most batches are the fastest's."""
+def panels(ranks, with_kernels, window, stalled_for):
+    """By title, the answers to a panel's queries, with `mlp` as the chosen span. Most batches are the fastest's.
+
+    `with_kernels` is the one rank that samples its kernels."""
     each = lambda answer: {name: answer(rank) for name, rank in ranks.items()}
     total = lambda value: sum(map(value, ranks.values()))
     busy, tokens, batches = (
@@ -80,10 +82,16 @@ def panels(ranks, window, stalled_for):
         # A batch ends in a readback, so the host is never ahead when it exits.
         "Lag": [{"batch": (0, 0.001)}, {"batch": (0, 0.1)}],
         "Mean step time": [{"batch": padded(busy / batches)}] * 2,
+        "Busy against elapsed time": [{"": near(with_kernels.busy * SHARES["mlp"], 0.15, 0.15)}] * 2,
+        "Kernel time by span": [
+            {name: near(with_kernels.busy * share, 0.15, 0.15) for name, share in SHARES.items()} | {None: (0, 0.01)}
+        ],
+        "What held steps up": [{"gpu_bound": (0.1, batches * 1.15), None: (0, batches * 0.1)}],
         "GPU time by device": [each(lambda r: (r.busy * 0.85, 1.15)) | {None: (0, 0)}],
         "GPU time per unit of work by device": [each(lambda r: padded(r.token_time))],
         "Mean GPU time by device": [each(lambda r: near(mlp(r)))],
         "Overhead": [each(lambda r: (r.batches_per_second * 2e-6, 0.04)) | {"stalled": (0, 0)}],
+        "Split error": [each(lambda r: (0, 0.05)) | {"stalled": (0, 1)}],
         "Entries timed": [each(lambda r: near(1, below=0.2))],
         # Each request's span is entered, and dropped, a few times on the runtime's threads.
         "Entries not timed": [
