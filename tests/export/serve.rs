@@ -59,6 +59,7 @@ fn a_profile_lasts_some_steps_or_some_time() {
     eventually(|| calls(&profile(&program.ask("POST /profile?seconds=0.1", &[])), "mlp") > 0);
     assert!(calls(&profile(&program.ask("POST /profile?steps=1000000&seconds=0.05", &[])), "mlp") < 10_000);
     program.ask("POST /profile?steps=1&format=table", &[]).assert(200, "attention");
+    program.ask("POST /profile?steps=1&format=summary", &[]).assert(200, "mlp");
     assert!(!is_recording(&program));
 }
 

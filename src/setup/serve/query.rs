@@ -14,6 +14,7 @@ pub(super) enum Format {
     #[default]
     Trace,
     Table,
+    Summary,
 }
 
 #[derive(Default)]
@@ -53,7 +54,8 @@ impl Query {
                     parsed.format = match &*value {
                         "trace" => Format::Trace,
                         "table" => Format::Table,
-                        _ => return Err(refuse("trace or table")),
+                        "summary" => Format::Summary,
+                        _ => return Err(refuse("trace, summary or table")),
                     }
                 }
                 _ => return Err(refuse(&names.join(", "))),

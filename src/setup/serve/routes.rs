@@ -16,7 +16,7 @@ tracing-cuda
 GET  /metrics  a Prometheus page, which `tracing-cuda top` reads too
 GET  /status   what is timed and, if nothing is, why
 GET  /flight   the last and the slowest steps, as a profile
-POST /profile  records a profile: ?seconds=2 or ?steps=20, and &format=table to read it here";
+POST /profile  records a profile: ?seconds=2 or ?steps=20, and &format=summary to read it here";
 
 /// How often a recording is asked whether its steps are over.
 const POLL: Duration = Duration::from_millis(10);
@@ -152,6 +152,7 @@ fn send_profile(profile: Profile, format: Format, turn: Turn<'_>) -> Response<'_
         let _turn = turn;
         match format {
             Format::Trace => profile.write_chrome_trace(out),
+            Format::Summary => writeln!(out, "{}", profile.summary()),
             Format::Table => writeln!(out, "{profile}"),
         }
     })
