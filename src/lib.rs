@@ -93,6 +93,7 @@ mod manual {
     mod readme {}
 
     doc_pages!(
+        compatibility,
         configuration,
         dashboards,
         candle,
@@ -107,6 +108,7 @@ mod manual {
         performance,
         pytorch,
         reports,
+        serving,
         streams,
         testing,
         throughput,
