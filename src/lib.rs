@@ -55,11 +55,12 @@ mod settings;
 pub mod setup;
 mod sink;
 mod status;
-mod text;
 pub mod throughput;
 #[cfg(feature = "otel-spans")]
 mod traces;
 mod worker;
+
+use model::text;
 
 pub use builder::{Builder, builder};
 pub use cuda::{BindGuard, DeviceProperties, DeviceSpec, Event, EventOptions, IpcHandle, Priority, Stream};

@@ -6,7 +6,7 @@ use std::mem;
 use foldhash::HashMap;
 
 use super::{Buffer, Kind};
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// Groups buffers of one [`Kind`] into buckets of at most `size_limit` bytes, keeping their order within a kind.
 /// A larger buffer gets a bucket to itself.
@@ -41,7 +41,9 @@ pub fn reorder_as<B: Buffer>(
     ordered: impl IntoIterator<Item = impl Buffer>,
 ) -> Result<Vec<B>> {
     let mut by_kind: HashMap<Kind, VecDeque<B>> = HashMap::default();
-    buffers.into_iter().for_each(|buffer| by_kind.entry(buffer.kind()).or_default().push_back(buffer));
+    for buffer in buffers {
+        by_kind.entry(buffer.kind()).or_default().push_back(buffer);
+    }
     let next = |(position, kind): (usize, Kind)| {
         let buffer = by_kind.get_mut(&kind).and_then(VecDeque::pop_front);
         buffer

@@ -7,7 +7,7 @@ use cudarc::driver::{CudaSlice, CudaStream, CudaView, DeviceSlice, DriverError};
 
 use super::shaped::elements;
 use super::{Buffer, Dense, Element, Memory, Shaped, Sparse, accumulate};
-use crate::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
 
 /// Elements on a GPU: the original if no copy was needed, as with `Cow`.
 #[derive(Debug)]

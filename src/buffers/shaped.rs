@@ -1,7 +1,7 @@
 //! Buffers that are more than a row of elements.
 
 use super::{Buffer, Dense, Kind, Memory};
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// A dense buffer with dimensions, which cudarc's slices lack.
 #[derive(Clone, Debug)]

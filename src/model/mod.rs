@@ -5,6 +5,7 @@ mod device;
 mod entry;
 mod fields;
 mod incident;
+pub(crate) mod text;
 mod untimed;
 mod verdict;
 

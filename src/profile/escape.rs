@@ -11,10 +11,14 @@ impl fmt::Display for Printable<'_> {
         // Line separators, direction overrides, and the two characters that XML forbids.
         let disturbs =
             |c| matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{fffe}' | '\u{ffff}');
-        self.0.chars().try_for_each(|c| match c.is_control() || disturbs(c) {
-            true => write!(f, "{}", c.escape_default()),
-            false => f.write_char(c),
-        })
+        for c in self.0.chars() {
+            if c.is_control() || disturbs(c) {
+                write!(f, "{}", c.escape_default())?;
+            } else {
+                f.write_char(c)?;
+            }
+        }
+        Ok(())
     }
 }
 

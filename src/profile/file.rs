@@ -9,7 +9,7 @@ use flate2::Compression;
 use flate2::write::GzEncoder;
 
 use super::Process;
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 const BUFFER_BYTES: usize = 256 * 1024;
 
@@ -63,7 +63,7 @@ fn replace(path: &Path, fill: impl FnOnce(&File) -> io::Result<()>) -> io::Resul
     if existing.as_ref().is_some_and(|existing| !existing.is_file()) {
         return fill(&File::options().write(true).open(path)?);
     }
-    // A link goes on pointing at the new content.
+    // A symbolic link goes on pointing at the new content.
     let path = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
     let name = OsString::from(format!(".tracing-cuda-{}-{:016x}.tmp", std::process::id(), fastrand::u64(..)));
     let temporary = path.with_file_name(name);
@@ -75,6 +75,7 @@ fn replace(path: &Path, fill: impl FnOnce(&File) -> io::Result<()>) -> io::Resul
     let written = fill(&file).and_then(|()| file.sync_all());
     drop(file);
     written.and_then(|()| fs::rename(&temporary, &path)).inspect_err(|_| {
+        // The error that matters is the first one.
         let _ = fs::remove_file(&temporary);
     })
 }

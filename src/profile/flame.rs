@@ -52,10 +52,10 @@ impl Profile {
         &self,
         path: impl AsRef<std::path::Path>,
         measure: Measure,
-    ) -> crate::Result<()> {
+    ) -> crate::error::Result<()> {
         use inferno::flamegraph::{self, Options, TextTruncateDirection};
 
-        use crate::Error;
+        use crate::error::Error;
 
         let mut folded = Vec::new();
         self.write_folded_stacks(&mut folded, measure)

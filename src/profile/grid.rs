@@ -1,6 +1,6 @@
 //! Text in columns, ruled as PyTorch rules it.
 
-use std::fmt::{self, Display, Write};
+use std::fmt::{self, Write};
 
 pub(crate) struct Column {
     pub(crate) title: String,
@@ -21,7 +21,9 @@ impl Grid {
         };
         let grid = Self(titles.iter().enumerate().map(column).collect());
         grid.head(out)?;
-        rows.iter().try_for_each(|row| grid.row(out, row))?;
+        for row in rows {
+            grid.row(out, row)?;
+        }
         grid.rule(out)
     }
 
@@ -29,7 +31,8 @@ impl Grid {
     pub(crate) fn row(&self, out: &mut impl Write, cells: &[impl AsRef<str>]) -> fmt::Result {
         for (index, column) in self.0.iter().enumerate() {
             let cell = cells.get(index).map_or("", AsRef::as_ref);
-            let padding = Repeat(' ', column.width.saturating_sub(width(cell)));
+            // Padding by a format width would panic past 65,535.
+            let padding = " ".repeat(column.width.saturating_sub(width(cell)));
             match column.left_aligned {
                 true => write!(out, "{cell}{padding}  ")?,
                 false => write!(out, "{padding}{cell}  ")?,
@@ -45,26 +48,19 @@ impl Grid {
     }
 
     pub(crate) fn rule(&self, out: &mut impl Write) -> fmt::Result {
-        self.0.iter().try_for_each(|column| write!(out, "{}  ", Repeat('-', column.width)))?;
+        for column in &self.0 {
+            write!(out, "{}  ", "-".repeat(column.width))?;
+        }
         writeln!(out)
     }
 
     pub(crate) fn banner(&self, out: &mut impl Write, text: &str) -> fmt::Result {
         let length: usize = self.0.iter().map(|column| column.width + 2).sum();
-        writeln!(out, "{}\n{text}", Repeat('=', length - 2))
+        writeln!(out, "{}\n{text}", "=".repeat(length - 2))
     }
 }
 
 /// PyTorch counts code points.
 pub(crate) fn width(text: &str) -> usize {
     text.chars().count()
-}
-
-/// Padding by a format width would panic past 65,535.
-struct Repeat(char, usize);
-
-impl Display for Repeat {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        (0..self.1).try_for_each(|_| f.write_char(self.0))
-    }
 }

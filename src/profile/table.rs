@@ -85,8 +85,8 @@ impl Layout<'_> {
         out: &mut impl Write,
         lines: impl Iterator<Item = Line<'a>> + Clone,
     ) -> fmt::Result {
-        let Some(survey) = Survey::of(lines.clone(), self) else { return Ok(()) };
-        let grid = self.grid(&survey);
+        let Some(overview) = Overview::of(lines.clone(), self) else { return Ok(()) };
+        let grid = self.grid(&overview);
         if let Some(header) = self.header {
             grid.banner(out, header)?;
         }
@@ -95,8 +95,8 @@ impl Layout<'_> {
         }
         grid.head(out)?;
         for line in lines.filter(|line| !(self.top_level_only && line.has_parent)).take(self.row_limit) {
-            let mut cells = self.cells(&line, &survey);
-            let Some(source_width) = survey.source_width else {
+            let mut cells = self.cells(&line, &overview);
+            let Some(source_width) = overview.source_width else {
                 grid.row(out, &cells)?;
                 continue;
             };
@@ -104,69 +104,72 @@ impl Layout<'_> {
             let mut frames = line.stack.iter().take(MAX_FRAMES).map(|frame| tail(frame, source_width));
             cells.extend(frames.next());
             grid.row(out, &cells)?;
-            frames.try_for_each(|frame| grid.row(out, &[blank.as_slice(), &[frame]].concat()))?;
+            for frame in frames {
+                grid.row(out, &[blank.as_slice(), &[frame]].concat())?;
+            }
             grid.row(out, &blank)?;
         }
         grid.rule(out)?;
-        writeln!(out, "Self CPU time total: {}", format_time(survey.cpu_total))?;
-        if survey.cuda {
-            writeln!(out, "Self CUDA time total: {}", format_time(survey.cuda_total))?;
+        writeln!(out, "Self CPU time total: {}", format_time(overview.cpu_total))?;
+        if overview.cuda {
+            writeln!(out, "Self CUDA time total: {}", format_time(overview.cuda_total))?;
         }
         Ok(())
     }
 
-    fn grid(&self, survey: &Survey) -> Grid {
+    fn grid(&self, overview: &Overview) -> Grid {
         let column =
             |title: &str, width, left_aligned| Column { title: title.to_owned(), width, left_aligned };
         let titles = [
             (true, &["Self CPU %", "Self CPU", "CPU total %", "CPU total", "CPU time avg"][..]),
-            (survey.cuda, &["Self CUDA", "Self CUDA %", "CUDA total", "CUDA time avg"]),
+            (overview.cuda, &["Self CUDA", "Self CUDA %", "CUDA total", "CUDA time avg"]),
             (self.memory, &["CPU Mem", "Self CPU Mem"]),
-            (survey.cuda_memory, &["CUDA Mem", "Self CUDA Mem"]),
+            (overview.cuda_memory, &["CUDA Mem", "Self CUDA Mem"]),
             (true, &["# of Calls"]),
             (true, &self.extra_titles),
-            (survey.node_ids, &["Node ID"]),
+            (overview.node_ids, &["Node ID"]),
         ];
         let titles = titles.into_iter().filter(|(shown, _)| *shown).flat_map(|(_, titles)| titles);
-        let mut columns = vec![column("Name", survey.name_width, self.names_left_aligned)];
+        let mut columns = vec![column("Name", overview.name_width, self.names_left_aligned)];
         columns.extend(titles.map(|title| column(title, CELL_WIDTH, false)));
-        columns.extend(survey.shapes_width.map(|width| column("Input Shapes", width, false)));
-        let flops = survey.flops_scale.map(|(_, prefix)| format!("Total {prefix}FLOPs"));
+        columns.extend(overview.shapes_width.map(|width| column("Input Shapes", width, false)));
+        let flops = overview.flops_scale.map(|(_, prefix)| format!("Total {prefix}FLOPs"));
         columns.extend(flops.map(|title| column(&title, CELL_WIDTH, false)));
-        columns.extend(survey.source_width.map(|width| column("Source Location", width, true)));
+        columns.extend(overview.source_width.map(|width| column("Source Location", width, true)));
         Grid(columns)
     }
 
     /// All but the source location.
-    fn cells(&self, line: &Line<'_>, survey: &Survey) -> Vec<String> {
+    fn cells(&self, line: &Line<'_>, overview: &Overview) -> Vec<String> {
         let kept = self.max_name_width - 3;
         let cpu = line.cpu;
         let mut cells = vec![
             if width(&line.name) < kept { line.name.to_string() } else { head(&line.name, kept) + "..." },
-            format_time_share(cpu.own, survey.cpu_total),
+            format_time_share(cpu.own, overview.cpu_total),
             format_time(cpu.own),
-            if line.is_async { "0".to_owned() } else { format_time_share(cpu.total, survey.cpu_total) },
+            if line.is_async { "0".to_owned() } else { format_time_share(cpu.total, overview.cpu_total) },
             format_time(cpu.total),
             format_time(cpu.mean),
         ];
-        if survey.cuda {
+        if overview.cuda {
             cells.extend(line.cuda.map_or([MISSING; 4].map(String::from), |cuda| {
                 let mark = if line.near_noise_floor { "~" } else { "" };
                 [
                     format_time(cuda.own),
-                    format_time_share(cuda.own, survey.cuda_total),
+                    format_time_share(cuda.own, overview.cuda_total),
                     format_time(cuda.total),
                     format!("{mark}{}", format_time(cuda.mean)),
                 ]
             }));
         }
-        let memory = line.memory.chunks(2).zip([self.memory, survey.cuda_memory]).filter(|(_, shown)| *shown);
+        let memory =
+            line.memory.chunks(2).zip([self.memory, overview.cuda_memory]).filter(|(_, shown)| *shown);
         cells.extend(memory.flat_map(|(pair, _)| pair).copied().map(format_memory));
         cells.push(line.calls.to_string());
         cells.extend_from_slice(&line.extra);
-        cells.extend(survey.node_ids.then(|| line.node_id.unwrap_or(-1).to_string()));
-        cells.extend(survey.shapes_width.map(|width| head(&line.shapes, width)));
-        cells.extend(survey.flops_scale.map(|(factor, _)| match line.flops > 0.0 {
+        cells.extend(overview.node_ids.then(|| line.node_id.unwrap_or(-1).to_string()));
+        cells.extend(overview.shapes_width.map(|width| head(&line.shapes, width)));
+        cells.extend(overview.flops_scale.map(|(factor, _)| match line.flops > 0.0 {
             true => format!("{:.3}", line.flops * factor),
             false => MISSING.to_owned(),
         }));
@@ -176,7 +179,7 @@ impl Layout<'_> {
 
 /// The totals, and which columns there are.
 #[derive(Default)]
-struct Survey {
+struct Overview {
     cpu_total: f64,
     cuda_total: f64,
     cuda: bool,
@@ -188,19 +191,19 @@ struct Survey {
     flops_scale: Option<(f64, &'static str)>,
 }
 
-impl Survey {
+impl Overview {
     /// `None` without lines.
     fn of<'a>(lines: impl Iterator<Item = Line<'a>>, layout: &Layout<'_>) -> Option<Self> {
-        let mut survey = Self { cuda: layout.cuda, cuda_memory: layout.cuda_memory, ..Self::default() };
+        let mut overview = Self { cuda: layout.cuda, cuda_memory: layout.cuda_memory, ..Self::default() };
         let (mut name, mut frame, mut shapes, mut has_shapes) = (None, None, 0, false);
         let mut least_flops = f64::INFINITY;
         for line in lines {
             let self_cuda = line.cuda.map_or(0.0, |cuda| cuda.own);
-            survey.cpu_total += line.cpu.own;
-            survey.cuda_total += if line.in_cuda_total { self_cuda } else { 0.0 };
-            survey.cuda |= self_cuda > 0.0;
-            survey.cuda_memory |= layout.memory && line.memory[3] > 0;
-            survey.node_ids |= line.node_id.is_some();
+            overview.cpu_total += line.cpu.own;
+            overview.cuda_total += if line.in_cuda_total { self_cuda } else { 0.0 };
+            overview.cuda |= self_cuda > 0.0;
+            overview.cuda_memory |= layout.memory && line.memory[3] > 0;
+            overview.node_ids |= line.node_id.is_some();
             name = name.max(Some(width(&line.name)));
             frame = frame.max(line.stack.iter().map(|frame| width(frame)).max());
             shapes = shapes.max(width(&line.shapes));
@@ -214,7 +217,7 @@ impl Survey {
             shapes_width: has_shapes.then_some((shapes + 4).min(MAX_SHAPES_WIDTH)),
             source_width: frame.map(|frame| (frame + 4).min(layout.max_source_width)),
             flops_scale: least_flops.is_finite().then(|| scale(least_flops)),
-            ..survey
+            ..overview
         })
     }
 }

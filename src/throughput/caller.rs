@@ -12,8 +12,9 @@ use super::gpu::{self, Timer};
 use super::latency::Latencies;
 use super::round::Round;
 use super::{CallingThread, Module, Options};
+use crate::clock;
 use crate::cuda::Identity;
-use crate::{Result, clock};
+use crate::error::Result;
 
 /// What is the same for all calling threads.
 pub(super) struct Job<'a, M, I> {

@@ -20,6 +20,9 @@ pub struct Comparison {
 impl ExecutionStats {
     /// Compares iterations per second. Both results need five [rounds](super::Options::until_steady) or more, or
     /// else their noise is unknown and the verdict is [`Change::TooNoisy`].
+    ///
+    /// A result is faster or slower if the median rounds differ by more than the noise of both together, and by
+    /// more than 2%. Otherwise it is the same or, if that noise is over 10%, too noisy.
     pub fn compare(&self, baseline: &Self) -> Comparison {
         let row = DiffRow::new("", Some(&samples(baseline)), Some(&samples(self)));
         let noise = row.noise_ns().zip(row.before());
@@ -78,6 +81,9 @@ impl fmt::Display for Comparison {
                 write!(f, "but noise is known only after {MIN_SAMPLES} rounds: use Options::until_steady")?
             }
         }
-        self.caveats.iter().try_for_each(|caveat| write!(f, "\n{caveat}"))
+        for caveat in &self.caveats {
+            write!(f, "\n{caveat}")?;
+        }
+        Ok(())
     }
 }

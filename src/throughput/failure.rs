@@ -4,7 +4,7 @@ use std::any::{Any, type_name};
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use crate::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind};
 
 pub(super) type AnyError = Box<dyn std::error::Error + Send + Sync>;
 

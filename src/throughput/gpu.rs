@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 
 use super::latency::Latencies;
-use crate::cuda::{Context, Identity, Relaxed};
-use crate::{Device, Event, Result, Stream};
+use crate::cuda::{Context, Device, Event, Identity, Relaxed, Stream};
+use crate::error::Result;
 
 /// A pair of events costs its stream about 4 us. One for this much GPU time keeps that to 1%.
 const NS_PER_PAIR: u64 = 400_000;
@@ -59,7 +59,9 @@ impl Timer {
         self.to_skip = self.random.u64(..self.stride.min(share));
         while self.free.len() < self.window {
             let pair = Pair::new();
-            pair.0.iter().try_for_each(|event| event.create_for(&self.stream).map(drop))?;
+            for event in &pair.0 {
+                event.create_for(&self.stream)?;
+            }
             self.free.push(pair);
         }
         Ok(())

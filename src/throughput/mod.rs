@@ -40,8 +40,9 @@ pub use stats::ExecutionStats;
 pub use sweep::Sweep;
 
 use self::failure::Place;
+use crate::error::{Error, Result};
+use crate::model::text;
 pub use crate::profile::Change;
-use crate::{Error, Result, text};
 
 /// A [`Module`] and the inputs to call it on.
 pub struct ThroughputBenchmark<'a, M, I> {

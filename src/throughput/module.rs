@@ -1,7 +1,7 @@
 //! What a benchmark calls.
 
 use super::failure::AnyError;
-use crate::{BindGuard, Stream};
+use crate::cuda::{BindGuard, Stream};
 
 /// What a benchmark calls, from several threads at once. A closure from `&I` to a `Result` is one.
 pub trait Module<I>: Sync {

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 pub(super) const MAX_THREADS: usize = 1024;
 const MAX_ITERS: u64 = 1_000_000_000_000;
@@ -72,6 +72,7 @@ impl Options {
     /// call inside one named `iteration`. Their cost is part of the result.
     ///
     /// It uses the [`CudaLayer`](crate::CudaLayer) in the program's subscriber or, with no subscriber, one of its own.
+    /// That one cannot see spans made earlier, so for candle install the layer before the model is built.
     pub fn profile(self, profile: bool) -> Self {
         Self { profile, ..self }
     }

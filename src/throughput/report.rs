@@ -50,7 +50,9 @@ impl fmt::Display for Report<'_> {
         if stats.gpu_latency().is_some() {
             writeln!(f, "GPU latency is time on the stream, idle gaps included, on {}.", devices(stats))?;
         }
-        stats.figures.notes.iter().try_for_each(|note| writeln!(f, "{}", Printable(note)))?;
+        for note in &stats.figures.notes {
+            writeln!(f, "{}", Printable(note))?;
+        }
         stats.profile().map_or(Ok(()), |profile| write!(f, "\n{profile}"))
     }
 }

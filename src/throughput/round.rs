@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::{Duration, Instant};
 
 use super::gpu;
-use crate::Result;
 use crate::cuda::Context;
+use crate::error::Result;
 use crate::link::lock;
 
 /// The warm-up, or one timed round.
@@ -16,12 +16,12 @@ pub(super) struct Round {
     /// How many timed calls came before.
     pub(super) first: u64,
     claimed: AtomicU64,
-    absent: AtomicUsize,
-    ledger: Mutex<Ledger>,
+    not_ready: AtomicUsize,
+    finished: Mutex<Finished>,
 }
 
 #[derive(Default)]
-struct Ledger {
+struct Finished {
     calls_done: u64,
     start: Option<Instant>,
     contexts: Vec<Context>,
@@ -39,13 +39,13 @@ pub(super) struct Timing {
 
 impl Round {
     pub(super) fn new(first: u64, calls: u64, threads: usize) -> Self {
-        Self { calls, first, claimed: 0.into(), absent: threads.into(), ledger: Mutex::default() }
+        Self { calls, first, claimed: 0.into(), not_ready: threads.into(), finished: Mutex::default() }
     }
 
     /// Returns once every thread is here. Waking from a sleep would take longer than a short round.
     pub(super) fn line_up(&self) {
-        self.absent.fetch_sub(1, Relaxed);
-        while self.absent.load(Relaxed) > 0 {
+        self.not_ready.fetch_sub(1, Relaxed);
+        while self.not_ready.load(Relaxed) > 0 {
             std::thread::yield_now();
         }
     }
@@ -61,29 +61,29 @@ impl Round {
         self.claimed.load(Relaxed).min(self.calls)
     }
 
-    /// Says that a thread, which began at `start`, is through with its `calls`. The last one waits for the GPU and
+    /// Says that a thread, which began at `start`, has made its `calls`. The last one waits for the GPU and
     /// stops the clock: any earlier, that wait could ruin another thread's graph capture.
     pub(super) fn finish(&self, calls: u64, start: Instant, contexts: [Option<Context>; 2]) -> Result<()> {
         let idle_at = Instant::now();
-        let mut ledger = lock(&self.ledger);
-        let start = ledger.start.map_or(start, |earlier| earlier.min(start));
-        ledger.start = Some(start);
+        let mut finished = lock(&self.finished);
+        let start = finished.start.map_or(start, |earlier| earlier.min(start));
+        finished.start = Some(start);
         for context in contexts.into_iter().flatten() {
-            if !ledger.contexts.contains(&context) {
-                ledger.contexts.push(context);
+            if !finished.contexts.contains(&context) {
+                finished.contexts.push(context);
             }
         }
-        ledger.calls_done += calls;
-        if ledger.calls_done == self.calls {
-            gpu::finish_all(&ledger.contexts)?;
-            let (end, waited_for_gpu) = (Instant::now(), !ledger.contexts.is_empty());
-            ledger.timing = Some(Timing { wall: end - start, overhang: end - idle_at, waited_for_gpu });
+        finished.calls_done += calls;
+        if finished.calls_done == self.calls {
+            gpu::finish_all(&finished.contexts)?;
+            let (end, waited_for_gpu) = (Instant::now(), !finished.contexts.is_empty());
+            finished.timing = Some(Timing { wall: end - start, overhang: end - idle_at, waited_for_gpu });
         }
         Ok(())
     }
 
     /// `None` if a thread failed.
     pub(super) fn timing(&self) -> Option<Timing> {
-        lock(&self.ledger).timing
+        lock(&self.finished).timing
     }
 }

@@ -15,8 +15,9 @@ use super::round::{Round, Timing};
 use super::spans::Spans;
 use super::stats::{self, ExecutionStats, Figures};
 use super::{Module, Options};
-use crate::cuda::Context;
-use crate::{Error, Result, Stream, clock};
+use crate::clock;
+use crate::cuda::{Context, Stream};
+use crate::error::{Error, Result};
 
 const MAX_ROUNDS: usize = 1000;
 /// With fewer, the least and the greatest do not hold the true median 99 times in 100.
@@ -24,7 +25,7 @@ const STEADY_ROUNDS: usize = 8;
 /// That of a main thread, where the module was probably tried first.
 const STACK_BYTES: usize = 8 << 20;
 
-struct Crew<'scope> {
+struct Callers<'scope> {
     threads: Vec<ScopedJoinHandle<'scope, Option<Measured>>>,
     rounds: Vec<Sender<Arc<Round>>>,
     answers: Receiver<Result<()>>,
@@ -43,12 +44,12 @@ pub(super) fn run<M: Module<I>, I: Sync>(
 
     let mut figures = thread::scope(|scope| {
         let (done, answers) = mpsc::channel();
-        let mut crew = Crew { threads: Vec::new(), rounds: Vec::new(), answers };
-        let started = (0..options.threads).try_for_each(|_| crew.add(scope, &job, &spans, done.clone()));
+        let mut callers = Callers { threads: Vec::new(), rounds: Vec::new(), answers };
+        let started = (0..options.threads).try_for_each(|_| callers.add(scope, &job, &spans, done.clone()));
         drop(done);
-        let timings = started.and_then(|()| crew.lead(&job.warm_up, options, &mut spans));
+        let timings = started.and_then(|()| callers.run_rounds(&job.warm_up, options, &mut spans));
         job.has_failed.store(timings.is_err(), Relaxed);
-        let measured = crew.dismiss();
+        let measured = callers.join();
         Ok::<_, Error>(sum_up(options, &timings?, &measured?))
     })?;
     if is_profiled {
@@ -57,7 +58,7 @@ pub(super) fn run<M: Module<I>, I: Sync>(
     Ok(ExecutionStats { figures, profile: spans.finish()? })
 }
 
-impl<'scope> Crew<'scope> {
+impl<'scope> Callers<'scope> {
     fn add<M: Module<I>, I: Sync>(
         &mut self,
         scope: &'scope Scope<'scope, '_>,
@@ -69,19 +70,24 @@ impl<'scope> Crew<'scope> {
         let (context, stream, dispatch) = (Context::current().ok(), Stream::bound(), spans.dispatch());
         let body = move || {
             // If the context is gone, the module's own calls will say so.
-            let _ = context.map(Context::adopt);
+            if let Some(context) = context {
+                context.adopt().ok();
+            }
             let _bound = stream.as_ref().map(Stream::bind);
             let _subscriber = dispatch.as_ref().map(tracing::dispatcher::set_default);
             // Calls catch their own panics. This is for one in the state's destructor.
             let ended = catch_unwind(AssertUnwindSafe(|| job.call(index, rounds, &done)));
             let ended =
                 ended.unwrap_or_else(|panic| Err(Failure::panic(panic).at(Place::Ending { thread: index })));
-            ended
-                .map_err(|error| {
-                    let _ = done.send(Err(error));
+            match ended {
+                Ok(measured) => Some(measured),
+                Err(error) => {
+                    // The receiver outlives every calling thread.
+                    done.send(Err(error)).ok();
                     job.has_failed.store(true, Relaxed);
-                })
-                .ok()
+                    None
+                }
+            }
         };
         let builder = thread::Builder::new().name(format!("benchmark-{index}")).stack_size(STACK_BYTES);
         let thread = builder.spawn_scoped(scope, body);
@@ -91,7 +97,7 @@ impl<'scope> Crew<'scope> {
         Ok(())
     }
 
-    fn lead(&self, warm_up: &Round, options: &Options, spans: &mut Spans) -> Result<Vec<Timing>> {
+    fn run_rounds(&self, warm_up: &Round, options: &Options, spans: &mut Spans) -> Result<Vec<Timing>> {
         let mut progress = Progress::default();
         self.wait(warm_up, &mut progress, "Warming up")?;
         spans.start();
@@ -101,7 +107,9 @@ impl<'scope> Crew<'scope> {
             let first = timings.len() as u64 * options.iters;
             let round = Arc::new(Round::new(first, options.iters, options.threads));
             // Every thread has answered, so each is waiting for this.
-            self.rounds.iter().for_each(|thread| _ = thread.send(Arc::clone(&round)));
+            for thread in &self.rounds {
+                thread.send(Arc::clone(&round)).ok();
+            }
             self.wait(&round, &mut progress, &label)?;
             timings.extend(round.timing());
 
@@ -135,7 +143,7 @@ impl<'scope> Crew<'scope> {
     }
 
     /// Unlike the end of the scope, joining also waits for thread-local destructors.
-    fn dismiss(self) -> Result<Vec<Measured>> {
+    fn join(self) -> Result<Vec<Measured>> {
         drop(self.rounds);
         let measured = self.threads.into_iter().filter_map(|thread| thread.join().ok().flatten()).collect();
         self.answers.try_iter().collect::<Result<()>>().map(|()| measured)

@@ -8,8 +8,8 @@ use flate2::bufread::MultiGzDecoder;
 use serde::{Deserialize, Serialize};
 
 use super::stats::{ExecutionStats, Figures};
+use crate::error::{Error, ErrorKind, Result};
 use crate::profile::write_whole;
-use crate::{Error, ErrorKind, Result};
 
 const FORMAT: &str = "tracing-cuda throughput";
 const VERSION: u64 = 1;
@@ -35,6 +35,14 @@ struct Header {
 
 impl ExecutionStats {
     /// Saves all but the profile as JSON, whole or not at all. A path that ends in `.gz` is compressed.
+    ///
+    /// | Key | Content |
+    /// | --- | --- |
+    /// | `format`, `version` | `tracing-cuda throughput`, 1 |
+    /// | `latency_avg_ms`, `num_iters`, `num_calling_threads`, `iters_per_second` | PyTorch's figures |
+    /// | `rounds_ns`, `noise_percent`, `is_steady` | Each round's total time, and what follows from those |
+    /// | `host_latency`, `gpu_latency` | `count`, `min_ns`, `mean_ns`, `p50_ns`, `p90_ns`, `p99_ns` and `max_ns`, or `null` |
+    /// | `work_unit`, `work_per_iter`, `seed`, `devices`, `notes` | The rest of the report, and the seed |
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         let (iters_per_second, noise_percent) = (self.iters_per_second(), self.noise_percent());
         let saved = Saved {

@@ -7,8 +7,11 @@ use tracing::subscriber::NoSubscriber;
 use tracing_subscriber::layer::SubscriberExt;
 
 use super::Options;
-use crate::profile::Process;
-use crate::{CudaLayer, Error, Handle, Profile, Recording, Result};
+use crate::error::{Error, Result};
+use crate::handle::Handle;
+use crate::layer::CudaLayer;
+use crate::profile::{Process, Profile};
+use crate::recording::Recording;
 
 pub(super) struct Spans {
     dispatch: Option<Dispatch>,
@@ -64,7 +67,9 @@ impl Spans {
 
     pub(super) fn finish(self) -> Result<Option<Profile>> {
         let profile = self.recording.map(Recording::finish);
-        profile.iter().zip(&self.path).try_for_each(|(profile, path)| profile.export_chrome_trace(path))?;
+        if let (Some(profile), Some(path)) = (&profile, &self.path) {
+            profile.export_chrome_trace(path)?;
+        }
         Ok(profile)
     }
 }

@@ -6,10 +6,11 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::Latency;
+use crate::error::{Error, Result};
+use crate::profile::Profile;
 use crate::profile::diff::median::{MIN_SAMPLES, Median};
 use crate::profile::format::format_time;
 use crate::profile::measure::Time;
-use crate::{Error, Profile, Result};
 
 /// The result of a benchmark. It prints as PyTorch's four lines; [`report`](Self::report) has the rest.
 ///

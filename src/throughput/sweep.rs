@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use super::options::MAX_THREADS;
 use super::{ExecutionStats, Latency, Options};
+use crate::clock;
+use crate::error::{Error, Result};
 use crate::profile::escape::Printable;
 use crate::profile::format::{MISSING, format_ns};
 use crate::profile::grid::Grid;
-use crate::{Error, Result, clock};
 
 /// A result for each number of calling threads. It prints as a table.
 #[derive(Clone, Debug, PartialEq)]
@@ -26,7 +27,9 @@ pub(super) fn plan(counts: impl IntoIterator<Item = usize>, options: &Options) -
         let advice = "use Options::profile, and export each run's";
         return Err(Error::invalid_input(format!("a sweep cannot write its profiles to one path: {advice}")));
     }
-    runs.iter().try_for_each(Options::check)?;
+    for run in &runs {
+        run.check()?;
+    }
     Ok(runs)
 }
 
@@ -79,6 +82,9 @@ impl fmt::Display for Sweep {
             writeln!(f, "GPU latency is time on the stream, idle gaps included.")?;
         }
         let notes: BTreeSet<_> = self.0.iter().flat_map(|run| &run.figures.notes).collect();
-        notes.into_iter().try_for_each(|note| writeln!(f, "{note}"))
+        for note in notes {
+            writeln!(f, "{note}")?;
+        }
+        Ok(())
     }
 }

@@ -155,7 +155,7 @@ fn on_a_real_profile_every_arrow_runs_forwards_from_a_launch_to_its_own_work() {
     let (mut latest, mut sources, mut arrows) = (HashMap::new(), HashMap::new(), 0);
     for event in &events {
         match event["ph"].as_str().unwrap() {
-            "X" | "i" => {
+            "X" | "B" => {
                 latest.insert(&event["tid"], event);
             }
             "s" => {

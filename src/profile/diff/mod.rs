@@ -19,7 +19,7 @@ use super::format::{count, format_ns};
 use super::measure::Tree;
 use super::steps::{self, Steps};
 use super::{Entry, GroupBy, Measure, Profile, Value};
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// A unit of work that takes less than this is counted in thousands, to stay clear of the least noise.
 const LEAST_UNIT_NS: f64 = 100_000.0;

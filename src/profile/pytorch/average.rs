@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::event::shapes_text;
 use super::list::Columns;
 use super::{DeviceType, EventList, EventRef, FunctionEvent, Totals, format_time};
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// What, besides the name, node and device type, sets the rows of [`EventList::key_averages`] apart.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -188,7 +188,9 @@ impl EventList {
 
 fn total(members: impl Iterator<Item = Totals>) -> FunctionEventAvg {
     let mut totals = Totals::default();
-    members.for_each(|member| totals += member);
+    for member in members {
+        totals += member;
+    }
     let first = FunctionEvent::new(0, "Total", 0, 0.0, 0.0);
     FunctionEventAvg { first, parent: None, children: Vec::new(), options: KeyOptions::default(), totals }
 }

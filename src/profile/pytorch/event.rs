@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// A range of time, in microseconds.
 #[derive(Clone, Copy, Debug, PartialEq)]

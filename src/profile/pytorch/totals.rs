@@ -3,7 +3,7 @@
 use std::ops::AddAssign;
 use std::str::FromStr;
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// The times, in microseconds, and memory, in bytes, of one event or summed over several.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

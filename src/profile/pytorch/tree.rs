@@ -4,7 +4,7 @@ use foldhash::HashMap;
 
 use super::event::BACKWARD_SCOPE;
 use super::{DeviceType, EventList};
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 impl EventList {
     /// Nests the CPU events of each thread and node by their times, merges an event that is the only child of

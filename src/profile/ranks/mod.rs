@@ -14,7 +14,7 @@ use super::measure::{Tree, add};
 use super::names::{is_collective, is_waiting_call};
 use super::short::{cut, plain_kernel};
 use super::{Measure, Profile, Summary, trace, write_whole};
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// The profiles of one job's processes. It prints how long each took over the steps, and names the straggler.
 ///

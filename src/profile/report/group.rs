@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
+use crate::model::text::MAX_TEXT;
 use crate::profile::escape::Printable;
 use crate::profile::measure::Tree;
 use crate::profile::{Entry, Site, Value};
-use crate::text::MAX_TEXT;
 
 /// The most frames that tell stacks apart.
 pub(crate) const MAX_FRAMES: usize = 64;

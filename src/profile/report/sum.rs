@@ -30,7 +30,9 @@ pub(super) fn rows(profile: &Profile, by: &GroupBy) -> Vec<Row> {
                 sums[groups.of_entry[index] as usize].add(time, repeats);
             }
         }
-        rows.iter_mut().zip(sums).for_each(|(row, sum)| row.times[measure as usize] = sum.finish());
+        for (row, sum) in rows.iter_mut().zip(sums) {
+            row.times[measure as usize] = sum.finish();
+        }
     }
 
     kernels::add_busy_and_idle(&tree, &groups, &mut rows);
@@ -60,10 +62,12 @@ fn kernel_rows(tree: &Tree<'_>, under: Option<&Groups>) -> impl Iterator<Item = 
             rows.push((Row { activity: Some(activity.kind), ..Row::empty(group) }, Sum::default()));
             rows.len() - 1
         });
-        rows[row].0.calls += 1;
-        let time = Time { total_ns: activity.duration_ns, self_ns: activity.duration_ns };
-        activity.bytes.into_iter().for_each(|bytes| rows[row].0.bytes.add_amount(bytes as f64, Some(time)));
-        rows[row].1.add(time, false);
+        let ((row, sum), time) = (&mut rows[row], Time::all_self(activity.duration_ns));
+        row.calls += 1;
+        if let Some(bytes) = activity.bytes {
+            row.bytes.add_amount(bytes as f64, Some(time));
+        }
+        sum.add(time, false);
     }
     rows.into_iter().map(|(mut row, sum)| {
         row.times[Measure::Kernel as usize] = sum.finish();

@@ -8,8 +8,8 @@ use serde::Deserialize;
 use super::bare_quotes::Place;
 use super::saved::{Args, SELF_TIME_KEY};
 use super::skim::{Flaw, Skimmer};
+use crate::model::text::bounded;
 use crate::profile::Fields;
-use crate::text::bounded;
 
 /// Ten years. A longer slice has the time since 1970, or the largest integer, for an end that never came.
 const MAX_DURATION_NS: u64 = 10 * 365 * 86_400 * 1_000_000_000;

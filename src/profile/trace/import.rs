@@ -8,14 +8,14 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use super::event::{Event, FieldCache, Json};
-use super::link::{Launch, Unlinked};
+use super::resolve::{Launch, Unresolved};
 use super::role::Role;
 use super::source::push;
 use super::split::split;
 use super::tracks::{self, FileTrack};
+use crate::model::text::bounded;
 use crate::profile::names::TORCH_STEP;
 use crate::profile::{Activity, ActivityKind, Entry, Fields, Profile, Site, Thread, Untimed, Value};
-use crate::text::bounded;
 
 /// How far down a track's open slices an end event's name is looked for, so that reading stays linear.
 const MAX_CROSSED: usize = 1024;
@@ -36,7 +36,7 @@ struct Open {
 
 #[derive(Default)]
 pub(super) struct Importer {
-    found: Unlinked,
+    found: Unresolved,
     kinds: HashMap<Vec<u8>, Kind>,
     tracks: Vec<FileTrack>,
     /// For each track.
@@ -98,7 +98,7 @@ impl Importer {
                     kind,
                     entry: None,
                     track: stream,
-                    start_ns: Unlinked::biased(event.start_ns()?),
+                    start_ns: Unresolved::biased(event.start_ns()?),
                     duration_ns,
                     launch_ns: None,
                     in_graph: false,
@@ -142,7 +142,7 @@ impl Importer {
             site,
             thread: Arc::clone(&self.tracks[track].thread),
             fields,
-            host_start_ns: Unlinked::biased(event.start_ns()?),
+            host_start_ns: Unresolved::biased(event.start_ns()?),
             host_ns,
             gpu: Err(Untimed::Imported),
         };
@@ -158,7 +158,7 @@ impl Importer {
         };
         let entry = (role != Role::Ignored).then_some(self.found.entries.len());
         if entry.is_some() {
-            self.host_slice(event, role, site, track, Unlinked::NEVER_ENDED)?;
+            self.host_slice(event, role, site, track, Unresolved::NEVER_ENDED)?;
         }
         if !self.begun_names.contains(name) {
             self.begun_names.insert(name.into());
@@ -179,7 +179,7 @@ impl Importer {
         };
         let Some(begun) = open.remove(open.len() - 1 - depth).entry else { return Ok(()) };
         let entry = &mut self.found.entries[begun];
-        let duration_ns = Unlinked::biased(event.start_ns()?).checked_sub(entry.host_start_ns);
+        let duration_ns = Unresolved::biased(event.start_ns()?).checked_sub(entry.host_start_ns);
         entry.host_ns = duration_ns.ok_or("the event ends a slice before its beginning")?;
         for (name, value) in event.fields(&mut self.fields)?.iter() {
             if entry.fields.get(name) != Some(value) {
@@ -250,7 +250,7 @@ impl Importer {
     /// A profile for each process. `base_ns` is the Unix time from which the trace's timestamps count.
     pub(super) fn finish(mut self, base_ns: i64) -> Vec<Profile> {
         let listed = self.found.entries.len();
-        self.found.entries.retain(|entry| entry.host_ns != Unlinked::NEVER_ENDED);
+        self.found.entries.retain(|entry| entry.host_ns != Unresolved::NEVER_ENDED);
         let open = (listed - self.found.entries.len()) as u64;
         tracks::move_gpu_slices(&mut self.found, &self.tracks, &[&self.process_names, &self.process_labels]);
         tracks::name_devices(&mut self.found, &self.device_names);
@@ -268,7 +268,7 @@ impl Importer {
         for part in split(self.found, &self.tracks) {
             let first = part.found.entries.iter().find(|entry| entry.target() != "overhead");
             let pid = first.map(|entry| &self.tracks[entry.thread.id as usize].pid);
-            let mut profile = part.found.link(&threads);
+            let mut profile = part.found.resolve(&threads);
             profile.process.program = pid.and_then(|pid| self.process_names.get(pid).cloned());
             profile.process.pid = pid.and_then(|pid| tracks::last_number(pid));
             profile.process.rank = part.rank;

@@ -4,10 +4,10 @@ mod bare_quotes;
 mod event;
 mod import;
 mod input;
-mod link;
 mod output;
 mod overlap;
 mod read;
+mod resolve;
 mod restore;
 mod role;
 mod saved;
@@ -25,7 +25,7 @@ use std::path::Path;
 pub(crate) use write::write;
 
 use super::{Profile, write_whole};
-use crate::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
 
 impl Profile {
     /// Saves the profile as a timeline for Perfetto. [`Profile::load`] reads it back with nothing lost.

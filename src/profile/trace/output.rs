@@ -24,7 +24,7 @@ impl<'a> Output<'a> {
     }
 
     /// Writes an event's first members. The caller closes it.
-    fn open(&mut self, phase: char, name: &str, tid: u64, at_ns: u64) -> io::Result<()> {
+    pub(super) fn open(&mut self, phase: char, name: &str, tid: u64, at_ns: u64) -> io::Result<()> {
         let (separator, pid) = (std::mem::replace(&mut self.separator, ",\n"), self.pid);
         let ts = Micros(at_ns - self.base_ns);
         write!(self.out, r#"{separator}{{"ph":"{phase}","pid":{pid},"tid":{tid},"ts":{ts}"#)?;
@@ -73,13 +73,17 @@ impl<'a> Output<'a> {
         self.close()
     }
 
-    /// A point on a thread's track, for arrows to start from.
+    /// A slice of one nanosecond for arrows to start from. An instant would be drawn as a wide mark over its
+    /// neighbours.
     pub(super) fn launch(&mut self, name: &str, at: Point) -> io::Result<()> {
-        self.open('i', name, at.tid, at.ns)?;
-        self.out.write_all(br#","cat":"launch","s":"t"}"#)
+        for (phase, at_ns) in [('B', at.ns), ('E', at.ns + 1)] {
+            self.open(phase, name, at.tid, at_ns)?;
+            self.out.write_all(br#","cat":"launch"}"#)?;
+        }
+        Ok(())
     }
 
-    /// Each end binds to the slice or point that started last on its track.
+    /// Each end binds to the slice that started last on its track.
     pub(super) fn arrow(&mut self, from: Point, to: Point) -> io::Result<()> {
         self.arrows += 1;
         self.open('s', "gpu", from.tid, from.ns)?;
@@ -90,7 +94,7 @@ impl<'a> Output<'a> {
 }
 
 /// A time on a track.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 pub(super) struct Point {
     pub(super) tid: u64,
     pub(super) ns: u64,

@@ -11,10 +11,10 @@ use super::input::{Input, Stop};
 use super::restore::Restorer;
 use super::saved::HEADER_EVENT;
 use super::source::Source;
+use crate::error::{Error, ErrorKind, Result};
+use crate::model::text::bounded;
 use crate::profile::Profile;
 use crate::profile::escape::Printable;
-use crate::text::bounded;
-use crate::{Error, ErrorKind, Result};
 
 /// Reports number entries with 32 bits.
 const MAX_EVENTS: u64 = u32::MAX as u64;

@@ -9,9 +9,9 @@ use serde::de::{Deserializer, MapAccess, Visitor};
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::json;
 
+use crate::model::text::bounded;
 use crate::profile::activity::ActivityKind;
 use crate::profile::{EntryId, Fields, Process, Site, Thread, Track, Value};
-use crate::text::bounded;
 
 /// Rises when an older reader would misread a file.
 pub(super) const VERSION: u32 = 1;

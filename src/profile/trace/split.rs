@@ -7,19 +7,19 @@ use std::num::NonZeroU64;
 
 use foldhash::{HashMap, HashSet};
 
-use super::link::Unlinked;
+use super::resolve::Unresolved;
 use super::tracks::FileTrack;
 
 /// The slices of one process.
 #[derive(Default)]
 pub(super) struct Part {
-    pub(super) found: Unlinked,
+    pub(super) found: Unresolved,
     pub(super) rank: Option<u32>,
     pub(super) note: Option<String>,
 }
 
 /// Gives one part unless the trace is of several ranks.
-pub(super) fn split(found: Unlinked, tracks: &[FileTrack]) -> Vec<Part> {
+pub(super) fn split(found: Unresolved, tracks: &[FileTrack]) -> Vec<Part> {
     let Some((mut parts, of_pid)) = by_label(&found, tracks).or_else(|| by_ids(&found, tracks)) else {
         return vec![Part { found, ..Part::default() }];
     };
@@ -60,7 +60,7 @@ fn label(pid: &str) -> Option<&str> {
     label.contains(is_digit).then_some(label)
 }
 
-fn by_label<'a>(found: &Unlinked, tracks: &'a [FileTrack]) -> Option<Plan<'a>> {
+fn by_label<'a>(found: &Unresolved, tracks: &'a [FileTrack]) -> Option<Plan<'a>> {
     let used: HashSet<_> =
         found.launching_tracks().chain(found.launches.iter().map(|launch| launch.track)).collect();
     let labels: BTreeSet<_> = used.into_iter().filter_map(|track| label(&tracks[track].pid)).collect();
@@ -77,7 +77,7 @@ fn by_label<'a>(found: &Unlinked, tracks: &'a [FileTrack]) -> Option<Plan<'a>> {
 }
 
 /// Without labels, a GPU belongs to the only process that has nearly all of its kernels' ids.
-fn by_ids<'a>(found: &Unlinked, tracks: &'a [FileTrack]) -> Option<Plan<'a>> {
+fn by_ids<'a>(found: &Unresolved, tracks: &'a [FileTrack]) -> Option<Plan<'a>> {
     let launching: HashSet<_> = found.launching_tracks().collect();
     let hosts: BTreeSet<_> = launching.into_iter().map(|track| &*tracks[track].pid).collect();
     if hosts.len() < 2 {

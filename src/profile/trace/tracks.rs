@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 
-use super::link::{Launch, Unlinked};
+use super::resolve::{Launch, Unresolved};
 use crate::profile::{Activity, ActivityKind, Entry, Thread, Track};
 
 /// The slices of one `pid` and `tid`.
@@ -76,7 +76,7 @@ fn device(process: &str) -> Option<u32> {
 
 /// Turns the host slices on a GPU's tracks into its work. `names` has the name or label of each `pid`.
 pub(super) fn move_gpu_slices(
-    found: &mut Unlinked,
+    found: &mut Unresolved,
     tracks: &[FileTrack],
     names: &[&HashMap<String, String>],
 ) {
@@ -132,7 +132,7 @@ pub(super) fn move_gpu_slices(
     }
 }
 
-pub(super) fn name_devices(found: &mut Unlinked, names: &HashMap<u32, String>) {
+pub(super) fn name_devices(found: &mut Unresolved, names: &HashMap<u32, String>) {
     let mut named = HashMap::default();
     for Activity { track, .. } in &mut found.activities {
         if let Some(name) = names.get(&track.device_index) {

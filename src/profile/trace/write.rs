@@ -55,6 +55,8 @@ fn first_ns(profile: &Profile) -> Option<u64> {
 struct HostSlice {
     tid: u64,
     shares_start: bool,
+    /// The time of the launch slice that was last drawn inside it.
+    launch_ns: Option<u64>,
 }
 
 struct ProfileWriter<'a, 'out> {
@@ -66,8 +68,6 @@ struct ProfileWriter<'a, 'out> {
     tree: Tree<'a>,
     /// For each entry.
     host_slices: Vec<HostSlice>,
-    /// The entry and place of the launch point that was written last.
-    last_launch: Option<(usize, Point)>,
     used_tids: HashSet<u64>,
     next_tid: u64,
 }
@@ -84,7 +84,6 @@ impl<'a, 'out> ProfileWriter<'a, 'out> {
             tracks: List::of(timed_tracks.chain(profile.activities.iter().map(|activity| &activity.track))),
             tree: Tree::new(profile),
             host_slices: vec![HostSlice::default(); profile.entries.len()],
-            last_launch: None,
             used_tids: threads.items.iter().map(|thread| thread.id).collect(),
             threads,
             next_tid: FIRST_MADE_UP_ID,
@@ -144,7 +143,15 @@ impl<'a, 'out> ProfileWriter<'a, 'out> {
 
     fn host_slices(&mut self) -> io::Result<()> {
         let entries = &self.profile.entries;
-        let threads = by_track(entries.iter().enumerate().map(|(item, entry)| {
+        // The host did not enter a span inside a graph, so that is saved in an event that viewers do not draw.
+        for entry in entries.iter().filter(|entry| entry.is_in_graph()) {
+            self.events.open('M', "tracing_cuda_graph_span", 0, entry.host_start_ns)?;
+            self.events.args(0, None, &entry.fields)?;
+            self.events.member("entry", self.saved(entry, Some(entry.host_ns)))?;
+            self.events.close()?;
+        }
+        let entered = entries.iter().enumerate().filter(|(_, entry)| !entry.is_in_graph());
+        let threads = by_track(entered.map(|(item, entry)| {
             (entry.thread.id, Slice::new(item, 0, entry.host_start_ns..entry.host_end_ns()))
         }));
         let alone = threads.len() == 1;
@@ -156,25 +163,26 @@ impl<'a, 'out> ProfileWriter<'a, 'out> {
             };
             self.track(&name, Some(id), slices, |this, slice, tid| {
                 let entry = &entries[slice.item];
-                this.host_slices[slice.item] = HostSlice { tid, shares_start: slice.shares_start };
+                this.host_slices[slice.item] =
+                    HostSlice { tid, shares_start: slice.shares_start, launch_ns: None };
                 this.events.open_slice("host", entry.name(), tid, slice)?;
                 let time = this.tree.time(slice.item, Measure::Host).unwrap_or_default();
                 this.events.args(time.self_ns, None, &entry.fields)?;
-                this.events.member("entry", this.saved(entry, slice))?;
+                this.events.member("entry", this.saved(entry, slice.lost_duration(entry.host_ns)))?;
                 this.events.close()
             })?;
         }
         Ok(())
     }
 
-    fn saved(&self, entry: &Entry, drawn: &Slice) -> SavedEntry<'static> {
+    fn saved(&self, entry: &Entry, duration_ns: Option<u64>) -> SavedEntry<'static> {
         SavedEntry {
             id: entry.id,
             parent: entry.parent,
             step: entry.is_step,
             site: self.sites.position(&entry.site),
             thread: self.threads.position(&entry.thread),
-            duration_ns: drawn.lost_duration(entry.host_ns),
+            duration_ns,
             gpu: entry.timed().map(|gpu| SavedGpuTime {
                 track: self.tracks.position(&gpu.track),
                 start_ns: gpu.start_ns - self.events.base_ns,
@@ -250,7 +258,12 @@ impl<'a, 'out> ProfileWriter<'a, 'out> {
                     let saved = SavedActivity { kind, track, entry, bytes, lag_ns, in_graph, duration_ns };
                     this.events.member("activity", saved)?;
                     this.events.close()?;
-                    let Some(launcher) = this.tree.launcher(slice.item) else { return Ok(()) };
+                    let mut path = std::iter::successors(this.tree.launcher(slice.item), |&entry| {
+                        this.tree.parent(entry)
+                    });
+                    let Some(launcher) = path.find(|&entry| !entries[entry].is_in_graph()) else {
+                        return Ok(());
+                    };
                     let launch_ns = launch_ns.unwrap_or(entries[launcher].host_start_ns);
                     if kind.is_work() && (!in_graph || graph_launches.insert(launch_ns)) {
                         this.arrow(launcher, launch_ns, slice, tid)?;
@@ -266,15 +279,17 @@ impl<'a, 'out> ProfileWriter<'a, 'out> {
     /// another slice.
     fn arrow(&mut self, entry: usize, launch_ns: u64, work: &Slice, work_tid: u64) -> io::Result<()> {
         let (host, launcher) = (self.host_slices[entry], &self.profile.entries[entry]);
-        if work.shares_start || !(launcher.host_start_ns..=work.start_ns).contains(&launch_ns) {
+        if work.shares_start
+            || !(launcher.host_start_ns..launcher.host_end_ns().min(work.start_ns)).contains(&launch_ns)
+        {
             return Ok(());
         }
-        // Perfetto draws an arrow from the end of its slice, so a slice that outlasts the work's start needs a point.
+        // Perfetto draws an arrow from the end of its slice, which is often after the work has started.
         let from = Point { tid: host.tid, ns: launch_ns };
         let slice_will_do = launch_ns == launcher.host_start_ns
             && !host.shares_start
             && launcher.host_end_ns() <= work.start_ns;
-        if !slice_will_do && self.last_launch.replace((entry, from)) != Some((entry, from)) {
+        if !slice_will_do && self.host_slices[entry].launch_ns.replace(launch_ns) != Some(launch_ns) {
             self.events.launch(launcher.name(), from)?;
         }
         self.events.arrow(from, Point { tid: work_tid, ns: work.start_ns })

@@ -12,7 +12,7 @@ use crate::profile::{Activity, Coverage, Entry, EntryId, Process, Profile, Threa
 /// Slices as a trace lists them. Entries' ids rise in that order, their threads' ids are the positions of their
 /// tracks, and start times are [biased](Self::biased) until [`rebase`](Self::rebase).
 #[derive(Default)]
-pub(super) struct Unlinked {
+pub(super) struct Unresolved {
     pub(super) entries: Vec<Entry>,
     pub(super) activities: Vec<Activity>,
     /// One for each activity.
@@ -30,7 +30,7 @@ pub(super) struct Launch {
     pub(super) track: usize,
 }
 
-impl Unlinked {
+impl Unresolved {
     /// The duration of a slice that has only begun.
     pub(super) const NEVER_ENDED: u64 = u64::MAX;
 
@@ -63,7 +63,7 @@ impl Unlinked {
     }
 
     /// `threads` has a thread for each track.
-    pub(super) fn link(mut self, threads: &[Arc<Thread>]) -> Profile {
+    pub(super) fn resolve(mut self, threads: &[Arc<Thread>]) -> Profile {
         self.entries.sort_unstable_by_key(|entry| (entry.host_start_ns, Reverse(entry.host_ns), entry.id));
         let parents = self.nest(threads);
         let launchers = self.find_launchers(&parents);
