@@ -1,5 +1,9 @@
 //! PyTorch's buffer helpers over cudarc's slices: turn many small copies into a few large ones.
 //!
+//! The functions take cudarc's slices and views, pinned slices, and `Vec`s and slices on the host. [`Shaped`] gives
+//! a buffer dimensions, and [`Sparse`] pairs indices with values. Flattened and moved buffers land on the device of
+//! the cudarc stream that the call is given.
+//!
 //! ```no_run
 //! use tracing_cuda::buffers::{flatten_dense, take_buckets, unflatten_dense};
 //!

@@ -12,6 +12,9 @@ const MAX_STACK_BYTES: usize = 64 * 1024;
 impl Profile {
     /// Writes a line for each call path with its self time in nanoseconds, as flame graph tools read them:
     /// `step;block;linear 81200`. With [`Measure::Kernel`] the kernels are the leaves.
+    ///
+    /// A `;` in a name becomes `_`, as do spaces that would make it read as a count or a comment. Whatever lies
+    /// under 1,024 frames, or under 64 KiB of names, becomes one frame, `…`.
     pub fn write_folded_stacks(&self, out: impl Write, measure: Measure) -> io::Result<()> {
         let mut out = io::BufWriter::new(out);
         let report = self.report(GroupBy::Path).sort(Order::TotalTime(measure));

@@ -47,7 +47,8 @@ impl Process {
         self.program.as_deref()
     }
 
-    /// The rank in a distributed job, as torchrun, MPI or Slurm gave it.
+    /// The rank in a distributed job, as torchrun, MPI or Slurm gave it: the first that is set of `RANK`,
+    /// `OMPI_COMM_WORLD_RANK`, `PMIX_RANK`, `PMI_RANK` and `SLURM_PROCID`.
     pub fn rank(&self) -> Option<u32> {
         self.rank
     }

@@ -108,6 +108,19 @@ fn gaps_before_work_that_was_launched_in_time_are_not_blamed_on_the_host() {
 }
 
 #[test]
+fn one_step_that_mostly_loads_before_its_only_kernel_is_not_called_gpu_bound() {
+    let mut trace = Trace::default();
+    trace.step(0..10_000);
+    trace.range("load", MAIN, 0..9000);
+    trace.launch("aten::mm", MAIN, 9000, "gemm", 9010..10_000);
+    let text = words(&trace.profile());
+    assert!(
+        text.contains("cannot tell; the host spent 9.001ms, mostly in `load`, before or after"),
+        "{text}"
+    );
+}
+
+#[test]
 fn a_server_that_waits_for_requests_is_not_host_bound() {
     let mut trace = Trace::default();
     for at in (0..10).map(|step| step * 100_000) {

@@ -89,7 +89,7 @@ fn documents_one_after_another_are_one_trace() {
 fn a_gpus_tracks_are_known_by_their_names_and_its_work_counts_once() {
     let profile = read(
         r#"[{"ph":"X","pid":7,"tid":5,"ts":0,"dur":60,"name":"jit(f)","args":{"correlation_id":"4"}},
-        {"ph":"X","pid":1,"tid":14,"ts":50,"dur":700,"name":"gemm_fusion","args":{"correlation_id":"4"}},
+        {"ph":"X","pid":1.0,"tid":14.0,"ts":50,"dur":700,"name":"gemm_fusion","args":{"correlation_id":"4"}},
         {"ph":"B","pid":1,"tid":15,"ts":800,"name":"MemcpyD2H"}, {"ph":"E","pid":1,"tid":15,"ts":810},
         {"ph":"X","pid":1,"tid":99,"ts":40,"dur":800,"name":"jit_f(1)"},
         {"ph":"X","pid":8,"tid":1,"ts":0,"dur":33,"name":"Swap"},

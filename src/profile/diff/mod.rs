@@ -140,8 +140,17 @@ impl Diff {
 
         let has_kernels = measures[0] != Measure::Host && both_have(Measure::Kernel);
         let kernel_ns = has_kernels.then(|| sides[0].total(Measure::Kernel).all_ns);
-        let spans = [0, 1].map(|side| sides[side].spans(by, measures[side]));
-        diff.add_rows(Kind::Span, spans, kernel_ns.filter(|_| measures[0] == Measure::Kernel));
+        let [mut before, after] = [0, 1].map(|side| sides[side].spans(by, measures[side]));
+        if sides[0].steps.entries.is_empty() {
+            // Without steps, a sum that is one call on both sides is shown as a call.
+            let is_one_call = |row: &Samples| row.steps.len() == row.calls.len();
+            for (name, row) in before.iter_mut().filter(|(_, row)| is_one_call(row)) {
+                if after.get(name).is_some_and(is_one_call) {
+                    row.steps.clear();
+                }
+            }
+        }
+        diff.add_rows(Kind::Span, [before, after], kernel_ns.filter(|_| measures[0] == Measure::Kernel));
         if measures.contains(&Measure::Gpu) {
             diff.add_total("(all GPU time)", sides, measures);
         }

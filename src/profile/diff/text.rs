@@ -37,10 +37,14 @@ impl fmt::Display for Diff {
         }
         if !others.is_empty() {
             let same = others.iter().filter(|row| row.change() == Change::Same).count();
-            let (unjudged, same) = (others.len() - same, count(same as u64, "kernel"));
+            let unjudged = others.len() - same;
+            let unjudged =
+                (unjudged > 0).then(|| format!(", and {unjudged} with too few or too noisy times"));
             writeln!(
                 f,
-                "Not listed: {same} with no change, and {unjudged} with too few or too noisy times."
+                "Not listed: {} with no change{}.",
+                count(same as u64, "kernel"),
+                unjudged.unwrap_or_default()
             )?;
         }
         for caveat in &self.caveats {

@@ -15,6 +15,27 @@
 //! println!("{}", averages.table().sort_by(SortBy::SelfCpuTimeTotal).row_limit(10));
 //! # Ok::<(), tracing_cuda::Error>(())
 //! ```
+//!
+//! # Quirks that are kept
+//!
+//! - Merging an event into a parent of the same name loses the parent's own kernels.
+//! - A name of 52 characters or more is cut to 52 and gets `...`.
+//! - A table shows five frames of a stack, and writes memory as `Kb` and `b`.
+//! - A `sequence_nr` of -1 matches like any other.
+//!
+//! # Bugs that are not
+//!
+//! | In PyTorch | Here |
+//! | --- | --- |
+//! | Nodes that share a thread id lose their nesting | Each node and thread nests by itself |
+//! | With FLOPs and stacks, titles and cells are in different orders | FLOPs come first in both |
+//! | Absent FLOPs or stacks crash tables and averages | They count as 0 and empty |
+//! | Trace names are not escaped; a list with none crashes the export | Valid JSON; `[]` |
+//! | A share of a zero total crashes the table | `NaN` |
+//! | Deep nesting overflows the stack | Any depth works |
+//!
+//! Demangling is by the crate `cpp_demangle`. It spells a few rare types differently from GNU, such as
+//! `std::nullptr_t` for `decltype(nullptr)`.
 
 mod average;
 mod event;

@@ -59,6 +59,21 @@ impl Report<'_> {
     /// Writes a line of titles and one for each row. Times are nanoseconds, and what is not known is empty.
     ///
     /// Text that a spreadsheet would run as a formula gets a leading apostrophe, and control characters are escaped.
+    ///
+    /// Read the columns by name, as more may be added.
+    ///
+    /// | Column | Content |
+    /// | --- | --- |
+    /// | `name`, `path`, `depth` | The row, and its place when grouped by path or instance |
+    /// | `is_kernel` | Whether the row is of something that ran on the GPU, and not of a span |
+    /// | `calls` | Entries, timed or not |
+    /// | `host_`, `gpu_` or `kernel_`, then `count` | Entries that have that time |
+    /// | The same, then `self_ns`, `total_ns`, `mean_ns`, `p50_ns`, `p99_ns`, `max_ns` | Their [times](Times) |
+    /// | `near_noise_floor` | Whether the mean GPU time is under 10 us |
+    /// | `busy_ns`, `idle_share` | [`Row::busy_time`] and [`Row::idle_share`] |
+    /// | `memory_bytes`, `self_memory_bytes` | Device memory allocated less that freed, if that was followed |
+    /// | `flops`, `flops_per_second`, `bytes`, `bytes_per_second` | From the fields of those names |
+    /// | `shapes`, `stack` | When grouped by them; frames are innermost first, joined by `;` |
     pub fn write_csv(&self, out: impl Write) -> io::Result<()> {
         let columns = columns();
         let mut out = csv::Writer::from_writer(out);

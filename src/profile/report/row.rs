@@ -119,7 +119,8 @@ impl Row {
         self.group.stack.iter().map(|frame| &**frame)
     }
 
-    /// The sum of the field `flops`.
+    /// The sum of the field `flops`. Amounts are not summed into parents, and one that is negative or no finite
+    /// number is ignored.
     pub fn flops(&self) -> Option<f64> {
         self.flops.total
     }

@@ -72,6 +72,11 @@ impl Summary {
                 ("partly host-bound", is_idle)
             } else if share(idle_ns, time_ns) >= 0.5 {
                 (CANNOT_TELL, format!("{is_idle}, though its work was launched in time"))
+            } else if let Some((ns, place)) = idle.edge.as_ref().filter(|(ns, _)| *ns > device.time_ns / 2) {
+                let (time, place) = (format_ns(*ns), quoted(place));
+                let edge =
+                    format!("the host spent {time}, mostly in {place}, before or after all the GPU's work");
+                (CANNOT_TELL, format!("{edge}. Record more steps to see whether that repeats"))
             } else {
                 (GPU_BOUND, format!("the GPU is busy for {} of {whole}", percent(split.busy_ns, time_ns)))
             };

@@ -47,6 +47,8 @@ pub(super) struct Idle {
     /// Gaps that end with work of no known launch.
     pub(super) unknown_ns: u64,
     pub(super) launches: u64,
+    /// The longer of the host's times before the first launch and after the last work, and where it was then.
+    pub(super) edge: Option<(u64, String)>,
 }
 
 #[derive(Clone, Copy)]
@@ -113,6 +115,7 @@ impl Idle {
             gaps.truncate(LISTED);
         }
         gaps.sort_unstable_by_key(order);
+        idle.edge = busy.as_ref().and_then(|busy| host.edge(steps, busy.end));
         let first_ns = busy.map_or(0, |busy| busy.start);
         let describe = |(gap, cause): (Range<u64>, Cause)| Gap {
             ns: gap.end - gap.start,
@@ -200,6 +203,15 @@ impl<'a> Host<'a> {
         if now_ns < time.end {
             part(None, now_ns..time.end);
         }
+    }
+
+    fn edge(&self, steps: &Steps<'_>, work_end_ns: u64) -> Option<(u64, String)> {
+        let (first, last) = (steps.iter().next()?, steps.iter().last()?);
+        let launches = (0..self.tree.profile.activities.len()).map(|activity| self.tree.launch_ns(activity));
+        let edges = [first.host_start_ns..launches.min()?, work_end_ns..last.host_end_ns()];
+        let edge =
+            edges.into_iter().filter(|edge| !edge.is_empty()).max_by_key(|edge| edge.end - edge.start)?;
+        Some((edge.end - edge.start, self.main_place(self.step_thread, edge)))
     }
 
     fn main_place(&self, thread: Option<u64>, time: Range<u64>) -> String {

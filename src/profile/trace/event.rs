@@ -31,6 +31,11 @@ impl<'a> Json<'a> {
         }
     }
 
+    /// A `pid` or `tid`, also after a tool has rewritten `7` as `7.0`.
+    pub(super) fn id(self) -> Self {
+        Self(self.0.strip_suffix(b".0").unwrap_or(self.0))
+    }
+
     /// A string's content. torch.profiler writes names as it finds them, so bad escapes and UTF-8 are let pass.
     pub(super) fn text(self) -> Cow<'a, str> {
         let decoded = || serde_json::from_str(&String::from_utf8_lossy(self.0)).ok().map(Cow::Owned);

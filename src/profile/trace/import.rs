@@ -192,7 +192,7 @@ impl Importer {
     fn metadata(&mut self, event: &Event<'_>) -> Result<(), String> {
         let fields = event.fields(&mut self.fields)?;
         let text = |key| fields.get(key).map(Value::to_string);
-        let of_process = |key| text(key).map(|text| (event.pid.text().into_owned(), text));
+        let of_process = |key| text(key).map(|text| (event.pid.id().text().into_owned(), text));
         match event.name.unquoted() {
             b"process_name" => self.process_names.extend(of_process("name")),
             b"process_labels" => self.process_labels.extend(of_process("labels")),
@@ -213,13 +213,13 @@ impl Importer {
     }
 
     fn track(&mut self, event: &Event<'_>) -> usize {
-        self.set_key(event.pid.unquoted(), event.tid.unquoted());
+        self.set_key(event.pid.id().unquoted(), event.tid.id().unquoted());
         if let Some(&position) = self.track_positions.get(&self.key) {
             return position;
         }
         let (position, pid, tid) =
-            (self.tracks.len(), event.pid.text().into_owned(), bounded(event.tid.text()));
-        let name = (event.tid.present().is_some() && tid.parse::<u64>().is_err()).then(|| tid.clone());
+            (self.tracks.len(), event.pid.id().text().into_owned(), bounded(event.tid.id().text()));
+        let name = (event.tid.id().present().is_some() && tid.parse::<u64>().is_err()).then(|| tid.clone());
         let thread = Arc::new(Thread { id: position as u64, name: None });
         self.tracks.push(FileTrack { pid, tid, name, thread, stream: None });
         self.open.push(Vec::new());

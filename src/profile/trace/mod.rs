@@ -32,6 +32,10 @@ impl Profile {
     ///
     /// The file appears whole or not at all. A path that ends in `.gz` is compressed, and `%p`, `%h` and `%r`
     /// in it stand for the process id, host and rank (see [`Process::expand_path`](super::Process::expand_path)).
+    ///
+    /// A slice that would cross another on its track goes to a track beside it, whose name starts with `+1`. That
+    /// happens after crossed exits and when two threads share a stream. Past 256 such tracks, slices are drawn
+    /// cut short.
     pub fn export_chrome_trace(&self, path: impl AsRef<Path>) -> Result<()> {
         write_whole(&self.process.expand_path(path), |out| write(&[self], out))
     }
@@ -47,6 +51,18 @@ impl Profile {
     ///
     /// A file that is cut short gives what it has, with a warning among its [caveats](Profile::caveats).
     /// A merged file is an error: use [`Profile::read_all`]. So is one over the limits of a [`Reader`].
+    ///
+    /// From torch.profiler, `Input Dims` becomes the field `shapes`. As in PyTorch's table, `ProfilerStep#N` becomes
+    /// `ProfilerStep*`, an operator whose only child has its name counts once, and Python frames are left out. Calls
+    /// and times equal those of `key_averages()` to the nanosecond, with these exceptions:
+    ///
+    /// - PyTorch can give a kernel both to its operator and to its own `Activity Buffer Request`. Here each kernel
+    ///   counts once.
+    /// - The trace has each annotation on the GPU 2 ns longer than PyTorch's table does.
+    /// - With `with_stack=True`, the self time of a `record_function` range or a step includes the Python frames in
+    ///   it. PyTorch's is less, and can be negative.
+    /// - An operator inside another of its name is not added to the row's total again, and a merged duplicate keeps
+    ///   the kernels of both.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let name = path.as_ref().display();
         let reader = Reader::new();
