@@ -71,7 +71,8 @@ impl Builder {
     }
 
     /// Keeps CUPTI on, so that every recording has kernels and the metrics have `gpu.span.kernel_time`.
-    /// Its cost is not held to the budget.
+    /// That slows a host-bound model by 20 to 40%. [`Options::sampled`](crate::cupti::Options::sampled) estimates the
+    /// metric within the budget instead.
     #[cfg(feature = "cupti")]
     pub fn kernels(mut self, options: crate::cupti::Options) -> Self {
         self.settings.kernels = Some(options);

@@ -9,7 +9,7 @@ use crate::link::Shared;
 use crate::profile::Coverage;
 use crate::setup::Exports;
 use crate::worker::Worker;
-use crate::{Error, Profile, Recording, Result, Schedule, Status, clock};
+use crate::{Profile, RecordOptions, Recording, Result, Schedule, Status, clock};
 
 /// Records, inspects and switches a layer, from any thread. Clones are cheap.
 #[derive(Clone)]
@@ -48,14 +48,22 @@ impl Handle {
 
     /// Starts timing and keeping every entry, on all threads, whatever the budget. Recordings may overlap.
     pub fn record(&self) -> Recording {
-        Recording::new(self, false).start(None)
+        Recording::start(self, &RecordOptions::new())
+    }
+
+    /// Starts a recording with a schedule, kernels or both.
+    ///
+    /// # Errors
+    /// If the schedule has no active step, or another scheduled recording is running.
+    pub fn record_with(&self, options: RecordOptions) -> Result<Recording> {
+        Recording::try_start(self, &options)
     }
 
     /// Starts a recording that also has the kernels, copies and fills of each entry, from CUPTI. If that cannot be
-    /// used, the profile's footer says why.
+    /// used, the profile's footer says why. It is short for [`RecordOptions::kernels`].
     #[cfg(feature = "cupti")]
     pub fn record_kernels(&self, options: crate::cupti::Options) -> Recording {
-        Recording::new(self, false).with_kernels(Some(&options)).start(None)
+        Recording::start(self, &RecordOptions::new().kernels(options))
     }
 
     /// Starts a recording that keeps only the steps that `schedule` picks.
@@ -63,12 +71,7 @@ impl Handle {
     /// # Errors
     /// If the schedule has no active step, or another scheduled recording is running.
     pub fn record_on_schedule(&self, schedule: Schedule) -> Result<Recording> {
-        if schedule.active == 0 {
-            return Err(Error::invalid_input("a schedule needs at least one active step"));
-        }
-        Some(Recording::new(self, true).start(Some(schedule)))
-            .filter(Recording::is_running)
-            .ok_or_else(|| Error::invalid_input("another scheduled recording is running: finish it first"))
+        self.record_with(RecordOptions::new().schedule(schedule))
     }
 
     /// Waits until every entry that has exited so far has finished on the GPU and reached the metrics and sinks.

@@ -44,6 +44,8 @@ pub mod cupti;
 mod error;
 mod export;
 mod handle;
+#[cfg(feature = "cupti")]
+mod kernels;
 mod layer;
 mod link;
 mod model;
@@ -74,7 +76,7 @@ pub use model::{
     StreamStatus, Untimed, Value,
 };
 pub use profile::Profile;
-pub use recording::Recording;
+pub use recording::{RecordOptions, Recording};
 pub use settings::Budget;
 pub use status::Status;
 

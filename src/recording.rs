@@ -5,12 +5,58 @@ use std::time::{Duration, Instant};
 
 use foldhash::{HashMap, HashSet};
 
+use crate::error::{Error, Result};
+#[cfg(feature = "cupti")]
+use crate::kernels::KernelRecording;
 use crate::profile::{Coverage, Entry, Untimed, UntimedCounts};
 use crate::sink::{Collector, CollectorId};
 use crate::worker::Tracker;
 use crate::{Handle, Profile, Schedule, clock, cuda, status};
 
 const DEFAULT_DEADLINE: Duration = Duration::from_secs(5);
+
+/// What a recording keeps, for [`Handle::record_with`]. The default is every entry, as in [`Handle::record`].
+///
+/// ```
+/// use tracing_cuda::{RecordOptions, Schedule};
+///
+/// let (layer, gpu) = tracing_cuda::builder().build();
+/// let options = RecordOptions::new().schedule(Schedule::new(10, 2, 5));
+/// # #[cfg(feature = "cupti")]
+/// let options = options.kernels(tracing_cuda::cupti::Options::new());
+/// let recording = gpu.record_with(options)?;
+/// # Ok::<(), tracing_cuda::Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct RecordOptions {
+    schedule: Option<Schedule>,
+    #[cfg(feature = "cupti")]
+    kernels: Option<crate::cupti::Options>,
+}
+
+impl RecordOptions {
+    /// Every entry, and kernels only if the builder keeps CUPTI on.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Keeps only the steps that `schedule` picks.
+    pub fn schedule(mut self, schedule: Schedule) -> Self {
+        self.schedule = Some(schedule);
+        self
+    }
+
+    /// Adds the kernels, copies and fills of each entry, from CUPTI. If that cannot be used, the footer says why.
+    ///
+    /// Starting then waits for CUPTI to attach: about 25 ms, and up to a second if the GPU has work queued. With a
+    /// schedule, CUPTI is on from the start until the last active step has ended.
+    #[cfg(feature = "cupti")]
+    pub fn kernels(mut self, options: crate::cupti::Options) -> Self {
+        self.kernels = Some(options);
+        self
+    }
+}
 
 /// A recording in progress. Dropping it discards what it has kept.
 #[derive(Debug)]
@@ -22,43 +68,62 @@ pub struct Recording {
     is_running: bool,
     lost_before: UntimedCounts,
     #[cfg(feature = "cupti")]
-    kernels: Option<crate::cupti::Capture>,
+    kernels: Option<KernelRecording>,
 }
 
 impl Recording {
-    /// One that has yet to be started.
-    pub(crate) fn new(handle: &Handle, is_scheduled: bool) -> Self {
+    /// Starts one that keeps every entry. `options` has no schedule.
+    pub(crate) fn start(handle: &Handle, options: &RecordOptions) -> Self {
+        let mut recording = Self::new(handle, options);
+        recording.begin(None);
+        recording
+    }
+
+    pub(crate) fn try_start(handle: &Handle, options: &RecordOptions) -> Result<Self> {
+        let is_taken = || Error::invalid_input("another scheduled recording is running: finish it first");
+        match options.schedule {
+            None => Ok(Self::start(handle, options)),
+            Some(schedule) if schedule.active == 0 => {
+                Err(Error::invalid_input("a schedule needs at least one active step"))
+            }
+            // Checked here too, so that a refused recording does not attach CUPTI.
+            Some(_) if handle.shared().schedule.is_running() => Err(is_taken()),
+            Some(schedule) => {
+                let mut recording = Self::new(handle, options);
+                recording.begin(Some(schedule));
+                if recording.is_running { Ok(recording) } else { Err(is_taken()) }
+            }
+        }
+    }
+
+    /// CUPTI starts here, so that no entry is without its kernels, and outside the tracker's lock, since it is slow.
+    fn new(handle: &Handle, options: &RecordOptions) -> Self {
+        let (shared, is_scheduled) = (handle.shared(), options.schedule.is_some());
+        #[cfg(feature = "cupti")]
+        let kernels = {
+            let always_on = shared.settings.kernels.as_ref().filter(|options| !options.sampled);
+            let limit = shared.settings.recording_limit;
+            let start = |options| KernelRecording::start(&shared.cupti, options, limit, is_scheduled);
+            options.kernels.as_ref().or(always_on).map(start)
+        };
         Self {
             handle: handle.clone(),
             id: CollectorId::new(),
             is_scheduled,
             is_running: false,
-            lost_before: handle.shared().lost.read(),
+            lost_before: shared.lost.read(),
             #[cfg(feature = "cupti")]
-            kernels: None,
+            kernels,
         }
-    }
-
-    /// CUPTI starts first, so that no entry is without its kernels, and outside the tracker's lock, since it is slow.
-    #[cfg(feature = "cupti")]
-    pub(crate) fn with_kernels(mut self, options: Option<&crate::cupti::Options>) -> Self {
-        let start = |options| crate::cupti::Capture::start(self.handle.shared(), options, self.is_scheduled);
-        self.kernels = self.kernels.take().or_else(|| options.map(start));
-        self
     }
 
     /// Does nothing if it has a schedule and another is running.
-    pub(crate) fn start(mut self, schedule: Option<Schedule>) -> Self {
-        let handle = self.handle.clone();
-        let shared = handle.shared();
-        #[cfg(feature = "cupti")]
-        {
-            self = self.with_kernels(shared.settings.kernels.as_ref());
-        }
+    fn begin(&mut self, schedule: Option<Schedule>) {
+        let shared = self.handle.shared();
         // The tracker's lock makes the check and the start one step.
-        let mut tracker = handle.worker().tracker();
+        let mut tracker = self.handle.worker().tracker();
         if schedule.is_some() && shared.schedule.is_running() {
-            return self;
+            return;
         }
         // The next entry must not take its time from an event that precedes the recording.
         cuda::note_barrier();
@@ -72,11 +137,6 @@ impl Recording {
             None => _ = shared.recordings.fetch_add(1, Relaxed),
         }
         self.is_running = true;
-        self
-    }
-
-    pub(crate) fn is_running(&self) -> bool {
-        self.is_running
     }
 
     /// Whether a [scheduled](Handle::record_on_schedule) recording has seen all its steps exit.
@@ -118,7 +178,9 @@ impl Recording {
             Some(tracker.open_for(tracker.collector(self.id)?))
         });
         #[cfg(feature = "cupti")]
-        self.kernels.iter_mut().for_each(crate::cupti::Capture::stop);
+        if let Some(kernels) = &mut self.kernels {
+            kernels.stop();
+        }
         let is_waiting = |tracker: &Tracker| {
             tracker.collector(self.id).is_some_and(|c| tracker.pending_for(c).next().is_some())
         };
@@ -169,7 +231,9 @@ impl Recording {
         }
         let mut profile = Profile::recorded(entries, Coverage { notes, ..coverage });
         #[cfg(feature = "cupti")]
-        self.kernels.iter().for_each(|kernels| kernels.add_to(&mut profile, time_left));
+        if let Some(kernels) = &self.kernels {
+            kernels.add_to(&mut profile, time_left);
+        }
         profile
     }
 }

@@ -27,6 +27,16 @@ impl Raw {
 #[repr(C)]
 pub(super) struct RawIpcHandle(pub(super) [u8; 64]);
 
+/// A `CUDA_KERNEL_NODE_PARAMS_v2`.
+#[derive(Default)]
+#[repr(C)]
+pub(super) struct KernelNodeParams {
+    pub(super) function: Raw,
+    pub(super) grid: [u32; 3],
+    block_and_shared_bytes: [u32; 4],
+    pointers: [usize; 4],
+}
+
 const NOT_INITIALIZED: u32 = 3;
 const DEINITIALIZED: u32 = 4;
 const STUB_LIBRARY: u32 = 34;
@@ -148,6 +158,7 @@ macro_rules! driver_calls {
             /// # Safety
             /// Handles must be ones that the driver gave out and that were not destroyed one by one.
             #[inline]
+            #[cfg_attr(not(feature = "cupti"), allow(dead_code))]
             pub(super) unsafe fn $call($($arg: $ty),*) -> DriverResult {
                 let driver = driver()?;
                 let call = driver.$call.ok_or(DriverError::MissingSymbol($first))?;
@@ -194,6 +205,13 @@ driver_calls! {
     event_query = "cuEventQuery"(event: Raw);
     event_synchronize = "cuEventSynchronize"(event: Raw);
     event_elapsed = "cuEventElapsedTime" | "cuEventElapsedTime_v2"(ms: &mut f32, start: Raw, end: Raw);
+    capture_info = "cuStreamGetCaptureInfo_v2"(
+        stream: Raw, status: &mut c_uint, id: &mut u64, graph: &mut Raw, dependencies: *mut c_void, count: *mut c_void
+    );
+    graph_nodes = "cuGraphGetNodes"(graph: Raw, nodes: *mut Raw, count: &mut usize);
+    node_type = "cuGraphNodeGetType"(node: Raw, node_type: &mut c_uint);
+    kernel_node_params = "cuGraphKernelNodeGetParams_v2"(node: Raw, params: &mut KernelNodeParams);
+    function_name = "cuFuncGetName"(name: &mut *const c_char, function: Raw);
     ipc_get = "cuIpcGetEventHandle"(handle: &mut RawIpcHandle, event: Raw);
     ipc_open = "cuIpcOpenEventHandle"(event: &mut Raw, handle: RawIpcHandle);
 }

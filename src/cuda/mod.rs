@@ -6,6 +6,8 @@ mod device;
 mod device_spec;
 mod driver;
 mod event;
+#[cfg(feature = "cupti")]
+pub(crate) mod graph;
 pub(crate) mod process;
 mod raw_event;
 mod stream;

@@ -1,4 +1,4 @@
-//! Every number that is taken from CUPTI's headers. All are the same in CUDA 12 and 13.
+//! Every number that is taken from CUPTI's headers. All are the same in every CUDA 12 and 13 that has them.
 //!
 //! `.ci/cupti` has the C compiler check each line against the name in its comment.
 
@@ -28,6 +28,7 @@ pub(super) struct WorkFields {
     pub(super) device: Field<u32>,
     pub(super) stream: Field<u32>,
     pub(super) correlation: Field<u32>,
+    pub(super) node: Field<u64>,
 }
 
 pub(super) const SUCCESS: u32 = 0; // CUPTI_SUCCESS
@@ -37,7 +38,14 @@ pub(super) const TAKEN: u32 = 39; // CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPOR
 pub(super) const DRIVER_API: u32 = 1; // CUPTI_CB_DOMAIN_DRIVER_API
 pub(super) const API_ENTER: u32 = 0; // CUPTI_API_ENTER
 pub(super) const CALL_SITE: Field<u32> = at(0); // Callback.callbackSite
+pub(super) const CALL_ARGUMENTS: Field<*const u8> = at(16); // Callback.functionParams
+pub(super) const CALL_RESULT: Field<*const u8> = at(24); // Callback.functionReturnValue
 pub(super) const CALL_CORRELATION: Field<u32> = at(64); // Callback.correlationId
+
+pub(super) const STATE: u32 = 6; // CUPTI_CB_DOMAIN_STATE
+pub(super) const FATAL_ERROR: u32 = 1; // CUPTI_CBID_STATE_FATAL_ERROR
+pub(super) const STATE_RESULT: Field<u32> = at(0); // State.result
+pub(super) const STATE_MESSAGE: Field<*const u8> = at(8); // State.message
 
 pub(super) const FLUSH_FORCED: u32 = 1; // CUPTI_ACTIVITY_FLAG_FLUSH_FORCED
 pub(super) const BUFFER_ALIGNMENT: usize = 8; // ACTIVITY_RECORD_ALIGNMENT
@@ -45,12 +53,16 @@ pub(super) const KIND: Field<u32> = at(0); // Activity.kind
 
 pub(super) const KERNEL: u32 = 10; // CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL
 pub(super) const KERNEL_NAME: Field<*const u8> = at(104); // Kernel.name
+pub(super) const GRID_X: Field<u32> = at(52); // Kernel.gridX
+pub(super) const GRID_Y: Field<u32> = at(56); // Kernel.gridY
+pub(super) const GRID_Z: Field<u32> = at(60); // Kernel.gridZ
 pub(super) const KERNEL_FIELDS: WorkFields = WorkFields {
     start: at(16),       // Kernel.start
     end: at(24),         // Kernel.end
     device: at(40),      // Kernel.deviceId
     stream: at(48),      // Kernel.streamId
     correlation: at(92), // Kernel.correlationId
+    node: at(144),       // Kernel.graphNodeId
 };
 
 pub(super) const COPY: u32 = 1; // CUPTI_ACTIVITY_KIND_MEMCPY
@@ -64,11 +76,13 @@ pub(super) const TRANSFER_FIELDS: WorkFields = WorkFields {
     device: at(32),      // Copy.deviceId Fill.deviceId PeerCopy.deviceId
     stream: at(40),      // Copy.streamId Fill.streamId PeerCopy.streamId
     correlation: at(44), // Copy.correlationId Fill.correlationId
+    node: at(64),        // Copy.graphNodeId Fill.graphNodeId
 };
 
 pub(super) const PEER_COPY: u32 = 22; // CUPTI_ACTIVITY_KIND_MEMCPY2
 pub(super) const PEER_COPY_FIELDS: WorkFields = WorkFields {
     correlation: at(60), // PeerCopy.correlationId
+    node: at(72),        // PeerCopy.graphNodeId
     ..TRANSFER_FIELDS
 };
 

@@ -6,10 +6,12 @@
 use std::ffi::{CStr, c_char, c_void};
 use std::fmt;
 use std::path::Path;
+use std::time::Duration;
 
 use libloading::Library;
 
 use super::abi;
+use crate::clock;
 
 pub(super) type OnCall = unsafe extern "C" fn(*mut c_void, u32, u32, *const u8);
 pub(super) type OnRequest = unsafe extern "C" fn(*mut *mut u8, *mut usize, *mut usize);
@@ -107,6 +109,35 @@ impl Api {
         text(|name| unsafe { self.call_name(abi::DRIVER_API, id, name) })
     }
 
+    /// CUPTI's time, with the host's just before and just after.
+    fn read_clock(&self) -> Option<(u64, u64, u64)> {
+        let (before, mut theirs) = (clock::now(), 0);
+        // SAFETY: the call writes one integer.
+        unsafe { self.timestamp(&mut theirs) }.ok()?;
+        Some((before, theirs, clock::now()))
+    }
+
+    /// What to add to CUPTI's times to put them on the host's clock.
+    pub(super) fn clock_offset(&self) -> i64 {
+        let readings = (0..5).filter_map(|_| self.read_clock());
+        let best = readings.min_by_key(|(before, _, after)| after.saturating_sub(*before));
+        best.map_or(0, |(before, theirs, after)| before.midpoint(after).wrapping_sub(theirs) as i64)
+    }
+
+    /// False if another client has given CUPTI a clock of its own, as PyTorch's profiler does with the CPU's ticks.
+    pub(super) fn counts_nanoseconds(&self) -> bool {
+        let keeps_pace = || {
+            let (first_before, first, first_after) = self.read_clock()?;
+            std::thread::sleep(Duration::from_micros(50));
+            let (second_before, second, second_after) = self.read_clock()?;
+            let least = second_before.saturating_sub(first_after) / 10 * 9;
+            let most = second_after.saturating_sub(first_before) / 10 * 11;
+            Some((least..=most).contains(&second.wrapping_sub(first)))
+        };
+        // One miss can be the system's clock being set.
+        (0..3).any(|_| keeps_pace().unwrap_or(true))
+    }
+
     /// Fails unless the library lays its records out as [`abi`] says.
     pub(super) fn known_version(&self) -> Result<Version, String> {
         let mut version = 0;
@@ -135,6 +166,16 @@ impl Version {
     /// Before CUDA 12.6, `cuptiFinalize` can crash a program that uses graphs.
     pub(super) fn can_finalize(self) -> bool {
         self.0 >= 24
+    }
+
+    /// NVIDIA's release notes list the fix under 13.1 Update 1.
+    pub(super) fn misnumbers_graphs_after_restart(self) -> bool {
+        self.0 < 130_101
+    }
+
+    /// Fixed in 13.4 Update 1.
+    pub(super) fn slows_down_over_time(self) -> bool {
+        self.0 < 130_401
     }
 }
 

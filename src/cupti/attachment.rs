@@ -3,23 +3,26 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::ptr::null_mut;
-use std::sync::Once;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Arc, Once};
 use std::time::{Duration, Instant};
 
 use super::api::{Api, CallError, Subscriber, Version};
-use super::inbox::{self, Call};
-use super::{abi, callbacks, locate};
+use super::call::{Call, CallKind};
+use super::callbacks::{self, Listener, MAX_CALL_IDS, Subscription};
+use super::{abi, buffers, hazards, locate};
+use crate::clock;
 use crate::cuda::process::{self, DriverAccess};
-use crate::cuda::{self, Context};
-use crate::{Stream, clock};
+use crate::cuda::{self, Context, Stream};
 
 const WORK_RECORDS: [u32; 4] = [abi::KERNEL, abi::COPY, abi::PEER_COPY, abi::FILL];
-/// How long a new attachment waits for the last one to end.
+/// How long a new attachment waits for an idle one of another layer to end.
 const PATIENCE: Duration = Duration::from_secs(2);
 
 static IS_CLAIMED: AtomicBool = AtomicBool::new(false);
+static IS_RECORDING: AtomicBool = AtomicBool::new(false);
+static HAS_FINALIZED: AtomicBool = AtomicBool::new(false);
 
 /// Held from before subscribing until after detaching.
 #[derive(Debug)]
@@ -29,10 +32,8 @@ impl Claim {
     fn take() -> Result<Self, String> {
         let start = Instant::now();
         while IS_CLAIMED.swap(true, Acquire) {
-            if inbox::reader().is_some() {
+            if IS_RECORDING.load(Relaxed) || start.elapsed() > PATIENCE {
                 return Err("another tracing-cuda layer in this process is using it".into());
-            } else if start.elapsed() > PATIENCE {
-                return Err("it is still detaching from its last use, which waits for queued GPU work".into());
             }
             std::thread::sleep(Duration::from_millis(1));
         }
@@ -42,6 +43,8 @@ impl Claim {
 
 impl Drop for Claim {
     fn drop(&mut self) {
+        callbacks::set_subscription(None);
+        IS_RECORDING.store(false, Relaxed);
         IS_CLAIMED.store(false, Release);
     }
 }
@@ -55,31 +58,33 @@ enum Failure {
 
 /// Only [`Self::detach`] ends it, and that takes it by value: so no call through a reference races with the end.
 #[derive(Debug)]
-pub(super) struct Attachment {
+pub(crate) struct Attachment {
     api: Api,
     version: Version,
     path: PathBuf,
     subscriber: Subscriber,
-    calls: Vec<(u32, Call)>,
+    calls: Vec<(u32, CallKind)>,
     since_ns: u64,
-    /// Records were flushed before their work ended, so there is no telling when it does.
-    has_abandoned_work: AtomicBool,
+    /// CUPTI has been finalized before in this process.
+    is_restarted: bool,
     claim: Option<Claim>,
 }
 
 impl Attachment {
-    /// Starts the launch callbacks and the records of kernels, copies and fills, or says why it cannot.
-    pub(super) fn new(library: Option<&Path>) -> Result<Self, String> {
+    /// Attaches with records off, or says why it cannot. This waits for the work that is queued on the GPU.
+    pub(super) fn new(library: Option<&Path>, listener: &Arc<dyn Listener>) -> Result<Self, String> {
         if let Some((tool, variable)) = locate::rival() {
             return Err(format!("it is left to {tool}, which runs this process ({variable} is set)"));
         } else if callbacks::is_inherited() {
             return Err("this process was forked from one that had used it".into());
+        } else if let Some(error) = callbacks::fatal_error() {
+            return Err(error.into());
         }
         let claim = Claim::take()?;
         let chosen = locate::chosen(library);
         let mut reason = None;
         for path in chosen.clone().map_or_else(locate::candidates, |path| vec![path]) {
-            let why = match Self::subscribe(&path) {
+            let why = match Self::subscribe(&path, listener) {
                 Ok(attachment) => return Ok(Self { claim: Some(claim), ..attachment }),
                 Err(Failure::Taken) => {
                     return Err("another profiler in this process, such as PyTorch's, is using it".into());
@@ -96,7 +101,7 @@ impl Attachment {
         Err(cuda::check_driver().map_or_else(|error| format!("{error}; {reason}"), |()| reason.clone()))
     }
 
-    fn subscribe(path: &Path) -> Result<Self, Failure> {
+    fn subscribe(path: &Path, listener: &Arc<dyn Listener>) -> Result<Self, Failure> {
         static WATCH: Once = Once::new();
         WATCH.call_once(process::watch_exit);
         let _access =
@@ -108,27 +113,42 @@ impl Attachment {
             abi::TAKEN => Failure::Taken,
             _ => Failure::Unusable(format!("{} ({version})", api.explain(error))),
         };
+        // Checked first, since registering our buffers would take the other profiler's records away.
+        if !api.counts_nanoseconds() {
+            return Err(Failure::Taken);
+        }
+        let _relaxed = cuda::Relaxed::enter();
         let mut subscriber = Subscriber::default();
         // SAFETY: the callback lives for ever, and the claim keeps other attachments away.
         unsafe { api.subscribe(&mut subscriber, callbacks::on_call, null_mut()) }.map_err(failure)?;
         process::watch_exit();
+        let by_id: Vec<_> = (0..MAX_CALL_IDS).map(|id| api.driver_call(id).and_then(Call::named)).collect();
         let this = Self {
             api,
             version,
             path: path.to_owned(),
             subscriber,
-            calls: callbacks::prepare(api),
+            calls: (0..).zip(&by_id).filter_map(|(id, call)| Some((id, call.as_ref()?.kind))).collect(),
             since_ns: clock::now(),
-            has_abandoned_work: false.into(),
+            is_restarted: HAS_FINALIZED.load(Relaxed),
             claim: None,
         };
-        // SAFETY: as above.
-        let started = unsafe { api.register_buffers(callbacks::on_request, callbacks::on_complete) }
-            .and_then(|()| this.switch(true, |call| call != Call::Memory, &WORK_RECORDS));
+        callbacks::set_subscription(Some(Subscription { api, listener: Arc::clone(listener), calls: by_id }));
+        listener.on_attach(api.clock_offset());
+        // SAFETY: the subscriber is live. A CUPTI that is too old to report fatal errors refuses the domain.
+        let _ = unsafe { api.enable_domain(1, subscriber, abi::STATE) };
+        // These stay on while records are off, since they decide whether finalizing is safe.
+        let hazards = [CallKind::Graph, CallKind::BeginCapture, CallKind::EndCapture];
+        let started = this.switch(true, &hazards, &[]).and_then(|()| {
+            // SAFETY: the callbacks live for ever.
+            unsafe { api.register_buffers(buffers::on_request, buffers::on_complete) }?;
+            // The first switch is made here, in case it is the part of attaching that waits.
+            this.switch(true, &[], &WORK_RECORDS).and(this.switch(false, &[], &WORK_RECORDS))
+        });
         match started {
             Ok(()) => Ok(this),
             Err(error) => {
-                this.abandon_work();
+                hazards::forbid_finalizing();
                 this.detach();
                 Err(failure(error))
             }
@@ -136,44 +156,73 @@ impl Attachment {
     }
 
     /// Tries all, and gives the first error.
-    fn switch(&self, on: bool, calls: impl Fn(Call) -> bool, kinds: &[u32]) -> Result<(), CallError> {
+    fn switch(&self, on: bool, calls: &[CallKind], records: &[u32]) -> Result<(), CallError> {
         let Self { api, subscriber, .. } = self;
+        let mut result = Ok(());
         // SAFETY: the subscriber is live, and CUPTI checks ids and kinds.
         unsafe {
-            let ids = self.calls.iter().filter(|(_, call)| calls(*call));
-            let calls = ids.map(|&(id, _)| api.enable_call(on.into(), *subscriber, abi::DRIVER_API, id));
-            let records = kinds
-                .iter()
-                .map(|&kind| if on { api.enable_records(kind) } else { api.disable_records(kind) });
-            let results: Vec<_> = calls.chain(records).collect();
-            results.into_iter().collect()
+            for &(id, _) in self.calls.iter().filter(|(_, kind)| calls.contains(kind)) {
+                result = result.and(api.enable_call(on.into(), *subscriber, abi::DRIVER_API, id));
+            }
+            for &kind in records {
+                result = result.and(if on { api.enable_records(kind) } else { api.disable_records(kind) });
+            }
         }
+        result.map_err(|error| api.explain(error))
     }
 
-    /// One thread at a time may call this.
-    pub(super) fn follow_memory(&self, on: bool) -> Result<(), String> {
-        let switched = self.switch(on, |call| call == Call::Memory, &[abi::MEMORY]);
-        switched.map_err(|error| self.api.explain(error).to_string())
+    /// Switches the records of kernels, copies and fills. It does not wait. One thread at a time may call it.
+    pub(super) fn follow_work(&self, on: bool) -> Result<(), CallError> {
+        IS_RECORDING.store(on, Relaxed);
+        let calls = [CallKind::Launch, CallKind::Copy, CallKind::Free, CallKind::Synchronize];
+        self.switch(on, &calls, &WORK_RECORDS)
+    }
+
+    /// The same for allocations and frees.
+    pub(super) fn follow_memory(&self, on: bool) -> Result<(), CallError> {
+        self.switch(on, &[CallKind::Memory], &[abi::MEMORY])
+    }
+
+    /// Fails once CUPTI's records can no longer be trusted. This takes about 0.1 ms.
+    pub(super) fn check(&self) -> Result<(), String> {
+        if let Some(error) = callbacks::fatal_error() {
+            return Err(error.into());
+        }
+        let Some(_access) = DriverAccess::acquire_watched() else { return Ok(()) };
+        if !self.api.counts_nanoseconds() {
+            return Err("another profiler in this process, such as PyTorch's, has changed its clock".into());
+        }
+        Ok(())
+    }
+
+    /// When CUPTI got the oldest buffer that it has yet to return.
+    pub(crate) fn oldest_buffer(&self) -> Option<u64> {
+        buffers::oldest_lent(self.since_ns)
     }
 
     /// Whether CUPTI has yet to return a buffer that it got by this time.
-    pub(super) fn owes_buffers(&self, until_ns: u64) -> bool {
-        inbox::has_lent(self.since_ns..=until_ns)
+    pub(crate) fn holds_buffers_from(&self, until_ns: u64) -> bool {
+        self.oldest_buffer().is_some_and(|at_ns| at_ns <= until_ns)
     }
 
     /// Asks for the buffers in which all work has ended. It does not wait for the GPU.
-    pub(super) fn flush(&self) {
+    pub(crate) fn flush(&self) {
         self.flush_with(0);
     }
 
-    /// Asks for all buffers. Work that has not ended loses its times.
-    pub(super) fn force_flush(&self) {
+    /// Asks for all buffers. Work that has not ended loses its times, and since finalizing would wait for that work,
+    /// CUPTI then stays in the driver.
+    pub(crate) fn abandon_work(&self) {
+        hazards::forbid_finalizing();
         self.flush_with(abi::FLUSH_FORCED);
     }
 
     fn flush_with(&self, flags: u32) {
-        let Some(_access) = DriverAccess::acquire_watched() else { return };
-        if self.owes_buffers(u64::MAX) {
+        let Some(_access) = DriverAccess::acquire_watched().filter(|_| callbacks::fatal_error().is_none())
+        else {
+            return;
+        };
+        if self.oldest_buffer().is_some() {
             // The driver is up by now, which it may not have been at the start.
             static WATCH: Once = Once::new();
             WATCH.call_once(process::watch_exit);
@@ -183,28 +232,13 @@ impl Attachment {
         let _ = unsafe { self.api.flush(flags) };
     }
 
-    fn has_abandoned_work(&self) -> bool {
-        self.has_abandoned_work.load(Relaxed)
-    }
-
-    pub(super) fn abandon_work(&self) {
-        self.has_abandoned_work.store(true, Relaxed);
-    }
-
     /// What to add to CUPTI's times to put them on the host's clock.
-    pub(super) fn clock_offset(&self) -> i64 {
-        let sample = |_| {
-            let (before, mut theirs) = (clock::now(), 0);
-            // SAFETY: the call writes one integer.
-            unsafe { self.api.timestamp(&mut theirs) }.ok()?;
-            let width = clock::now() - before;
-            Some((width, (before + width / 2).wrapping_sub(theirs) as i64))
-        };
-        (0..5).filter_map(sample).min().map_or(0, |(_, offset)| offset)
+    pub(crate) fn clock_offset(&self) -> i64 {
+        self.api.clock_offset()
     }
 
     /// The id that records give this stream. It need not be the driver's.
-    pub(super) fn stream_id(&self, stream: &Stream) -> Option<u32> {
+    pub(crate) fn stream_id(&self, stream: &Stream) -> Option<u32> {
         let is_per_thread = stream.as_raw() == Stream::per_thread().as_raw();
         let is_default = is_per_thread || stream.as_raw() == Stream::legacy().as_raw();
         let handle = if is_default { null_mut() } else { stream.as_raw() };
@@ -213,28 +247,50 @@ impl Attachment {
         unsafe { self.api.stream_id(context, handle, is_per_thread.into(), &mut id) }.ok().map(|()| id)
     }
 
-    /// Says whether CUPTI has left the driver altogether. If not it is idle, but launches may stay slower.
+    pub(crate) fn can_finalize(&self) -> bool {
+        self.version.can_finalize() && !hazards::is_finalizing_forbidden()
+    }
+
+    /// Whether this CUPTI is known to give graph launches wrong correlation ids, in the state that it is in.
+    pub(crate) fn may_misnumber_graphs(&self) -> bool {
+        self.is_restarted && self.version.misnumbers_graphs_after_restart()
+    }
+
+    /// Whether this CUPTI is known to use more and more CPU time while it stays on.
+    pub(crate) fn slows_down_over_time(&self) -> bool {
+        self.version.slows_down_over_time()
+    }
+
+    /// Says whether CUPTI has left the driver altogether, which waits for queued work. If it has not, it is idle, and
+    /// launches stay slower.
     pub(super) fn detach(self) -> bool {
         let Some(_access) = DriverAccess::acquire_watched() else { return false };
-        // The callbacks stay on, to see any capture that begins and any graph that is launched.
-        let _ = self.switch(false, |_| false, &WORK_RECORDS);
-        let _ = self.switch(false, |_| false, &[abi::MEMORY]);
-        self.force_flush();
+        self.flush_with(abi::FLUSH_FORCED);
         let _relaxed = cuda::Relaxed::enter();
-        // Finalizing may wait for queued work and hold launches up meanwhile, so that work must be known to end.
-        let is_finalized = self.version.can_finalize()
-            && !self.has_abandoned_work()
+        let is_finalized = self.can_finalize()
+            && callbacks::fatal_error().is_none()
             // SAFETY: the subscriber is live.
             && unsafe { self.api.enable_domain(1, self.subscriber, abi::DRIVER_API) }.is_ok()
-            && callbacks::finalize_during(|| _ = Context::current());
-        if !is_finalized {
-            // Without a subscriber, graphs can be launched unseen while CUPTI is still in the driver.
-            callbacks::forbid_finalizing();
-            // SAFETY: as above, since only finalizing ends it.
-            let _ = unsafe { self.api.unsubscribe(self.subscriber) };
+            && callbacks::finalize_during(|| {
+                let _ = Context::current();
+            });
+        if is_finalized {
+            HAS_FINALIZED.store(true, Relaxed);
+        } else {
+            self.unsubscribe();
         }
         drop(self.claim);
         is_finalized
+    }
+
+    /// Stops all callbacks, and leaves the records as they are for whoever else may be using them.
+    pub(super) fn unsubscribe(&self) {
+        // Without a subscriber, graphs can be launched unseen while CUPTI is still in the driver.
+        hazards::forbid_finalizing();
+        if callbacks::fatal_error().is_none() {
+            // SAFETY: the subscriber is live, since only finalizing ends it.
+            let _ = unsafe { self.api.unsubscribe(self.subscriber) };
+        }
     }
 }
 

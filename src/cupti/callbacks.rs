@@ -1,52 +1,60 @@
-//! The functions that CUPTI calls, on its own threads and on the program's.
+//! What CUPTI calls around the program's driver calls. Nothing here waits, and no panic leaves it.
 
-use std::alloc::{self, Layout};
-use std::ffi::c_void;
+use std::cell::Cell;
+use std::ffi::{CStr, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32};
-use std::sync::{LazyLock, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock, PoisonError, RwLock};
 
 use super::api::Api;
-use super::inbox::{self, Call, Launch};
-use super::record::{Decoder, Record};
-use super::{abi, scope};
-use crate::clock;
+use super::call::{Call, CallKind};
+use super::record::Record;
+use super::{abi, hazards};
 use crate::cuda::process::Origin;
-use crate::link::lock;
+use crate::text::bounded;
 
 /// CUDA 13 has under 900.
 pub(super) const MAX_CALL_IDS: u32 = 2048;
-/// About 1,200 kernels. A buffer comes back only when all in it have ended, so a larger one is later.
-const BUFFER: Layout = match Layout::from_size_align(256 * 1024, abi::BUFFER_ALIGNMENT) {
-    Ok(layout) => layout,
-    Err(_) => panic!("the alignment is a power of two"),
-};
+/// The results of `cuStreamEndCapture` that end the capture: success, an invalidated one, and an unjoined one.
+const CAPTURE_ENDED: [u32; 3] = [0, 901, 904];
 
-static API: Mutex<Option<Api>> = Mutex::new(None);
+/// Hears what CUPTI sees, on CUPTI's threads and the program's. It must not wait, or call CUPTI or the driver.
+pub(crate) trait Listener: Send + Sync {
+    /// A new attachment numbers its calls from 1 again. `clock_offset` leads from its clock to the host's.
+    fn on_attach(&self, clock_offset: i64);
+    /// Comes before the driver sees the call, and so before its records, which have the same `correlation`.
+    fn on_call(&self, call: Call, correlation: u32);
+    fn on_return(&self, call: Call, correlation: u32);
+    fn on_records(&self, records: Vec<Record>, dropped: u64);
+}
+
+pub(super) struct Subscription {
+    pub(super) api: Api,
+    pub(super) listener: Arc<dyn Listener>,
+    /// By callback id.
+    pub(super) calls: Vec<Option<Call>>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Finalize {
+    NotWanted,
+    Wanted,
+    Done,
+}
+
+static SUBSCRIPTION: RwLock<Option<Subscription>> = RwLock::new(None);
 static ORIGIN: OnceLock<Origin> = OnceLock::new();
-static DECODER: LazyLock<Mutex<Decoder>> = LazyLock::new(Mutex::default);
-/// By callback id: zero, or one more than the [`Call`].
-static CALLS: [AtomicU8; MAX_CALL_IDS as usize] = [const { AtomicU8::new(0) }; MAX_CALL_IDS as usize];
+static FATAL_ERROR: OnceLock<String> = OnceLock::new();
 
-static OPEN_CAPTURES: AtomicU32 = AtomicU32::new(0);
-/// Never cleared: `cuptiFinalize` breaks every graph that was launched since CUPTI entered the driver.
-static MUST_STAY: AtomicBool = AtomicBool::new(false);
-static WANTS_FINALIZE: AtomicBool = AtomicBool::new(false);
-static FINALIZING: AtomicU32 = AtomicU32::new(0);
-static IS_FINALIZED: AtomicBool = AtomicBool::new(false);
+thread_local!(static FINALIZE: Cell<Finalize> = const { Cell::new(Finalize::NotWanted) });
 
-/// Gets the callbacks ready for this library, and gives the ids of the calls that they follow.
-pub(super) fn prepare(api: Api) -> Vec<(u32, Call)> {
+pub(super) fn set_subscription(subscription: Option<Subscription>) {
     ORIGIN.get_or_init(Origin::here);
-    *lock(&API) = Some(api);
-    OPEN_CAPTURES.store(0, SeqCst);
-    let follow = |(id, slot): (u32, &AtomicU8)| {
-        let call = api.driver_call(id).and_then(Call::named);
-        slot.store(call.map_or(0, |call| call as u8 + 1), Relaxed);
-        Some((id, call?))
-    };
-    (0..).zip(&CALLS).filter_map(follow).collect()
+    *SUBSCRIPTION.write().unwrap_or_else(PoisonError::into_inner) = subscription;
+    hazards::forget_captures();
+}
+
+pub(super) fn with_subscription<T>(work: impl FnOnce(&Subscription) -> T) -> Option<T> {
+    SUBSCRIPTION.read().unwrap_or_else(PoisonError::into_inner).as_ref().map(work)
 }
 
 /// Whether this is a forked child of a process that used CUPTI, whose locks may be held for ever.
@@ -54,118 +62,91 @@ pub(super) fn is_inherited() -> bool {
     ORIGIN.get().is_some_and(|origin| origin.is_forked())
 }
 
-/// Whether the program is capturing a graph, which waiting for the GPU could ruin.
-pub(super) fn is_capturing() -> bool {
-    OPEN_CAPTURES.load(SeqCst) > 0
+/// Set for good once CUPTI has failed and finalized itself. No call into it is safe after that.
+pub(super) fn fatal_error() -> Option<&'static str> {
+    FATAL_ERROR.get().map(String::as_str)
 }
 
-/// Rules out `cuptiFinalize` for the rest of the process.
-pub(super) fn forbid_finalizing() {
-    MUST_STAY.store(true, SeqCst);
-}
-
-/// Has `cuptiFinalize` called on the way out of any driver call, the one place where that is safe while other
-/// threads launch. `provoke` makes such a call. Says whether CUPTI was finalized.
-pub(super) fn finalize_during(provoke: impl FnOnce()) -> bool {
-    IS_FINALIZED.store(false, SeqCst);
-    WANTS_FINALIZE.store(true, SeqCst);
-    provoke();
-    WANTS_FINALIZE.store(false, SeqCst);
-    // A straggler must not finalize the next attachment.
-    while FINALIZING.load(SeqCst) > 0 {
-        std::thread::sleep(std::time::Duration::from_micros(100));
-    }
-    IS_FINALIZED.load(SeqCst)
+/// Has `cuptiFinalize` called on the way out of a driver call, the one place where that is safe while other threads
+/// launch. `make_call` makes such a call. Only this thread is used, since finalizing waits for queued work.
+pub(super) fn finalize_during(make_call: impl FnOnce()) -> bool {
+    FINALIZE.set(Finalize::Wanted);
+    make_call();
+    FINALIZE.replace(Finalize::NotWanted) == Finalize::Done
 }
 
 #[cold]
 fn finalize() {
-    FINALIZING.fetch_add(1, SeqCst);
-    let api = lock(&API).filter(|_| !is_capturing() && !MUST_STAY.load(SeqCst));
-    // SAFETY: this is an exit callback, and the swap lets only one thread make the call.
-    if api.is_some_and(|api| WANTS_FINALIZE.swap(false, SeqCst) && unsafe { api.finalize() }.is_ok()) {
-        IS_FINALIZED.store(true, SeqCst);
+    FINALIZE.set(Finalize::NotWanted);
+    let is_safe = !hazards::is_capturing() && !hazards::is_finalizing_forbidden();
+    let api = with_subscription(|subscription| subscription.api).filter(|_| is_safe);
+    // SAFETY: this is an exit callback, on the thread that owns the attachment.
+    if api.is_some_and(|api| unsafe { api.finalize() }.is_ok()) {
+        FINALIZE.set(Finalize::Done);
     }
-    FINALIZING.fetch_sub(1, SeqCst);
 }
 
 /// Keeps a panic from unwinding into C.
-fn guarded(work: impl FnOnce()) {
+pub(super) fn guarded(work: impl FnOnce()) {
     if !is_inherited() {
         let _ = catch_unwind(AssertUnwindSafe(work));
     }
 }
 
 pub(super) unsafe extern "C" fn on_call(_: *mut c_void, domain: u32, id: u32, data: *const u8) {
-    if domain != abi::DRIVER_API || data.is_null() {
-        return;
-    }
-    // SAFETY: in this domain `data` is a `CUpti_CallbackData`.
-    let (site, correlation) = unsafe { (abi::CALL_SITE.read(data), abi::CALL_CORRELATION.read(data)) };
-    let known = CALLS.get(id as usize).map_or(0, |slot| slot.load(Relaxed));
-    let call = Call::ALL.into_iter().find(|&call| call as u8 + 1 == known);
-    if call == Some(Call::Graph) {
-        forbid_finalizing();
-    }
-    match (site == abi::API_ENTER, call) {
-        (true, Some(Call::BeginCapture)) => _ = OPEN_CAPTURES.fetch_add(1, SeqCst),
-        (false, Some(Call::EndCapture)) => {
-            _ = OPEN_CAPTURES.fetch_update(SeqCst, SeqCst, |open| open.checked_sub(1))
-        }
-        (true, Some(call @ (Call::Work | Call::Graph | Call::Memory))) => guarded(|| {
-            let Some(reader) = inbox::reader() else { return };
-            inbox::post_launch(Launch {
-                correlation,
-                call,
-                at_ns: clock::now(),
-                scope: scope::innermost(reader),
-            });
-        }),
-        (false, _) if WANTS_FINALIZE.load(Relaxed) => guarded(finalize),
-        _ => {}
-    }
-}
-
-/// Never declines, whatever the backlog: the bound is on what is read out of buffers.
-pub(super) unsafe extern "C" fn on_request(buffer: *mut *mut u8, size: *mut usize, max_records: *mut usize) {
-    // SAFETY: the layout is not empty, and CUPTI passes places for the three results.
-    let address = unsafe {
-        let address = alloc::alloc_zeroed(BUFFER);
-        (*buffer, *size, *max_records) = (address, if address.is_null() { 0 } else { BUFFER.size() }, 0);
-        address
-    };
-    if !address.is_null() {
-        guarded(|| inbox::lend(address.addr(), clock::now()));
-    }
-}
-
-pub(super) unsafe extern "C" fn on_complete(_: *mut c_void, _: u32, buffer: *mut u8, _: usize, valid: usize) {
-    guarded(|| {
-        let api = inbox::reader().and(*lock(&API));
-        // SAFETY: CUPTI has written `valid` bytes of records there.
-        let (records, dropped) = api.map(|api| unsafe { read(&api, buffer, valid) }).unwrap_or_default();
-        // One that an earlier client lent is not ours to free.
-        if inbox::post_buffer(buffer.addr(), records, dropped) {
-            // SAFETY: `on_request` allocated it with this layout, and CUPTI is done with it.
-            unsafe { alloc::dealloc(buffer, BUFFER) };
+    // SAFETY: each domain has its own type of data.
+    guarded(|| unsafe {
+        match (domain, id) {
+            _ if data.is_null() => {}
+            (abi::DRIVER_API, _) => on_driver_call(id, data),
+            (abi::STATE, abi::FATAL_ERROR) => on_fatal_error(data),
+            _ => {}
         }
     });
 }
 
-/// The buffer's records, and how many CUPTI has lost. Names are copied now, while they are sure to exist.
-///
 /// # Safety
-/// `buffer` must hold `valid` bytes of records, and this must run inside CUPTI's callback.
-unsafe fn read(api: &Api, buffer: *mut u8, valid: usize) -> (Vec<Record>, u64) {
-    let (mut places, mut place, mut dropped) = (Vec::new(), std::ptr::null(), 0);
-    // SAFETY: the caller vouches for the buffer, and each `place` is the last one that CUPTI gave.
-    unsafe {
-        let _ = api.dropped(std::ptr::null_mut(), 0, &mut dropped);
-        let mut next = || api.next_record(buffer, valid, &mut place).map(|()| places.push(place));
-        let end = (valid > 0).then(|| std::iter::repeat_with(&mut next).find_map(Result::err)).flatten();
-        // How many follow an unreadable record is not known.
-        dropped += usize::from(end.is_some_and(|error| error.code != abi::NO_MORE_RECORDS));
-        let mut decoder = lock(&DECODER);
-        (places.into_iter().filter_map(|place| decoder.decode(place)).collect(), dropped as u64)
+/// `data` must be a `CUpti_CallbackData`.
+unsafe fn on_driver_call(id: u32, data: *const u8) {
+    // SAFETY: the caller vouches for the type.
+    let (site, correlation) = unsafe { (abi::CALL_SITE.read(data), abi::CALL_CORRELATION.read(data)) };
+    let is_exit = site != abi::API_ENTER;
+    if is_exit && FINALIZE.get() == Finalize::Wanted {
+        return finalize();
     }
+    with_subscription(|Subscription { listener, calls, .. }| {
+        let Some(&Some(call)) = calls.get(id as usize) else { return };
+        // SAFETY: at an exit the result is a `CUresult`.
+        let result = || unsafe { abi::CALL_RESULT.read(data).cast::<u32>().read() };
+        match call.kind {
+            CallKind::BeginCapture if !is_exit => hazards::capture_is_beginning(),
+            CallKind::BeginCapture if result() != 0 => hazards::capture_failed_to_begin(),
+            CallKind::BeginCapture => {
+                // SAFETY: the first argument of each of these calls is the stream.
+                hazards::capture_began(unsafe {
+                    abi::CALL_ARGUMENTS.read(data).cast::<*mut c_void>().read()
+                });
+            }
+            CallKind::EndCapture if is_exit && CAPTURE_ENDED.contains(&result()) => hazards::capture_ended(),
+            CallKind::EndCapture => {}
+            _ if is_exit => listener.on_return(call, correlation),
+            CallKind::Graph => {
+                hazards::forbid_finalizing();
+                listener.on_call(call, correlation);
+            }
+            _ => listener.on_call(call, correlation),
+        }
+    });
+}
+
+/// # Safety
+/// `data` must be a `CUpti_StateData`.
+unsafe fn on_fatal_error(data: *const u8) {
+    // SAFETY: the caller vouches for the type, in which the message is null or a C string.
+    let (code, message) = unsafe {
+        let message = abi::STATE_MESSAGE.read(data);
+        (abi::STATE_RESULT.read(data), if message.is_null() { c"" } else { CStr::from_ptr(message.cast()) })
+    };
+    let message = bounded(message.to_string_lossy());
+    FATAL_ERROR.get_or_init(|| format!("it stopped after a fatal error ({code}: {message})"));
 }

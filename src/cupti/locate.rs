@@ -67,13 +67,22 @@ fn libraries_in(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
 
 /// A copy that something else, such as PyTorch, has loaded.
 fn already_loaded() -> Option<PathBuf> {
+    loaded_library(&["libcupti.so", "libcupti-"])
+}
+
+/// PyTorch's profiler uses CUPTI without subscribing, so CUPTI does not say that it is taken.
+pub(crate) fn is_libtorch_loaded() -> bool {
+    loaded_library(&["libtorch"]).is_some()
+}
+
+fn loaded_library(prefixes: &[&str]) -> Option<PathBuf> {
     let maps = std::fs::read_to_string("/proc/self/maps").ok()?;
-    let paths = maps.lines().filter_map(|line| Some(Path::new(&line[line.find('/')?..])));
-    let is_cupti = |path: &&Path| {
+    let mut paths = maps.lines().filter_map(|line| Some(Path::new(&line[line.find('/')?..])));
+    let is_it = |path: &&Path| {
         let name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
-        (name.starts_with("libcupti.so") || name.starts_with("libcupti-")) && path.is_file()
+        prefixes.iter().any(|prefix| name.starts_with(prefix)) && path.is_file()
     };
-    paths.into_iter().find(is_cupti).map(Path::to_owned)
+    paths.find(is_it).map(Path::to_owned)
 }
 
 fn within<const N: usize>(folders: [&'static str; N]) -> impl Fn(PathBuf) -> [PathBuf; N] {

@@ -11,35 +11,46 @@
 //!
 //! If CUPTI cannot be used, everything else goes on, and the status and the profile's footer say why.
 
-// A callback on each launch notes the thread's innermost `scope` under the launch's correlation id. CUPTI later
-// fills buffers with `record`s that carry the same id. Both wait in the `inbox` until the `join` pairs them up for
-// the metric and for each recording's `harvest`.
+// This module only talks to libcupti: a `Session` attaches it, and passes driver calls and decoded records to a
+// `Listener`. What they mean for spans is in `kernels`.
 mod abi;
 mod api;
 mod attachment;
+mod buffers;
+mod call;
 mod callbacks;
-mod capture;
-mod harvest;
-mod inbox;
-mod join;
+mod hazards;
 mod locate;
 mod record;
-mod scope;
-mod tracer;
+mod session;
 
 use std::path::PathBuf;
 
-pub(crate) use capture::Capture;
-pub(crate) use tracer::Tracer;
+pub(crate) use attachment::Attachment;
+pub(crate) use call::{Call, CallKind};
+pub(crate) use callbacks::Listener;
+pub(crate) use hazards::{capturing_stream, is_capturing, note_capture};
+pub(crate) use locate::is_libtorch_loaded;
+pub(crate) use record::{Record, Work, hash_symbol};
+pub(crate) use session::{Phase, Session, Use};
 
 /// What to ask CUPTI for, in [`Handle::record_kernels`](crate::Handle::record_kernels) and
 /// [`Builder::kernels`](crate::Builder::kernels).
+///
+/// ```
+/// use tracing_cuda::cupti::Options;
+///
+/// // Each span's kernel time as a metric, within the overhead budget.
+/// let (layer, gpu) = tracing_cuda::builder().kernels(Options::new().sampled(true)).build();
+/// ```
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Options {
-    memory: bool,
-    kernel_names: bool,
-    library: Option<PathBuf>,
+    pub(crate) memory: bool,
+    pub(crate) kernel_names: bool,
+    pub(crate) sampled: bool,
+    pub(crate) helper_threads: bool,
+    pub(crate) library: Option<PathBuf>,
 }
 
 impl Options {
@@ -56,6 +67,21 @@ impl Options {
     /// Whether `gpu.span.kernel_time` has the attribute `kernel.name`. Only the builder's options feed that metric.
     pub fn kernel_names(self, kernel_names: bool) -> Self {
         Self { kernel_names, ..self }
+    }
+
+    /// Whether `gpu.span.kernel_time` is estimated from short windows within the [budget](crate::Budget), instead of
+    /// keeping CUPTI on. Only the builder's options feed that metric, and recordings are never sampled.
+    ///
+    /// A program that replays CUDA graphs can never detach CUPTI. From the first window on its replays take 7 to 10%
+    /// longer, which the budget does not cover. The status says when that is so.
+    pub fn sampled(self, sampled: bool) -> Self {
+        Self { sampled, ..self }
+    }
+
+    /// Whether work that is launched outside any span goes to the span that is open on another thread, for runtimes
+    /// that launch from a thread of their own. While spans are open on several threads, it goes to none.
+    pub fn helper_threads(self, helper_threads: bool) -> Self {
+        Self { helper_threads, ..self }
     }
 
     /// Loads this libcupti, or the one in this folder, and looks nowhere else. The variable `CUPTI_LIBRARY_PATH`

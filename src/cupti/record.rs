@@ -1,14 +1,15 @@
 //! Reads CUPTI's activity records.
 
 use std::ffi::CStr;
+use std::hash::BuildHasher;
 use std::sync::Arc;
 
 use foldhash::HashMap;
 
 use super::abi::{self, WorkFields};
+use crate::model::OTHER;
 use crate::profile::ActivityKind;
 use crate::profile::pytorch::demangle;
-use crate::sink::OTHER;
 
 /// Kernels' names can differ only after their first kilobyte.
 const MAX_NAME_BYTES: usize = 8 * 1024;
@@ -16,7 +17,7 @@ const MAX_NAME_BYTES: usize = 8 * 1024;
 const MAX_STORED_BYTES: usize = 16 << 20;
 
 #[derive(Clone, Debug)]
-pub(super) enum Record {
+pub(crate) enum Record {
     Work(Work),
     /// Device memory was allocated or, if `bytes` is negative, freed.
     Memory {
@@ -32,16 +33,33 @@ pub(super) enum Record {
 
 /// One run of a kernel, copy or fill. Times and the stream's id are CUPTI's.
 #[derive(Clone, Debug)]
-pub(super) struct Work {
-    pub(super) name: Arc<str>,
-    pub(super) kind: ActivityKind,
-    pub(super) correlation: u32,
-    pub(super) device: u32,
-    pub(super) stream: u32,
-    pub(super) start_ns: u64,
-    pub(super) duration_ns: u64,
+pub(crate) struct Work {
+    pub(crate) name: Arc<str>,
+    pub(crate) kind: ActivityKind,
+    pub(crate) correlation: u32,
+    pub(crate) device: u32,
+    pub(crate) stream: u32,
+    pub(crate) start_ns: u64,
+    pub(crate) duration_ns: u64,
     /// Zero for a kernel.
-    pub(super) bytes: u64,
+    pub(crate) bytes: u64,
+    pub(crate) node: Option<Node>,
+}
+
+/// Which node of a replayed graph some work is, and what shows which capture that graph came from.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Node {
+    /// The id of the graph's instance, which is not that of the graph.
+    pub(crate) exec: u32,
+    /// Nodes are numbered in the order of their creation.
+    pub(crate) ordinal: u32,
+    /// For a kernel: [`hash_symbol`] of its name before demangling, and its grid.
+    pub(crate) symbol: u32,
+    pub(crate) grid: [u32; 3],
+}
+
+pub(crate) fn hash_symbol(symbol: &[u8]) -> u32 {
+    foldhash::quality::FixedState::default().hash_one(symbol) as u32
 }
 
 /// A copy's direction, and the kind of memory that it reads.
@@ -64,10 +82,15 @@ impl Decoder {
     pub(super) unsafe fn decode(&mut self, record: *const u8) -> Option<Record> {
         // SAFETY: each field is read only from the kinds of record that have it, and a name is null or a C string.
         unsafe {
+            let mut node = Node::default();
             let (kind, name, fields) = match abi::KIND.read(record) {
                 abi::KERNEL => {
                     let name = abi::KERNEL_NAME.read(record);
                     let name = if name.is_null() { c"(unnamed)" } else { CStr::from_ptr(name.cast()) };
+                    if abi::KERNEL_FIELDS.node.read(record) != 0 {
+                        node.symbol = hash_symbol(name.to_bytes());
+                        node.grid = [abi::GRID_X, abi::GRID_Y, abi::GRID_Z].map(|size| size.read(record));
+                    }
                     (ActivityKind::Kernel, self.kernel_name(name.to_bytes()), abi::KERNEL_FIELDS)
                 }
                 kind @ (abi::COPY | abi::PEER_COPY) => {
@@ -83,14 +106,30 @@ impl Decoder {
                 abi::MEMORY => return memory(record),
                 _ => return None,
             };
-            let WorkFields { start, end, device, stream, correlation } = fields;
+            let WorkFields { start, end, device, stream, correlation, node: node_id } = fields;
             let (start_ns, correlation) = (start.read(record), correlation.read(record));
             let Some(duration_ns) = end.read(record).checked_sub(start_ns).filter(|_| start_ns != 0) else {
                 return Some(Record::Untimed { correlation });
             };
             let (device, stream) = (device.read(record), stream.read(record));
             let bytes = if kind == ActivityKind::Kernel { 0 } else { abi::BYTES.read(record) };
-            Some(Record::Work(Work { name, kind, correlation, device, stream, start_ns, duration_ns, bytes }))
+            let node_id = node_id.read(record);
+            let node = (node_id != 0).then_some(Node {
+                exec: (node_id >> 32) as u32,
+                ordinal: node_id as u32,
+                ..node
+            });
+            Some(Record::Work(Work {
+                name,
+                kind,
+                correlation,
+                device,
+                stream,
+                start_ns,
+                duration_ns,
+                bytes,
+                node,
+            }))
         }
     }
 

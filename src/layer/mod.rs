@@ -118,7 +118,7 @@ impl CudaLayer {
     fn tell_followers(&self, span: &span::Id, spans: &impl Spans, id: Option<EntryId>, is_timed: bool) {
         let entered = || Some(Entered { metadata: spans.metadata(span)?, id, is_timed });
         #[cfg(feature = "cupti")]
-        if let Some(entered) = self.shared.cupti.is_running().then(entered).flatten() {
+        if let Some(entered) = entered() {
             self.shared.cupti.on_enter(span, &entered);
         }
         #[cfg(feature = "otel-spans")]

@@ -49,7 +49,7 @@ pub(crate) struct Shared {
     /// Timed entries in sampled traces that got no span there.
     pub(crate) omitted_gpu_spans: AtomicU64,
     #[cfg(feature = "cupti")]
-    pub(crate) cupti: Arc<crate::cupti::Tracer>,
+    pub(crate) cupti: Arc<crate::kernels::Kernels>,
     pub(crate) worker: OnceLock<std::thread::Thread>,
     new_threads: SyncSender<Arc<ThreadLink>>,
 }
@@ -59,7 +59,7 @@ impl Shared {
         let (new_threads, receiver) = mpsc::sync_channel(MAX_NEW_THREADS);
         let shared = Self {
             #[cfg(feature = "cupti")]
-            cupti: crate::cupti::Tracer::new(&settings),
+            cupti: crate::kernels::Kernels::new(&settings),
             settings,
             origin: Origin::here(),
             enabled: enabled.into(),

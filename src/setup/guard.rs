@@ -25,9 +25,9 @@ pub struct Guard {
 }
 
 impl Guard {
-    pub(super) fn new(handle: Handle, profile: Option<PathBuf>) -> Self {
+    pub(super) fn new(handle: Handle, profile: Option<(Recording, PathBuf)>) -> Self {
         Self {
-            profile: profile.map(|path| (handle.record(), path)),
+            profile,
             handle,
             #[cfg(feature = "otlp")]
             exporter: None,

@@ -10,6 +10,8 @@
 //! | `TRACING_CUDA_FILTER` | The spans to see, such as `info,candle_transformers=trace` |
 //! | `TRACING_CUDA_ATTRIBUTES` | Span fields for the metrics, such as `model,phase`, or `none` |
 //! | `TRACING_CUDA_PROFILE` | A file for a recording of the whole run, such as `profile-%p.json` |
+//! | `TRACING_CUDA_SCHEDULE` | The steps of that recording: `wait,warmup,active` or `wait,warmup,active,repeat` |
+//! | `TRACING_CUDA_KERNELS` | With the feature `cupti`: `profile` for that recording, `sampled` or `always` for the metric, or `off` |
 //! | `TRACING_CUDA_LISTEN` | With the feature `serve`, where to serve the endpoints: `9400`, `0.0.0.0:9400+rank` |
 //! | `TRACING_CUDA_EXPOSE_PROFILES` | Whether an address other than loopback serves more than `/metrics` |
 

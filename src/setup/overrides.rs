@@ -6,9 +6,9 @@ use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
 
 use super::guard::{Guard, warn};
-use super::variables::{Variables, items};
+use super::variables::{Variables, items, switch};
 use crate::profile::Process;
-use crate::{Budget, Builder, CudaLayer, Result, Stream};
+use crate::{Budget, Builder, CudaLayer, RecordOptions, Result, Schedule, Stream};
 
 const PREFIX: &str = "TRACING_CUDA_";
 const ENABLED: &str = "TRACING_CUDA_ENABLED";
@@ -17,9 +17,21 @@ const STREAM: &str = "TRACING_CUDA_STREAM";
 const FILTER: &str = "TRACING_CUDA_FILTER";
 const ATTRIBUTES: &str = "TRACING_CUDA_ATTRIBUTES";
 const PROFILE: &str = "TRACING_CUDA_PROFILE";
+const SCHEDULE: &str = "TRACING_CUDA_SCHEDULE";
+const KERNELS: &str = "TRACING_CUDA_KERNELS";
 const LISTEN: &str = "TRACING_CUDA_LISTEN";
 const EXPOSE_PROFILES: &str = "TRACING_CUDA_EXPOSE_PROFILES";
-const ALL: &[&str] = &[ENABLED, BUDGET, STREAM, FILTER, ATTRIBUTES, PROFILE, LISTEN, EXPOSE_PROFILES];
+const ALL: &[&str] =
+    &[ENABLED, BUDGET, STREAM, FILTER, ATTRIBUTES, PROFILE, SCHEDULE, KERNELS, LISTEN, EXPOSE_PROFILES];
+
+/// What CUPTI is used for.
+#[derive(Clone, Copy, PartialEq)]
+enum Kernels {
+    Off,
+    Profile,
+    Sampled,
+    Always,
+}
 
 /// `None` leaves the builder's setting as it is.
 pub(super) struct Overrides {
@@ -29,6 +41,8 @@ pub(super) struct Overrides {
     filter: Option<Targets>,
     attributes: Option<Vec<String>>,
     profile: Option<PathBuf>,
+    schedule: Option<Schedule>,
+    kernels: Option<Kernels>,
     #[cfg(feature = "serve")]
     listen: Option<std::net::SocketAddr>,
     #[cfg(feature = "serve")]
@@ -48,20 +62,37 @@ impl Overrides {
         let targets = "levels and targets with commas between them, such as info,candle_transformers=trace";
         let fields = "field names with commas between them, such as model,phase, or none";
         let file = "a file in a folder that exists, such as profile-%p.json";
-        Ok(Self {
+        let steps = "numbers of steps as wait,warmup,active or wait,warmup,active,repeat, such as 100,2,5";
+        let overrides = Self {
             enabled: variables.read_switch(ENABLED)?,
             budget: variables.read(BUDGET, share, |value| value.parse().ok())?,
             default_stream: variables.read(STREAM, "per-thread, legacy or none", parse_stream)?,
             filter: variables.read(FILTER, targets, parse_filter)?,
             attributes: variables.read(ATTRIBUTES, fields, parse_fields)?,
             profile: variables.read(PROFILE, file, parse_file)?,
+            schedule: variables.read(SCHEDULE, steps, parse_schedule)?,
+            kernels: variables.read(KERNELS, "off, profile, sampled or always", parse_kernels)?,
             #[cfg(feature = "serve")]
             listen: variables.read(LISTEN, super::serve::address::ALLOWED, |value| {
                 super::serve::address::parse(value, Process::current().rank())
             })?,
             #[cfg(feature = "serve")]
             exposes_profiles: variables.read_switch(EXPOSE_PROFILES)?,
-        })
+        };
+        if overrides.profile.is_none() && overrides.schedule.is_some() {
+            warn(format_args!("{SCHEDULE} is ignored: it needs {PROFILE}"));
+        }
+        match overrides.kernels {
+            None | Some(Kernels::Off) => {}
+            Some(_) if cfg!(not(feature = "cupti")) => {
+                warn(format_args!("{KERNELS} is ignored: the program was built without the feature `cupti`"));
+            }
+            Some(Kernels::Profile) if overrides.profile.is_none() => {
+                warn(format_args!("{KERNELS}=profile is ignored: it needs {PROFILE}"));
+            }
+            Some(_) => {}
+        }
+        Ok(overrides)
     }
 
     pub(super) fn build(self, mut builder: Builder) -> Result<(CudaLayer, Guard)> {
@@ -80,6 +111,21 @@ impl Overrides {
         if let Some(fields) = self.attributes {
             builder = builder.attributes(fields);
         }
+        let mut recording = RecordOptions::new();
+        if let Some(schedule) = self.schedule {
+            recording = recording.schedule(schedule);
+        }
+        #[cfg(feature = "cupti")]
+        if let Some(kernels) = self.kernels {
+            let options = builder.settings.kernels.clone().unwrap_or_default();
+            match kernels {
+                Kernels::Off => builder.settings.kernels = None,
+                Kernels::Profile => recording = recording.kernels(options),
+                Kernels::Sampled | Kernels::Always => {
+                    builder = builder.kernels(options.sampled(kernels == Kernels::Sampled))
+                }
+            }
+        }
         #[cfg(feature = "serve")]
         if let Some(address) = self.listen {
             builder = builder.listen(address.to_string());
@@ -94,7 +140,11 @@ impl Overrides {
         let (layer, handle) = builder.build();
         #[cfg(feature = "serve")]
         endpoints.start(&handle)?;
-        Ok((layer, Guard::new(handle, self.profile)))
+        let profile = match self.profile {
+            Some(path) => Some((handle.record_with(recording)?, path)),
+            None => None,
+        };
+        Ok((layer, Guard::new(handle, profile)))
     }
 }
 
@@ -104,6 +154,27 @@ fn parse_stream(value: &str) -> Option<Option<Stream>> {
         "legacy" => Some(Some(Stream::legacy())),
         "none" => Some(None),
         _ => None,
+    }
+}
+
+fn parse_schedule(value: &str) -> Option<Schedule> {
+    let numbers: Vec<u32> =
+        value.split(',').map(|number| number.trim().parse().ok()).collect::<Option<_>>()?;
+    match numbers[..] {
+        [wait, warmup, active] if active > 0 => Some(Schedule::new(wait, warmup, active)),
+        [wait, warmup, active, repeat] if active > 0 => {
+            Some(Schedule::new(wait, warmup, active).repeat(repeat))
+        }
+        _ => None,
+    }
+}
+
+fn parse_kernels(value: &str) -> Option<Kernels> {
+    match value.to_ascii_lowercase().as_str() {
+        "profile" => Some(Kernels::Profile),
+        "sampled" => Some(Kernels::Sampled),
+        "always" => Some(Kernels::Always),
+        _ => (switch(value) == Some(false)).then_some(Kernels::Off),
     }
 }
 

@@ -8,4 +8,4 @@ pub(crate) use collector::{Collector, CollectorId};
 pub(crate) use flight::FlightRecorder;
 pub(crate) use incident_log::IncidentLog;
 
-pub(crate) use crate::model::{Batch, KernelTime, OTHER, Sample, Sink};
+pub(crate) use crate::model::{Batch, OTHER, Sample, Sink};

@@ -132,7 +132,16 @@ impl Worker {
             let oldest_pending = lock(&self.tracker).advance(&mut timelines, &mut batch, now);
 
             #[cfg(feature = "cupti")]
-            self.shared.cupti.poll(
+            if self.shared.schedule.is_running()
+                && self.shared.schedule.is_over()
+                && self.drained().has_whole_schedule()
+            {
+                self.shared.cupti.end_schedule();
+            }
+            #[cfg(not(feature = "cupti"))]
+            let has_window = false;
+            #[cfg(feature = "cupti")]
+            let has_window = self.shared.cupti.poll(
                 self.shared.is_on(),
                 self.waiters.load(Relaxed) > 0,
                 &mut batch.kernel_times,
@@ -156,7 +165,7 @@ impl Worker {
                 return;
             }
             std::thread::park_timeout(match self.waiters.load(Relaxed) {
-                0 if is_idle && !timelines.is_waiting() => IDLE,
+                0 if is_idle && !has_window && !timelines.is_waiting() => IDLE,
                 0 => BUSY,
                 _ => HURRIED,
             });

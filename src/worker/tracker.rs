@@ -295,6 +295,13 @@ impl Tracker {
         wanted.map(|exited| &exited.entry)
     }
 
+    #[cfg(feature = "cupti")]
+    pub(crate) fn has_whole_schedule(&mut self) -> bool {
+        let id =
+            self.collectors().iter().find(|collector| collector.is_scheduled).map(|collector| collector.id);
+        id.and_then(|id| self.collector(id)).is_some_and(|collector| self.open_for(collector) == 0)
+    }
+
     /// How many entries that `collector` wants have not exited.
     pub(crate) fn open_for(&self, collector: &Collector) -> u64 {
         let open = self.readers.iter().flat_map(|reader| &reader.open);

@@ -103,7 +103,7 @@ fn any_order_of_enters_exits_and_launches_gives_each_entry_its_own_kernels() {
 }
 
 #[test]
-fn a_graphs_kernels_go_to_the_span_around_each_replay() {
+fn a_graphs_kernels_go_under_each_replay_and_not_to_the_entries_of_its_capture() {
     Rig::run(|rig| {
         let _bound = Stream::from(&rig.stream).bind();
         for mode in CaptureMode::ALL {
@@ -118,7 +118,8 @@ fn a_graphs_kernels_go_to_the_span_around_each_replay() {
                 assert_eq!(graph.nodes(), 20);
                 (0..3).for_each(|_| info_span!("replay").in_scope(|| graph.replay()));
             });
-            assert_eq!([own_time(&profile, "captured"), own_time(&profile, "replay")], [us(0), us(3 * 2100)]);
+            let times = ["captured", "replay", "replay/captured"].map(|path| own_time(&profile, path));
+            assert_eq!(times, [0, 0, 3 * 2100].map(us));
             assert_says(&profile, "Launches without a kernel record: 20 (");
         }
     });

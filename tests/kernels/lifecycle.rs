@@ -5,17 +5,11 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use sim::{CaptureMode, CuptiStaging, Sim, Subprocess};
 use tracing::info_span;
+use tracing_cuda::Stream;
 use tracing_cuda::profile::Measure;
 use tracing_subscriber::prelude::*;
 
 use crate::rig::*;
-
-fn wait_until_off(rig: &Rig) {
-    eventually(|| {
-        rig.handle.flush(PATIENCE);
-        cupti_status(&rig.handle).starts_with("off")
-    });
-}
 
 #[test]
 fn cupti_is_untouched_until_it_is_asked_for() {
@@ -110,6 +104,156 @@ fn a_graph_that_was_replayed_during_a_recording_still_runs_after_it() {
         graph.replay();
         rig.stream.synchronize().unwrap();
         assert_says(cupti_status(&rig.handle), "not finalized");
+    });
+}
+
+#[test]
+fn a_hundred_recordings_do_no_harm_to_threads_that_keep_replaying() {
+    for pauses in [&[100][..], &[100, 300, 20_000]] {
+        Rig::run(|rig| {
+            let (is_done, gpu) = (&AtomicBool::new(false), &rig.gpu);
+            let replay = |pause| {
+                let stream = gpu.stream();
+                let _bound = Stream::from(&stream).bind();
+                let inside = || info_span!("inside").in_scope(|| gpu.spin(&stream, us(1)));
+                let graph = gpu.capture(&stream, CaptureMode::ThreadLocal, inside).unwrap();
+                while !is_done.load(Relaxed) {
+                    info_span!("decode").in_scope(|| graph.replay());
+                    std::thread::sleep(us(pause));
+                }
+                stream.synchronize().unwrap();
+            };
+            let profiles: Vec<_> = std::thread::scope(|scope| {
+                for &pause in pauses {
+                    scope.spawn(move || replay(pause));
+                }
+                let record = |_| {
+                    let profile = rig.record(|| {
+                        info_span!("a").in_scope(|| rig.spin(3));
+                        std::thread::sleep(us(500));
+                    });
+                    wait_until_off(rig);
+                    profile
+                };
+                let profiles = (0..100).map(record).collect();
+                is_done.store(true, Relaxed);
+                profiles
+            });
+            assert!(profiles.iter().all(|profile| own_time(profile, "a") == us(3)));
+            assert!(profiles.iter().any(|profile| calls(profile, "decode/inside") > 0));
+        });
+    }
+}
+
+#[test]
+fn attaching_behind_a_hung_kernel_holds_up_neither_launches_nor_the_worker() {
+    Rig::run(|rig| {
+        let other = rig.gpu.stream();
+        let gate = rig.sim.gate(&other);
+        let recording = rig.handle.record_kernels(simulated());
+        info_span!("early").in_scope(|| rig.spin(1));
+        assert!(rig.handle.flush(PATIENCE));
+        assert_says(cupti_status(&rig.handle), "attaching");
+        gate.open();
+        eventually(|| cupti_status(&rig.handle).starts_with("on ("));
+        info_span!("late").in_scope(|| rig.spin(2));
+        let profile = recording.finish();
+        assert_eq!([own_time(&profile, "early"), own_time(&profile, "late")], [us(0), us(2)]);
+        assert_says(&profile, "The first kernels are missing");
+    });
+}
+
+#[test]
+fn a_capture_that_fails_to_begin_or_to_end_is_counted_rightly() {
+    use cudarc::driver::sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL;
+    Rig::run(|rig| {
+        drop(rig.record(|| assert!(rig.gpu.legacy().begin_capture(CU_STREAM_CAPTURE_MODE_GLOBAL).is_err())));
+        wait_until_off(rig);
+        assert!(!rig.sim.cupti().is_in_driver);
+
+        let other = rig.gpu.stream();
+        drop(rig.record(|| {
+            rig.gpu.begin_capture(&rig.stream, CaptureMode::Global);
+            assert!(rig.gpu.end_capture(&other).is_err());
+        }));
+        assert!(rig.handle.flush(PATIENCE));
+        assert_eq!(cupti_status(&rig.handle), "detaching");
+        rig.gpu.end_capture(&rig.stream).unwrap();
+        wait_until_off(rig);
+        assert!(!rig.sim.cupti().is_in_driver);
+    });
+}
+
+#[test]
+fn after_a_fatal_error_there_is_a_true_status_and_no_numbers() {
+    Rig::run(|rig| {
+        let profile = rig.record(|| {
+            info_span!("a").in_scope(|| rig.spin(3));
+            rig.stream.synchronize().unwrap();
+            rig.handle.flush(PATIENCE);
+            rig.sim.fail_cupti();
+            assert_says(
+                cupti_status(&rig.handle),
+                "not available: it stopped after a fatal error (8: out of memory)",
+            );
+        });
+        for profile in [profile, rig.record(|| info_span!("a").in_scope(|| rig.spin(3)))] {
+            assert!(!profile.has(Measure::Kernel));
+            assert_says(&profile, "fatal error");
+        }
+        assert_eq!(rig.sim.cupti().subscriptions, 1);
+    });
+}
+
+#[test]
+fn a_profiler_that_changes_cuptis_clock_gets_it_and_leaves_no_numbers() {
+    Rig::run(|rig| {
+        let work = || info_span!("a").in_scope(|| rig.spin(3));
+        let during = rig.record(|| {
+            rig.sim.stage_cupti(CuptiStaging { ticks_per_nanosecond: 3, ..Default::default() });
+            work();
+        });
+        for profile in [during, rig.record(work)] {
+            assert!(!profile.has(Measure::Kernel));
+            assert_says(&profile, "another profiler in this process, such as PyTorch's");
+        }
+        assert_says(cupti_status(&rig.handle), "not available: another profiler");
+        let cupti = rig.sim.cupti();
+        assert_eq!((cupti.is_in_driver, cupti.is_subscribed, cupti.subscriptions), (true, false, 1));
+    });
+}
+
+#[test]
+fn known_faults_of_a_cupti_are_mentioned_where_they_apply() {
+    for (version, is_faulty) in [(130_001, true), (130_500, false)] {
+        Subprocess::new().run(|| {
+            let sim = Sim::start();
+            sim.stage_cupti(CuptiStaging { version, ..Default::default() });
+            let (gpu, handle) = (sim.gpu(0), install(tracing_cuda::builder().kernels(simulated())));
+            let rig = Rig { stream: gpu.stream(), handle, gpu, sim };
+            eventually(|| cupti_status(&rig.handle).starts_with("on ("));
+            assert_eq!(cupti_status(&rig.handle).contains("CPU use grows"), is_faulty);
+            rig.handle.set_enabled(false);
+            wait_until_off(&rig);
+            rig.handle.set_enabled(true);
+            let graph = rig.gpu.capture(&rig.stream, CaptureMode::Global, || rig.spin(3)).unwrap();
+            let profile = rig.record(|| info_span!("a").in_scope(|| graph.replay()));
+            assert_eq!(profile.to_string().contains("under the wrong replay"), is_faulty, "{profile}");
+        });
+    }
+}
+
+#[test]
+fn a_loaded_libtorch_is_warned_of() {
+    Rig::run(|rig| {
+        assert!(!rig.record(|| rig.spin(1)).to_string().contains("PyTorch"));
+        let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+        let path = folder.path().join("libtorch_cpu.so");
+        std::fs::copy(sim::library_path().unwrap(), &path).unwrap();
+        // SAFETY: it is a copy of the simulated driver, which does nothing until it is called.
+        let _library = unsafe { libloading::Library::new(&path) }.unwrap();
+        let profile = rig.record(|| assert_says(cupti_status(&rig.handle), "PyTorch is loaded"));
+        assert_says(&profile, "PyTorch is loaded");
     });
 }
 

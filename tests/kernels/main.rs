@@ -3,11 +3,15 @@
 //! CUPTI belongs to the process, so each test has one of its own.
 
 mod availability;
+mod graphs;
+mod host;
 mod joining;
 mod lifecycle;
 #[cfg(feature = "opentelemetry")]
 mod metric;
 mod on_a_gpu;
+mod options;
 mod recordings;
 mod reports;
 mod rig;
+mod sampled;

@@ -6,18 +6,10 @@ use cudarc::driver::{DevicePtr, sys};
 use serde_json::Value;
 use sim::{Subprocess, Workload};
 use tracing::info_span;
+use tracing_cuda::Stream;
 use tracing_cuda::profile::{GroupBy, Measure};
-use tracing_cuda::{Profile, Stream};
 
 use crate::rig::*;
-
-fn saved(profile: &Profile) -> (Vec<Value>, Profile) {
-    let folder = tempfile::tempdir().unwrap();
-    let path = folder.path().join("profile.json");
-    profile.export_chrome_trace(&path).unwrap();
-    let trace: Value = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
-    (trace["traceEvents"].as_array().unwrap().clone(), Profile::load(&path).unwrap())
-}
 
 #[test]
 fn idle_share_tells_a_waiting_gpu_from_a_busy_one() {

@@ -49,7 +49,11 @@ impl Rig {
     /// Runs `test`, and fails if it harmed the program or broke CUPTI's rules.
     pub fn check(&self, test: impl FnOnce(&Self)) {
         test(self);
-        assert_eq!((self.sim.cupti().misuses, self.sim.counters().ruined_captures), (0, 0));
+        let cupti = self.sim.cupti();
+        assert_eq!(
+            (cupti.misuses, cupti.waits_on_launching_threads, self.sim.counters().ruined_captures),
+            (0, 0, 0)
+        );
     }
 
     pub fn spin(&self, micros: u64) {
@@ -78,6 +82,25 @@ pub fn own_time(profile: &Profile, path: &str) -> Duration {
     let report = profile.report(GroupBy::Path);
     let times = report.row(path).and_then(|row| row.times(Measure::Kernel));
     times.unwrap_or_else(|| panic!("no kernel time for {path} in\n{report}")).self_total()
+}
+
+pub fn calls(profile: &Profile, path: &str) -> u64 {
+    profile.report(GroupBy::Path).row(path).map_or(0, |row| row.calls())
+}
+
+pub fn wait_until_off(rig: &Rig) {
+    eventually(|| {
+        rig.handle.flush(PATIENCE);
+        cupti_status(&rig.handle).starts_with("off")
+    });
+}
+
+pub fn saved(profile: &Profile) -> (Vec<serde_json::Value>, Profile) {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("profile.json");
+    profile.export_chrome_trace(&path).unwrap();
+    let trace: serde_json::Value = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
+    (trace["traceEvents"].as_array().unwrap().clone(), Profile::load(&path).unwrap())
 }
 
 pub fn cupti_status(handle: &Handle) -> String {

@@ -22,7 +22,7 @@ enum Op {
     Free,
 }
 
-/// One token of a small Llama as a graph, as recorded on an H100: 2,712 nodes and 422 entries.
+/// One token of a small Llama as a graph, as recorded on an H100: 2,712 nodes and 422 entries. It must outlive the replays.
 pub struct RecordedGraph {
     ops: Vec<Op>,
     gpu: Gpu,

@@ -1,7 +1,7 @@
 //! What the rows of spans gain from their kernels and allocations.
 
 use super::group::Groups;
-use super::row::{Memory, Row};
+use super::row::{Memory, NOISE_FLOOR_NS, Row};
 use crate::profile::measure::{Tree, add};
 use crate::profile::{Measure, Track};
 
@@ -89,6 +89,8 @@ fn add_idle_shares(tree: &Tree<'_>, groups: &Groups, busy_ns: &[u64], rows: &mut
         let Some(gpu) = entry.timed().filter(|_| !repeats[index]) else { continue };
         let sums = &mut sums[groups.of_entry[index] as usize];
         sums.has_other_stream |= streams[index].with(Streams::of(&gpu.track)) == Streams::Several;
+        // A graph's records do not tell which stream it was launched on, but its length does.
+        sums.has_other_stream |= busy_ns[index] / 2 > gpu.total_ns.saturating_add(NOISE_FLOOR_NS);
         add(&mut sums.gpu_ns, gpu.total_ns);
         add(&mut sums.busy_ns, busy_ns[index]);
     }

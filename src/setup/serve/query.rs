@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::setup::variables::switch;
-use crate::{Handle, Recording, Result, Schedule, text};
+use crate::{Handle, RecordOptions, Recording, Result, Schedule, text};
 
 const DEFAULT_TIME: Duration = Duration::from_secs(1);
 const MAX_TIME: Duration = Duration::from_secs(60);
@@ -69,9 +69,14 @@ impl Query {
     }
 
     pub(super) fn start(&self, handle: &Handle) -> Result<Recording> {
-        match self.steps {
-            Some(steps) => handle.record_on_schedule(Schedule::new(0, 0, steps)),
-            None => Ok(handle.record()),
+        let mut options = RecordOptions::new();
+        if let Some(steps) = self.steps {
+            options = options.schedule(Schedule::new(0, 0, steps));
         }
+        #[cfg(feature = "cupti")]
+        if self.kernels == Some(true) {
+            options = options.kernels(handle.shared().settings.kernels.clone().unwrap_or_default());
+        }
+        handle.record_with(options)
     }
 }

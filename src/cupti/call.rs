@@ -1,0 +1,78 @@
+//! The driver calls that are followed. They go by name, so that the variants which each release adds are too.
+
+/// What a followed driver call does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum CallKind {
+    /// Queues a kernel or a fill.
+    Launch,
+    /// Queues a copy, and can wait for it.
+    Copy,
+    /// Queues any number of kernels, copies and fills, on streams of the driver's choosing.
+    Graph,
+    /// Allocates, or frees without waiting.
+    Memory,
+    /// Frees, once all queued work has ended.
+    Free,
+    Synchronize,
+    BeginCapture,
+    EndCapture,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Call {
+    pub(crate) kind: CallKind,
+    /// Without suffixes such as `_v2` and `_ptsz`.
+    pub(crate) name: &'static str,
+}
+
+/// The first prefix that fits decides.
+const PREFIXES: [(&str, Option<CallKind>); 18] = [
+    ("cuLaunchHostFunc", None),
+    ("cuMemAllocHost", None),
+    ("cuLaunch", Some(CallKind::Launch)),
+    ("cuMemset", Some(CallKind::Launch)),
+    ("cuMemcpy", Some(CallKind::Copy)),
+    ("cuGraphLaunch", Some(CallKind::Graph)),
+    ("cuMemAlloc", Some(CallKind::Memory)),
+    ("cuMemCreate", Some(CallKind::Memory)),
+    ("cuMemRelease", Some(CallKind::Memory)),
+    ("cuMemFreeAsync", Some(CallKind::Memory)),
+    ("cuMemFreeHost", Some(CallKind::Synchronize)),
+    ("cuMemFree", Some(CallKind::Free)),
+    ("cuCtxSynchronize", Some(CallKind::Synchronize)),
+    ("cuStreamSynchronize", Some(CallKind::Synchronize)),
+    ("cuEventSynchronize", Some(CallKind::Synchronize)),
+    ("cuStreamBeginCapture", Some(CallKind::BeginCapture)),
+    ("cuStreamBeginRecapture", Some(CallKind::BeginCapture)), // Not in older releases.
+    ("cuStreamEndCapture", Some(CallKind::EndCapture)),
+];
+
+impl Call {
+    pub(super) fn named(symbol: &'static str) -> Option<Self> {
+        let (_, kind) = PREFIXES.iter().find(|(prefix, _)| symbol.starts_with(prefix))?;
+        Some(Self { kind: (*kind)?, name: symbol.split('_').next()? })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::CallKind::*;
+    use super::*;
+
+    #[test]
+    fn calls_are_known_in_all_their_variants() {
+        let kinds = [
+            ("cuStreamBeginRecaptureToGraph", Some(BeginCapture)),
+            ("cuStreamBeginCaptureToGraph_ptsz", Some(BeginCapture)),
+            ("cuMemFree_v2", Some(Free)),
+            ("cuMemFreeAsync_ptsz", Some(Memory)),
+            ("cuLaunchKernelEx", Some(Launch)),
+            ("cuLaunchHostFunc_ptsz", None),
+            ("cuEventRecord", None),
+        ];
+        for (symbol, kind) in kinds {
+            assert_eq!(Call::named(symbol).map(|call| call.kind), kind, "{symbol}");
+        }
+        assert_eq!(Call::named("cuMemcpyDtoHAsync_v2_ptsz").unwrap().name, "cuMemcpyDtoHAsync");
+    }
+}

@@ -1,0 +1,269 @@
+//! Pairs records with their launches, as a stream and in bounded memory, for the metric and for each recording.
+//!
+//! A graph's records come in any order and over several buffers, so they wait here until their replay is whole.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use foldhash::HashMap;
+
+use super::collected::Collected;
+use super::inbox::{Inbox, Launch, Message};
+use super::marker::CAPTURES;
+use super::metric::Sums;
+use super::placement::{Placement, Unplaced};
+use crate::clock;
+use crate::cupti::{CallKind, Record, Work};
+use crate::profile::ActivityKind;
+
+/// When this many launches are remembered, half are forgotten.
+const MAX_LAUNCHES: usize = 100_000;
+/// One call can give several records, in different buffers, so the latest launches stay although they have one.
+const RECENT_LAUNCHES: u64 = 16 * 1024;
+/// Beyond this many waiting records, the oldest replays are placed with what they have.
+const MAX_WAITING_RECORDS: usize = 256 * 1024;
+
+#[derive(Debug)]
+struct Remembered {
+    launch: Launch,
+    number: u64,
+    has_record: bool,
+    /// How many records had been lost before it was launched.
+    losses_before: u64,
+}
+
+/// The records so far of one launch of a graph.
+#[derive(Debug)]
+struct Replay {
+    launch: Launch,
+    records: Vec<Work>,
+    /// CUPTI took the buffers for all its records before it returned the first.
+    first_seen_ns: u64,
+    losses_before: u64,
+}
+
+/// What became of all the kernels, copies and fills so far.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Counts {
+    tied: u64,
+    /// Of those, kernels on another stream than the one that their entry was timed on.
+    on_other_stream: u64,
+    /// Of those, nodes of graphs whose own span is not known.
+    unplaced: u64,
+    outside: u64,
+    unmatched: u64,
+    dropped: u64,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Join {
+    launches: HashMap<u32, Remembered>,
+    launched: u64,
+    /// By the number of their launch.
+    replays: BTreeMap<u64, Replay>,
+    waiting_records: usize,
+    messages: Vec<Message>,
+    pub(super) recordings: Vec<Collected>,
+    pub(super) sums: Option<Sums>,
+    pub(super) counts: Counts,
+}
+
+impl Join {
+    /// Before this call, CUPTI must have returned all the buffers that it got before `returned_until`.
+    pub(super) fn read(&mut self, inbox: &Inbox, returned_until: u64) {
+        let mut messages = std::mem::take(&mut self.messages);
+        let dropped = inbox.take(&mut messages);
+        self.counts.dropped += dropped;
+        for recording in &mut self.recordings {
+            recording.losses.dropped += dropped;
+        }
+        if let Some(sums) = self.sums.as_mut().filter(|_| dropped > 0) {
+            sums.lacks_records = true;
+        }
+        let now = clock::now();
+        for message in messages.drain(..) {
+            match message {
+                Message::Attached { clock_offset } => self.restart(clock_offset),
+                Message::Launch(launch) => self.remember(launch, dropped),
+                Message::Record(record) => self.pair(record, now),
+                Message::SlowCall(call) => {
+                    for recording in &mut self.recordings {
+                        recording.add_slow_call(call);
+                    }
+                }
+            }
+        }
+        self.messages = messages;
+        self.place_replays(|replay| replay.first_seen_ns < returned_until);
+    }
+
+    /// For when CUPTI has returned all the buffers that it had at this time, and they have been read.
+    pub(super) fn place_replays_until(&mut self, until_ns: u64) {
+        self.place_replays(|replay| replay.launch.at_ns <= until_ns);
+    }
+
+    /// Frees what was remembered, for when no record can come any more.
+    pub(super) fn forget_launches(&mut self) {
+        (self.launches, self.messages) = Default::default();
+    }
+
+    fn restart(&mut self, clock_offset: i64) {
+        self.launches.clear();
+        for recording in &mut self.recordings {
+            recording.clock_offset = clock_offset;
+        }
+    }
+
+    /// `just_dropped` records were lost among the same messages, and may be this launch's.
+    fn remember(&mut self, launch: Launch, just_dropped: u64) {
+        if self.launches.len() >= MAX_LAUNCHES {
+            self.forget_half();
+        }
+        for recording in &mut self.recordings {
+            recording.expect(&launch);
+        }
+        self.launched += 1;
+        let (correlation, losses_before) = (launch.correlation, self.counts.dropped - just_dropped);
+        self.launches.insert(
+            correlation,
+            Remembered { launch, number: self.launched, has_record: false, losses_before },
+        );
+    }
+
+    /// Keeps those that are most likely to get a record yet.
+    #[cold]
+    fn forget_half(&mut self) {
+        let recent = self.launched - RECENT_LAUNCHES;
+        let worth = |known: &Remembered| {
+            (!known.has_record || known.launch.kind == CallKind::Graph || known.number > recent, known.number)
+        };
+        let mut all: Vec<_> = self.launches.values().map(worth).collect();
+        let (_, &mut median, _) = all.select_nth_unstable(MAX_LAUNCHES / 2);
+        // Removing in place would leave tombstones, for which the table would double.
+        let kept: Vec<_> = self.launches.drain().filter(|(_, known)| worth(known) >= median).collect();
+        self.launches.extend(kept);
+    }
+
+    fn pair(&mut self, record: Record, now: u64) {
+        let (Record::Work(Work { correlation, .. })
+        | Record::Memory { correlation, .. }
+        | Record::Untimed { correlation }) = record;
+        // Some releases of CUPTI can give a graph's records the id of another call.
+        let is_node = matches!(record, Record::Work(Work { node: Some(_), .. }));
+        let known = self
+            .launches
+            .get_mut(&correlation)
+            .filter(|known| !is_node || known.launch.kind == CallKind::Graph);
+        if let Some(known) = known.as_ref().filter(|known| known.launch.kind == CallKind::Graph)
+            && let Record::Work(work) = record
+        {
+            let replay = self.replays.entry(known.number).or_insert_with(|| Replay {
+                launch: known.launch.clone(),
+                records: Vec::new(),
+                first_seen_ns: now,
+                losses_before: known.losses_before,
+            });
+            replay.records.push(work);
+            self.waiting_records += 1;
+            return;
+        }
+        let mut is_first = false;
+        let launch = known.map(|known| {
+            is_first =
+                known.launch.kind != CallKind::Graph && !std::mem::replace(&mut known.has_record, true);
+            &known.launch
+        });
+        for recording in &mut self.recordings {
+            if let Some(launch) = launch.filter(|_| is_first) {
+                recording.stop_expecting(launch);
+            }
+            recording.add(&record, launch);
+        }
+        match (record, launch) {
+            (Record::Work(work), Some(launch)) => {
+                self.counts.add(&work, launch);
+                if let Some(sums) = &mut self.sums {
+                    sums.add(&work, launch, None);
+                }
+            }
+            (Record::Work(_), None) => self.counts.unmatched += 1,
+            (Record::Untimed { .. }, _) => self.counts.dropped += 1,
+            (Record::Memory { .. }, _) => {}
+        }
+    }
+
+    fn place_replays(&mut self, has_all: impl Fn(&Replay) -> bool) {
+        for (number, replay) in std::mem::take(&mut self.replays) {
+            let has_all = has_all(&replay);
+            if !has_all && self.waiting_records <= MAX_WAITING_RECORDS {
+                self.replays.insert(number, replay);
+                continue;
+            }
+            let Replay { launch, records, losses_before, .. } = replay;
+            let known = self.launches.get_mut(&launch.correlation).filter(|known| known.number == number);
+            let is_remainder = known.is_some_and(|known| std::mem::replace(&mut known.has_record, true));
+            self.waiting_records -= records.len();
+            let placement = if is_remainder {
+                Placement::nowhere(records.len(), Unplaced::LateRecord)
+            } else {
+                Placement::find(
+                    &CAPTURES,
+                    &records,
+                    launch.at_ns,
+                    has_all && losses_before == self.counts.dropped,
+                )
+            };
+            for (work, place) in records.iter().zip(&placement.places) {
+                self.counts.add(work, &launch);
+                self.counts.unplaced += u64::from(place.is_err() && launch.owner.is_some());
+                if let Some(sums) = &mut self.sums {
+                    let span = place.ok().flatten().map(|span| placement.spans[span as usize].named.name);
+                    sums.add(work, &launch, span);
+                }
+            }
+            for recording in &mut self.recordings {
+                if !is_remainder {
+                    recording.stop_expecting(&launch);
+                }
+                recording.add_replay(&launch, &records, &placement);
+            }
+        }
+    }
+}
+
+/// Whether this is a kernel that its entry's events could not see. A graph's branches have streams of their own and
+/// a blocking copy has the legacy one, and both are waited for.
+pub(super) fn is_on_other_stream(work: &Work, launch: &Launch) -> bool {
+    let timed_on = launch.owner.and_then(|owner| owner.timed_on);
+    launch.kind == CallKind::Launch
+        && work.kind == ActivityKind::Kernel
+        && timed_on.is_some_and(|id| id != work.stream)
+}
+
+impl Counts {
+    fn add(&mut self, work: &Work, launch: &Launch) {
+        if launch.owner.is_some() {
+            self.tied += 1;
+            self.on_other_stream += u64::from(is_on_other_stream(work, launch));
+        } else {
+            self.outside += 1;
+        }
+    }
+}
+
+impl fmt::Display for Counts {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} kernels, copies and fills tied to a span", self.tied)?;
+        let others = [
+            (self.on_other_stream, "of them on another stream than the bound one"),
+            (self.unplaced, "of them in graphs whose captured spans are not known"),
+            (self.outside, "outside any span"),
+            (self.unmatched, "of no known launch"),
+            (self.dropped, "dropped"),
+        ];
+        for (count, what) in others.into_iter().filter(|&(count, _)| count > 0) {
+            write!(f, ", {count} {what}")?;
+        }
+        Ok(())
+    }
+}

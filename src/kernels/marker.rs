@@ -1,0 +1,175 @@
+//! Notices graph captures on the launching thread, and marks which nodes each span creates. It adds no node.
+//!
+//! Asking a stream whether it captures costs twice as much as counting an entry, so not every entry asks. A capture
+//! usually begins between steps or in a span of its own: so outermost entries ask, and so does every entry for a while
+//! after a new call path or a capture. A capture that is noticed later than that leaves its first nodes unplaced.
+
+use std::cell::{Cell, RefCell};
+
+use tracing::span;
+
+use super::capture::{CapturedNode, Shape, SharedCapture, Store};
+use super::spans::Named;
+use crate::cuda::graph::{NodeKind, NodeList, OpenCapture};
+use crate::cuda::{Context, Stream};
+use crate::link::lock;
+use crate::{clock, cupti};
+
+/// How many entries ask, after a new path or a capture.
+const WATCHED_ENTRIES: u32 = 16 * 1024;
+/// Each boundary lists all nodes so far, at 7.5 ns each. Marking stops after about a second of that.
+const MAX_LISTED_NODES: usize = 128 * 1024 * 1024;
+/// The most nodes and spans of one capture.
+const MAX_ITEMS: usize = 256 * 1024;
+
+/// Graphs belong to the process, so all layers share this.
+pub(super) static CAPTURES: Store = Store::new();
+
+thread_local! {
+    static ENTRIES_TO_WATCH: Cell<u32> = const { Cell::new(0) };
+    static IS_MARKING: Cell<bool> = const { Cell::new(false) };
+    static MARKING: RefCell<Option<Marking>> = const { RefCell::new(None) };
+}
+
+/// The capture that this thread is in.
+struct Marking {
+    /// Only one layer marks, or each span would be there twice.
+    layer: usize,
+    id: u64,
+    marked: SharedCapture,
+    /// The spans that were entered during the capture and are still open, with their positions in it.
+    open: Vec<(span::Id, u32)>,
+    list: NodeList,
+    listed_nodes: usize,
+}
+
+/// The layer that a boundary belongs to.
+#[derive(Clone, Copy)]
+pub(super) struct Layer<'a> {
+    pub(super) id: usize,
+    pub(super) default_stream: Option<&'a Stream>,
+}
+
+/// Whether this thread wants to hear of every boundary.
+#[inline]
+pub(super) fn is_watching() -> bool {
+    ENTRIES_TO_WATCH.get() > 0 || IS_MARKING.get() || cupti::capturing_stream().is_some()
+}
+
+pub(super) fn on_enter(
+    layer: Layer<'_>,
+    span: &span::Id,
+    is_outermost: bool,
+    is_new: bool,
+    named: impl FnOnce() -> Named,
+) {
+    let was_watching = is_watching();
+    ENTRIES_TO_WATCH.set(if is_new { WATCHED_ENTRIES } else { ENTRIES_TO_WATCH.get().saturating_sub(1) });
+    at_boundary(layer, !was_watching && !is_outermost, |marking| {
+        let parent = marking.innermost();
+        let position = lock(&marking.marked).capture.add_span(named(), parent);
+        marking.open.push((span.clone(), position));
+    });
+}
+
+#[inline]
+pub(super) fn on_exit(layer: Layer<'_>, span: &span::Id, named: impl FnOnce() -> Named) {
+    if !IS_MARKING.get() {
+        return;
+    }
+    at_boundary(layer, false, |marking| {
+        let capture = &mut lock(&marking.marked).capture;
+        if let Some(position) = marking.open.iter().rposition(|(open, _)| open == span) {
+            marking.open.remove(position);
+        } else if capture.unseen_nodes.is_some() && marking.open.is_empty() {
+            // It was open when the capture was noticed, and has ended before the capture: all since then was in it.
+            capture.wrap_in(named());
+        }
+    });
+}
+
+/// Gives the nodes since the last boundary to the innermost span, and then lets `change` open or close a span.
+fn at_boundary(layer: Layer<'_>, is_late: bool, change: impl FnOnce(&mut Marking)) {
+    let capture = open_capture(layer);
+    if capture.is_none() && !IS_MARKING.get() {
+        return;
+    }
+    let _ = MARKING.try_with(|marking| {
+        let Ok(mut slot) = marking.try_borrow_mut() else { return };
+        if let Some(ended) = slot.take_if(|marking| Some(marking.id) != capture.as_ref().map(|open| open.id))
+        {
+            CAPTURES.finish(&ended.marked);
+        }
+        IS_MARKING.set(capture.is_some());
+        let Some(capture) = capture else { return };
+        ENTRIES_TO_WATCH.set(WATCHED_ENTRIES);
+        cupti::note_capture();
+        let is_first = slot.is_none();
+        let marking = slot.get_or_insert_with(|| Marking::new(layer.id, capture.id));
+        if marking.layer == layer.id && marking.add_new_nodes(&capture, is_first && is_late) {
+            change(marking);
+            lock(&marking.marked).capture.is_span_open = !marking.open.is_empty();
+        }
+    });
+}
+
+fn open_capture(layer: Layer<'_>) -> Option<OpenCapture> {
+    let stream = cupti::capturing_stream().or_else(Stream::bound);
+    let stream = stream.as_ref().or(layer.default_stream)?;
+    if stream.follows_context() && Context::current().is_err() {
+        return None;
+    }
+    // A context that has failed goes on failing, so stop asking at every entry.
+    OpenCapture::on(stream).inspect_err(|_| ENTRIES_TO_WATCH.set(0)).ok()?
+}
+
+impl Marking {
+    fn new(layer: usize, id: u64) -> Self {
+        Self {
+            layer,
+            id,
+            marked: CAPTURES.begin(),
+            open: Vec::new(),
+            list: NodeList::default(),
+            listed_nodes: 0,
+        }
+    }
+
+    fn innermost(&self) -> Option<u32> {
+        self.open.last().map(|&(_, position)| position)
+    }
+
+    /// Says whether marking goes on.
+    fn add_new_nodes(&mut self, open: &OpenCapture, were_unseen: bool) -> bool {
+        let span = self.innermost();
+        let mut marked = lock(&self.marked);
+        marked.last_boundary_ns = clock::now();
+        let capture = &mut marked.capture;
+        capture.is_cut_short |= self.listed_nodes > MAX_LISTED_NODES || capture.items() > MAX_ITEMS;
+        if capture.is_cut_short {
+            return false;
+        }
+        let listed = open.new_nodes(capture.nodes.len(), &mut self.list, |kind| {
+            capture.has_child_graph |= matches!(kind, NodeKind::ChildGraph);
+            capture.has_conditional |= matches!(kind, NodeKind::Conditional);
+            capture.nodes.push(CapturedNode { shape: shape_of(&kind), span });
+        });
+        self.listed_nodes += capture.nodes.len();
+        capture.is_cut_short = listed.is_err();
+        if were_unseen {
+            capture.unseen_nodes = Some(capture.nodes.len());
+        }
+        listed.is_ok()
+    }
+}
+
+fn shape_of(kind: &NodeKind<'_>) -> Shape {
+    match *kind {
+        NodeKind::Kernel { name, grid } => {
+            Shape::Kernel { symbol: name.map(|name| cupti::hash_symbol(name.to_bytes())), grid }
+        }
+        NodeKind::CopyOrFill => Shape::CopyOrFill,
+        NodeKind::AllocOrFree => Shape::Silent,
+        NodeKind::ChildGraph | NodeKind::Conditional | NodeKind::Other => Shape::Other,
+    }
+}

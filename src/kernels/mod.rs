@@ -1,0 +1,317 @@
+//! Ties kernels, copies and fills to spans, also inside replayed graphs. This is plain code over plain records: all
+//! foreign calls are in `cupti` and `cuda`. A kernel is never put under a span that may be wrong.
+//!
+//! A callback on each launch leaves the thread's innermost span in the `inbox`, under the launch's correlation id.
+//! CUPTI later returns records with the same id, and the `join` pairs them up, for the `metric` and for what each
+//! `recording` has `collected`. For graphs, the `marker` notes during a `capture` which nodes each span creates, and
+//! `placement` finds that capture again from a replay's records.
+
+mod assemble;
+mod capture;
+mod collected;
+mod inbox;
+mod join;
+mod live;
+mod marker;
+mod metric;
+mod notes;
+mod placement;
+mod recording;
+mod replay;
+mod spans;
+mod windows;
+
+use std::cell::Cell;
+use std::fmt;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::time::{Duration, Instant};
+
+use tracing::span;
+
+pub(crate) use self::recording::KernelRecording;
+
+use self::inbox::{Inbox, TIMED_ON};
+use self::join::{Counts, Join};
+use self::live::{Live, Pass};
+use self::spans::Spans;
+use crate::clock::{self, MILLISECOND};
+use crate::cuda::{Binding, Context, Stream};
+use crate::cupti::{self, Options, Phase, Session};
+use crate::link::{Entered, lock};
+use crate::model::{Device, Identity, KernelTime};
+use crate::settings::Settings;
+
+/// A flush takes up to 4 ms of the worker's time.
+const FLUSH_EVERY: u64 = 100 * MILLISECOND;
+/// Attaching takes about 25 ms, and longer only while the GPU has work queued.
+const ATTACH_PATIENCE: Duration = Duration::from_secs(1);
+const LIBTORCH_WARNING: &str =
+    "PyTorch is loaded, and its profiler takes CUPTI's records for itself: do not run both at once";
+
+/// One layer's kernel records.
+pub(crate) struct Kernels {
+    spans: Arc<Spans>,
+    inbox: Arc<Inbox>,
+    session: Arc<Session>,
+    default_stream: Option<Stream>,
+    /// What the builder asked for.
+    options: Option<Options>,
+    /// Only the worker takes this. No callback takes any of these locks.
+    live: Mutex<Option<Live>>,
+    /// What the status says of that.
+    live_status: Mutex<Option<String>>,
+    join: Mutex<Join>,
+    flushed_at: AtomicU64,
+    /// The use of the one recording that follows a schedule.
+    scheduled_use: Mutex<Weak<Mutex<Option<Use>>>>,
+}
+
+/// Keeps records on, and launches noted, until it is dropped.
+struct Use {
+    _records: cupti::Use,
+    inbox: Arc<Inbox>,
+    has_helpers: bool,
+    since: Instant,
+}
+
+impl Kernels {
+    /// This makes no CUDA or CUPTI call.
+    pub(crate) fn new(settings: &Settings) -> Arc<Self> {
+        let spans = Arc::new(Spans::default());
+        let inbox = Arc::new(Inbox::new(Arc::clone(&spans)));
+        let live = settings.kernels.as_ref().map(|options| Live::new(options, settings.budget.share()));
+        Arc::new(Self {
+            session: Session::new(Arc::clone(&inbox) as _),
+            spans,
+            inbox,
+            default_stream: settings.default_stream.clone(),
+            options: settings.kernels.clone(),
+            live_status: Mutex::new(live.as_ref().and_then(Live::describe)),
+            live: Mutex::new(live),
+            join: Mutex::default(),
+            flushed_at: 0.into(),
+            scheduled_use: Mutex::default(),
+        })
+    }
+
+    fn layer(&self) -> marker::Layer<'_> {
+        marker::Layer { id: std::ptr::from_ref(self).addr(), default_stream: self.default_stream.as_ref() }
+    }
+
+    pub(crate) fn on_enter(&self, span: &span::Id, entered: &Entered) {
+        let Some((open, is_outermost, is_new)) = self.spans.enter(span, entered) else { return };
+        thread_local!(static ENTRIES: Cell<u8> = const { Cell::new(0) });
+        ENTRIES.set((ENTRIES.get() + 1) % 64);
+        if is_outermost || is_new || ENTRIES.get() == 0 || marker::is_watching() {
+            marker::on_enter(self.layer(), span, is_outermost, is_new, || self.spans.named(open.path));
+        }
+        if open.is_timed && self.inbox.is_in_use() {
+            TIMED_ON.set(self.bound_stream_id());
+        }
+    }
+
+    pub(crate) fn on_exit(&self, span: &span::Id) {
+        if let Some(path) = self.spans.exit(span) {
+            marker::on_exit(self.layer(), span, || self.spans.named(path));
+        }
+    }
+
+    /// CUPTI's id of the stream that this thread's entries are timed on.
+    fn bound_stream_id(&self) -> Option<u32> {
+        type Key = (u64, Option<Binding>, Option<Context>);
+        thread_local!(static LAST: Cell<Option<(Key, Option<u32>)>> = const { Cell::new(None) });
+
+        let key = (self.inbox.attachments.load(Relaxed), Binding::current(), Context::current().ok());
+        if let Some((_, id)) = LAST.get().filter(|(last, _)| *last == key) {
+            return id;
+        }
+        let stream = Stream::bound().or_else(|| self.default_stream.clone())?;
+        let id = self.session.attachment()?.stream_id(&stream);
+        LAST.set(Some((key, id)));
+        id
+    }
+
+    /// The join, up to date with the inbox.
+    fn join(&self) -> MutexGuard<'_, Join> {
+        let mut join = lock(&self.join);
+        let now = clock::now();
+        let oldest_buffer = self.session.attachment().and_then(|attachment| attachment.oldest_buffer());
+        join.read(&self.inbox, oldest_buffer.unwrap_or(now).min(now));
+        join
+    }
+
+    fn begin(&self, options: &Options) -> Result<Use, String> {
+        if self.session.is_forked() {
+            return Err("this process was forked after the layer was built".into());
+        }
+        let library = options.library.clone().or_else(|| self.options.as_ref()?.library.clone());
+        self.inbox.uses.fetch_add(1, Relaxed);
+        self.inbox.uses_of_helpers.fetch_add(options.helper_threads.into(), Relaxed);
+        Ok(Use {
+            _records: self.session.begin(&Options { library, ..options.clone() }),
+            inbox: Arc::clone(&self.inbox),
+            has_helpers: options.helper_threads,
+            since: Instant::now(),
+        })
+    }
+
+    /// Leaves what is launched after `until_ns` out of the metric.
+    fn end_sums(&self, until_ns: u64) {
+        if let Some(sums) = &mut lock(&self.join).sums {
+            sums.during_ns = *sums.during_ns.start()..=until_ns;
+        }
+    }
+
+    /// Joins all that was launched by this time if it has all ended, and says whether it has.
+    fn join_until(&self, until_ns: u64) -> bool {
+        let has_ended =
+            !self.session.attachment().is_some_and(|attachment| attachment.holds_buffers_from(until_ns));
+        if has_ended {
+            self.join().place_replays_until(until_ns);
+        }
+        has_ended
+    }
+
+    /// Discards all that is not yet reported if CUPTI has failed, or another tool has taken it.
+    fn check(&self) {
+        self.session.poll(true);
+        if let Phase::Unavailable(reason) = self.session.phase() {
+            let mut join = self.join();
+            for recording in &mut join.recordings {
+                recording.failure.get_or_insert_with(|| reason.clone());
+            }
+            if let Some(sums) = &mut join.sums {
+                sums.times.clear();
+                sums.lacks_records = true;
+            }
+        }
+    }
+
+    /// Called on each pass of the worker, with no lock held. Says whether the next pass should come soon.
+    pub(crate) fn poll(&self, is_on: bool, is_hurried: bool, times: &mut Vec<KernelTime>) -> bool {
+        let (counted_at, calls) = (clock::now(), self.spans.take_calls());
+        let pass = Pass { is_on, is_hurried, calls: &calls, counted_at };
+        let mut live = lock(&self.live);
+        if let Some(live) = live.as_mut() {
+            live.switch(self, pass);
+            if pass.is_hurried {
+                live.wait_for_start(self);
+            }
+        }
+        let now = clock::now();
+        let is_draining =
+            self.session.phase() != Phase::Recording && live.as_ref().is_some_and(Live::is_busy);
+        let is_due = pass.is_hurried
+            || is_draining
+            || now.saturating_sub(self.flushed_at.load(Relaxed)) >= FLUSH_EVERY;
+        if is_due {
+            self.flushed_at.store(now, Relaxed);
+            if let Some(attachment) =
+                self.session.attachment().filter(|it| self.inbox.is_in_use() || it.oldest_buffer().is_some())
+            {
+                attachment.flush();
+            }
+            self.check();
+        }
+        let is_over = !self.inbox.is_in_use()
+            && self.session.attachment().is_none_or(|it| it.oldest_buffer().is_none());
+        let mut join = self.join();
+        // A use that has begun meanwhile may have launches in the join already.
+        if is_over && !self.inbox.is_in_use() {
+            join.forget_launches();
+        }
+        drop(join);
+
+        let Some(live) = live.as_mut() else { return false };
+        for ((path, part), ns) in live.take_times(self, pass, is_due) {
+            let Some(span) = part.captured.or_else(|| Some(self.spans.named(path?).name)) else { continue };
+            let device_id =
+                Identity::of(Device::new(part.device)).ok().map(|identity| identity.uuid.as_str());
+            times.push(KernelTime { span, device_id, kernel: part.kernel, ns });
+        }
+        *lock(&self.live_status) = live.describe();
+        live.is_busy()
+    }
+
+    /// Lets go of CUPTI for a scheduled recording that has all its steps, since it may be finished only at exit.
+    pub(crate) fn end_schedule(&self) {
+        if let Some(used) = std::mem::take(&mut *lock(&self.scheduled_use)).upgrade() {
+            *lock(&used) = None;
+        }
+    }
+
+    /// Called once when the worker ends. With the last handle gone there is no recording, so this ends in seconds.
+    pub(crate) fn stop(&self) {
+        *lock(&self.live) = None;
+        self.session.expect_more(false);
+        while matches!(self.session.phase(), Phase::Attaching | Phase::Detaching) {
+            if let Some(attachment) = self.session.attachment() {
+                attachment.flush();
+            }
+            self.session.poll(false);
+            std::thread::sleep(Duration::from_millis(10));
+        }
+    }
+
+    /// For the status.
+    pub(crate) fn describe(&self) -> String {
+        if self.session.is_forked() {
+            return "off".into();
+        }
+        let attachment = self.session.attachment();
+        let mut parts = vec![match (self.session.phase(), &attachment) {
+            (Phase::Recording, Some(attachment)) => format!("on ({attachment})"),
+            (Phase::Off, _) => "off".into(),
+            (Phase::Attaching | Phase::Recording, _) => "attaching, which waits for queued GPU work".into(),
+            (Phase::Detaching, _) => "detaching".into(),
+            (Phase::Unavailable(reason), _) => format!("not available: {reason}"),
+            (Phase::Idle, _) => {
+                "off, but not finalized, which was not safe: for the rest of the run, graph replays can \
+                                 take 7 to 10% longer and host-bound steps 4 to 11%"
+                    .into()
+            }
+        }];
+        parts.extend(lock(&self.live_status).clone());
+        let is_always_on = self.options.as_ref().is_some_and(|options| !options.sampled);
+        if let Some(attachment) = attachment {
+            if is_always_on && attachment.slows_down_over_time() {
+                parts.push("before CUDA 13.4 Update 1, its CPU use grows while it stays on".into());
+            }
+            if cupti::is_libtorch_loaded() {
+                parts.push(LIBTORCH_WARNING.into());
+            }
+        }
+        let counts = self.join().counts;
+        if counts != Counts::default() {
+            parts.push(counts.to_string());
+        }
+        parts.join("; ")
+    }
+}
+
+impl Use {
+    fn age(&self) -> Duration {
+        self.since.elapsed()
+    }
+}
+
+impl Drop for Use {
+    fn drop(&mut self) {
+        self.inbox.uses.fetch_sub(1, Relaxed);
+        self.inbox.uses_of_helpers.fetch_sub(self.has_helpers.into(), Relaxed);
+    }
+}
+
+impl fmt::Debug for Use {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Use").finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Kernels {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Kernels").field("options", &self.options).finish_non_exhaustive()
+    }
+}

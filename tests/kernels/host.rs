@@ -1,0 +1,139 @@
+//! What the host did meanwhile: its waits, its helper threads, and whether it kept the GPU busy.
+
+use std::sync::mpsc;
+
+use cudarc::driver::result;
+use tracing::info_span;
+use tracing_cuda::profile::{GroupBy, Measure, Verdict};
+use tracing_cuda::{Profile, Stream};
+
+use crate::rig::*;
+
+#[test]
+fn a_call_that_blocks_is_reported_with_its_span_and_its_wait() {
+    Rig::run(|rig| {
+        // SAFETY: the memory is never read, and is freed once.
+        let memory = unsafe { result::malloc_sync(64) }.unwrap();
+        let profile = rig.record(|| {
+            rig.spin(200_000);
+            info_span!("sync").in_scope(|| rig.stream.synchronize().unwrap());
+            rig.spin(200_000);
+            info_span!("copy").in_scope(|| rig.gpu.readback(&rig.stream));
+            rig.spin(200_000);
+            // SAFETY: as above.
+            info_span!("free").in_scope(|| unsafe { result::free_sync(memory) }.unwrap());
+            info_span!("launch").in_scope(|| rig.spin(1));
+        });
+        let text = saved(&profile).1.to_string();
+        for (span, call) in
+            [("sync", "cuStreamSynchronize"), ("copy", "cuMemcpyDtoHAsync"), ("free", "cuMemFree")]
+        {
+            let (_, rest) = text.split_once(&format!("The host waited in {span}: ")).expect(&text);
+            let (millis, rest) = rest.split_once("ms in 1 call of ").expect(&text);
+            let entry = profile.entries().iter().find(|entry| entry.name() == span).unwrap();
+            let (waited, in_span) = (millis.parse::<f64>().unwrap(), entry.host_time().as_secs_f64() * 1e3);
+            assert!(rest.starts_with(call) && waited > in_span / 2.0 && waited < in_span + 0.01, "{text}");
+        }
+        assert!(!text.contains("waited in launch"));
+    });
+}
+
+/// Each `waiting` span hands 5 us of work to a thread that enters no span.
+fn through_a_helper(rig: &Rig, helper_threads: bool, waiting: impl FnOnce(&dyn Fn())) -> Profile {
+    let ((ask, asked), (answer, answered)) = (mpsc::channel(), mpsc::channel());
+    let (gpu, stream) = (&rig.gpu, &rig.stream);
+    rig.record_with(simulated().helper_threads(helper_threads), || {
+        std::thread::scope(|scope| {
+            let serve = move || {
+                for () in asked {
+                    gpu.spin(stream, us(5));
+                    answer.send(()).unwrap();
+                }
+            };
+            std::thread::Builder::new().name("runtime".into()).spawn_scoped(scope, serve).unwrap();
+            waiting(&move || {
+                ask.send(()).unwrap();
+                answered.recv().unwrap();
+            });
+        });
+    })
+}
+
+#[test]
+fn work_from_a_helper_thread_is_named_in_the_footer_or_given_to_the_span_that_waits() {
+    Rig::run(|rig| {
+        let waiting = |run: &dyn Fn()| {
+            let _outer = info_span!("outer").entered();
+            info_span!("inner").in_scope(run);
+            run();
+            run();
+        };
+        let profile = through_a_helper(rig, false, waiting);
+        assert_eq!(own_time(&profile, "outer"), us(0));
+        assert_says(&profile, "Work launched outside any span: 15.000us, by the threads runtime ");
+
+        let profile = through_a_helper(rig, true, waiting);
+        assert_eq!([own_time(&profile, "outer"), own_time(&profile, "outer/inner")], [us(10), us(5)]);
+        assert!(!profile.to_string().contains("outside any span"));
+    });
+}
+
+#[test]
+fn work_from_a_helper_thread_goes_to_no_span_while_several_could_be_waiting() {
+    Rig::run(|rig| {
+        let ((leave, left), (enter, entered)) = (mpsc::channel::<()>(), mpsc::channel());
+        // It is open from before the recording.
+        let other =
+            std::thread::spawn(move || info_span!("other").in_scope(|| enter.send(()).map(|()| left.recv())));
+        entered.recv().unwrap();
+        let profile = through_a_helper(rig, true, |run| info_span!("a").in_scope(run));
+        drop(leave);
+        assert!(other.join().is_ok());
+        assert_eq!(own_time(&profile, "a"), us(0));
+        assert_says(&profile, "spans were on several threads");
+    });
+}
+
+#[test]
+fn busy_time_is_the_union_of_kernels_on_two_streams() {
+    Rig::run(|rig| {
+        let other = rig.gpu.stream();
+        let profile = rig.record(|| {
+            let _span = info_span!("a").entered();
+            let gate = rig.sim.gate(&rig.stream);
+            other.join(&rig.stream).unwrap();
+            info_span!("b").in_scope(|| rig.spin(300));
+            info_span!("c").in_scope(|| [100, 400].map(|micros| rig.gpu.spin(&other, us(micros))));
+            gate.open();
+        });
+        let report = profile.report(GroupBy::Name);
+        let times =
+            |name| report.row(name).map(|row| (row.times(Measure::Kernel).unwrap().total(), row.busy_time()));
+        assert_eq!(
+            [times("a"), times("b")],
+            [Some((us(800), Some(us(500)))), Some((us(300), Some(us(300))))]
+        );
+        assert_says(&profile, "at least one was running for 500.000us");
+    });
+}
+
+#[test]
+fn kernel_records_give_a_verdict_where_events_cannot() {
+    Rig::run(|rig| {
+        for is_bound in [true, false] {
+            let _bound = is_bound.then(|| Stream::from(&rig.stream).bind());
+            let profile = rig.record(|| {
+                info_span!("slow_host").in_scope(|| {
+                    rig.spin(10);
+                    std::thread::sleep(us(5_000));
+                });
+                info_span!("slow_gpu").in_scope(|| {
+                    rig.spin(300_000);
+                    rig.gpu.readback(&rig.stream);
+                });
+            });
+            let verdicts: Vec<_> = profile.verdicts().map(|(_, verdict)| verdict).collect();
+            assert_eq!(verdicts, [Verdict::HostBound, Verdict::GpuBound], "{profile}");
+        }
+    });
+}

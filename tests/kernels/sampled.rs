@@ -1,0 +1,115 @@
+//! Live kernel time from windows, at the default budget.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use sim::{RecordedGraph, Subprocess, Workload};
+use tracing::info_span;
+use tracing_cuda::profile::Measure;
+use tracing_cuda::{Batch, Stream};
+
+use crate::rig::*;
+
+type Sums = Arc<Mutex<HashMap<String, Duration>>>;
+
+fn with_windows(test: impl FnOnce(&Rig, &Sums)) {
+    Subprocess::new().run(|| {
+        let sums = Sums::default();
+        let for_sink = Arc::clone(&sums);
+        let sink = move |batch: &Batch| {
+            for time in batch.kernel_times() {
+                *for_sink.lock().unwrap().entry(time.name().to_owned()).or_default() += time.time();
+            }
+        };
+        Rig::new(tracing_cuda::builder().kernels(simulated().sampled(true)).sink(sink))
+            .check(|rig| test(rig, &sums));
+    });
+}
+
+/// Runs steps until there are estimates, and then 30 with CUPTI off. Gives how many it ran.
+fn run_past_a_window(rig: &Rig, sums: &Sums, mut step: impl FnMut()) -> u32 {
+    let mut steps = 0;
+    eventually(|| {
+        step();
+        steps += 1;
+        !sums.lock().unwrap().is_empty() && !rig.sim.cupti().is_recording
+    });
+    for _ in 0..30 {
+        step();
+    }
+    assert!(rig.handle.flush(PATIENCE));
+    steps + 30
+}
+
+/// Judges the spans that have 5% of the time.
+#[track_caller]
+fn assert_within_5_percent(sums: &Sums, truth: &[(&str, Duration)], steps: u32) {
+    let (sums, all) = (sums.lock().unwrap(), truth.iter().map(|(_, time)| *time).sum::<Duration>());
+    for &(name, time) in truth.iter().filter(|(_, time)| *time > all / 20) {
+        assert!(
+            sums[name].abs_diff(time * steps) < time * steps / 20,
+            "{name}: {time:?} x {steps}, and {sums:?}"
+        );
+    }
+}
+
+#[test]
+fn an_eager_model_with_no_bound_stream_gets_its_kernel_time_and_cupti_is_finalized_between_windows() {
+    with_windows(|rig, sums| {
+        let workload = Workload::minilm();
+        let mut on_gpu = workload.on(&rig.stream);
+        let steps = run_past_a_window(rig, sums, || replay(&workload, &mut on_gpu, 1));
+        let truth: Vec<_> = workload.totals().iter().map(|span| (span.name, span.self_kernel_time)).collect();
+        assert_within_5_percent(sums, &truth, steps);
+        assert!(!rig.sim.cupti().is_in_driver);
+        assert_says(cupti_status(&rig.handle), "off; kernel time is sampled");
+        // A plain recording costs no CUPTI.
+        let recording = rig.handle.record();
+        replay(&workload, &mut on_gpu, 1);
+        assert!(!recording.finish().has(Measure::Kernel));
+    });
+}
+
+#[test]
+fn a_replayed_graph_gets_its_spans_kernel_time_and_the_status_says_what_that_costs() {
+    with_windows(|rig, sums| {
+        let bound = Stream::from(&rig.stream).bind();
+        let model = RecordedGraph::llama(&rig.gpu, &rig.stream);
+        let graph = model.capture(1, |name| sim::recorded_span!(name).entered());
+        drop(bound);
+        let steps = run_past_a_window(rig, sums, || {
+            info_span!("decode").in_scope(|| graph.replay());
+            rig.stream.synchronize().unwrap();
+        });
+        let truth: Vec<_> = RecordedGraph::totals().map(|(name, _, time)| (name, time)).collect();
+        assert_within_5_percent(sums, &truth, steps);
+        assert_says(cupti_status(&rig.handle), "graph replays can take 7 to 10% longer");
+        assert_eq!(rig.sim.cupti().subscriptions, 1);
+    });
+}
+
+#[test]
+fn an_idle_program_gets_no_window() {
+    with_windows(|rig, _| {
+        for _ in 0..3 {
+            assert!(rig.handle.flush(PATIENCE));
+        }
+        assert_eq!(rig.sim.cupti().subscriptions, 0);
+    });
+}
+
+#[test]
+fn a_fatal_error_ends_the_estimates() {
+    with_windows(|rig, sums| {
+        let step = || info_span!("a").in_scope(|| rig.spin(10));
+        run_past_a_window(rig, sums, step);
+        drop(rig.record(|| rig.sim.fail_cupti()));
+        assert!(rig.handle.flush(PATIENCE));
+        let before = sums.lock().unwrap().clone();
+        step();
+        assert!(rig.handle.flush(PATIENCE));
+        assert_eq!(*sums.lock().unwrap(), before);
+        assert_says(cupti_status(&rig.handle), "not available: it stopped after a fatal error");
+    });
+}
