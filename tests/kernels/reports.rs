@@ -148,7 +148,11 @@ fn the_timeline_has_each_kernel_under_its_span_with_an_arrow() {
             let is_at =
                 |arrow: &Value, slice: &Value| arrow["tid"] == slice["tid"] && arrow["ts"] == slice["ts"];
             let head = of("flow").find(|arrow| is_at(arrow, kernel)).unwrap();
-            assert!(of("flow").any(|tail| tail["id"] == head["id"] && is_at(tail, host)));
+            let tail =
+                of("flow").find(|tail| tail["id"] == head["id"] && tail["tid"] == host["tid"]).unwrap();
+            let [launched, start, length] =
+                [&tail["ts"], &host["ts"], &host["dur"]].map(|it| it.as_f64().unwrap());
+            assert!((start..=start + length).contains(&launched));
         }
     });
 }
