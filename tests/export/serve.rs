@@ -64,6 +64,23 @@ fn a_profile_lasts_some_steps_or_some_time() {
 }
 
 #[test]
+#[cfg(feature = "cupti")]
+fn a_profile_has_kernels_unless_they_are_declined() {
+    Subprocess::new().env("CUPTI_LIBRARY_PATH", "libcuda.so").run(|| {
+        let sim = Sim::start();
+        let has_kernels = |program: &Program, options: &str| {
+            let answer = program.ask(&format!("POST /profile?steps=2{options}"), &[]);
+            profile(&answer).has(tracing_cuda::profile::Measure::Kernel)
+        };
+        let program = Program::start(&sim, builder(), &[]);
+        assert!(has_kernels(&program, "") && !has_kernels(&program, "&kernels=false"));
+        drop(program);
+        let program = Program::start(&sim, builder(), &[("TRACING_CUDA_KERNELS", "off")]);
+        assert!(!has_kernels(&program, "") && has_kernels(&program, "&kernels=true"));
+    });
+}
+
+#[test]
 fn one_profile_is_taken_at_a_time_and_it_ends_when_its_client_leaves() {
     let sim = Sim::start();
     let program = Program::start(&sim, builder(), &[]);

@@ -26,6 +26,8 @@ const PAUSE: Duration = Duration::from_millis(100);
 pub(super) struct Options {
     address: Option<String>,
     exposes_profiles: bool,
+    /// Whether a profile has kernels only if its client asks for them.
+    pub(super) avoids_kernels: bool,
 }
 
 impl Builder {
@@ -66,8 +68,8 @@ impl Handle {
 impl Options {
     /// Does nothing if there is no address.
     pub(super) fn start(self, handle: &Handle) -> Result<()> {
-        let Some(address) = self.address else { return Ok(()) };
-        let (outcome, result) = match Server::start(&address, self.exposes_profiles, handle) {
+        let Some(address) = &self.address else { return Ok(()) };
+        let (outcome, result) = match Server::start(address, &self, handle) {
             Ok(server) => (Ok(server), Ok(())),
             Err(error) => (Err(error.to_string()), Err(error)),
         };
@@ -84,7 +86,7 @@ pub(super) struct Server {
 }
 
 impl Server {
-    fn start(address: &str, exposes_profiles: bool, handle: &Handle) -> Result<Self> {
+    fn start(address: &str, options: &Options, handle: &Handle) -> Result<Self> {
         let wanted = address::parse(address, Process::current().rank()).ok_or_else(|| {
             let message = format!("cannot listen on {:?}: use {}", text::bounded(address), address::ALLOWED);
             Error::invalid_input(message)
@@ -97,8 +99,8 @@ impl Server {
             Error::io(format!("cannot listen on {wanted}{advice}"), error)
         })?;
         let address = listener.local_addr().map_err(|error| Error::io("cannot read the port", error))?;
-        let serves_profiles = exposes_profiles || address.ip().to_canonical().is_loopback();
-        let routes = Arc::new(Routes::new(handle, serves_profiles));
+        let serves_profiles = options.exposes_profiles || address.ip().to_canonical().is_loopback();
+        let routes = Arc::new(Routes::new(handle, serves_profiles, !options.avoids_kernels));
         let is_stopped = Arc::new(AtomicBool::new(false));
 
         let stop = Arc::clone(&is_stopped);

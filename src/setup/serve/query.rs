@@ -22,7 +22,7 @@ pub(super) struct Query {
     pub(super) format: Format,
     time: Option<Duration>,
     steps: Option<u32>,
-    kernels: Option<bool>,
+    pub(super) kernels: Option<bool>,
 }
 
 impl Query {

@@ -27,6 +27,7 @@ pub(super) struct Routes {
     /// The server ends with the layer, so it must not keep that alive.
     handle: WeakHandle,
     serves_profiles: bool,
+    kernels_by_default: bool,
     host_name: Option<String>,
     /// A profile can take as much memory as a recording may, so each route makes one at a time.
     is_recording: AtomicBool,
@@ -34,10 +35,11 @@ pub(super) struct Routes {
 }
 
 impl Routes {
-    pub(super) fn new(handle: &Handle, serves_profiles: bool) -> Self {
+    pub(super) fn new(handle: &Handle, serves_profiles: bool, kernels_by_default: bool) -> Self {
         Self {
             handle: WeakHandle::new(handle),
             serves_profiles,
+            kernels_by_default,
             host_name: Process::current().host().map(str::to_owned),
             is_recording: false.into(),
             is_sending_flight: false.into(),
@@ -78,7 +80,8 @@ impl Routes {
                 self.check_access(request)?;
                 require(request, "POST")?;
                 let names = ["seconds", "steps", "kernels", "format"];
-                let query = Query::parse(&request.query, &names).map_err(Response::bad_request)?;
+                let mut query = Query::parse(&request.query, &names).map_err(Response::bad_request)?;
+                query.kernels.get_or_insert(self.kernels_by_default);
                 let turn = Turn::take(&self.is_recording)?;
                 Ok(send_profile(record(&handle, &query, request)?, query.format, turn))
             }
