@@ -1,5 +1,7 @@
 //! Profiles candle's BERT and Llama, unmodified, through the spans that they already have.
 
+#[cfg(feature = "cuda")]
+mod graph;
 mod hub;
 mod overhead;
 mod weights;
@@ -8,7 +10,7 @@ mod workload;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use candle_core::{DType, Device};
 use clap::Parser;
 use tracing_subscriber::prelude::*;
@@ -41,6 +43,9 @@ struct Args {
     /// Also record each span's kernels, through CUPTI
     #[arg(long)]
     kernels: bool,
+    /// Capture the forward pass as a CUDA graph, and replay that in each step. It implies --kernels
+    #[arg(long)]
+    graph: bool,
     /// Print what the layer adds to a step instead of the table
     #[arg(long, conflicts_with_all = ["trace", "kernels"])]
     overhead: bool,
@@ -48,12 +53,18 @@ struct Args {
 
 fn main() -> Result<()> {
     let args = Args::parse();
+    ensure!(cfg!(feature = "cuda") || !args.graph, "--graph needs a GPU: build with --features cuda");
 
     // candle makes its spans with the model, so the subscriber comes first.
     let (layer, gpu) = tracing_cuda::builder().build();
     tracing::subscriber::set_global_default(tracing_subscriber::registry().with(layer))?;
 
     let device = if cfg!(feature = "cuda") { Device::new_cuda(0)? } else { Device::Cpu };
+    #[cfg(feature = "cuda")]
+    if args.graph {
+        // SAFETY: all work is on one stream. A capture cannot wait for the events with which cudarc orders streams.
+        unsafe { device.as_cuda_device()?.disable_event_tracking() };
+    }
     #[cfg(feature = "cuda")]
     let _bound = tracing_cuda::Stream::from(device.as_cuda_device()?.cuda_stream()).bind();
 
@@ -66,7 +77,8 @@ fn main() -> Result<()> {
     if args.overhead {
         return overhead::compare(&workload, &gpu, args.steps.get());
     }
-    let recording = if args.kernels { gpu.record_kernels(Default::default()) } else { gpu.record() };
+    let recording =
+        if args.kernels || args.graph { gpu.record_kernels(Default::default()) } else { gpu.record() };
     workload.run(args.steps.get())?;
     let profile = recording.finish();
     println!("{profile}");

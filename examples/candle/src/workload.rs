@@ -10,9 +10,13 @@ use candle_transformers::models::llama::{Cache, Llama, LlamaConfig};
 use tracing::info_span;
 
 use crate::Args;
+#[cfg(feature = "cuda")]
+use crate::graph::Graph;
 use crate::weights::Source;
 
 pub struct Workload {
+    #[cfg(feature = "cuda")]
+    graph: Option<Graph>,
     model: Model,
     input: Tensor,
     description: String,
@@ -50,25 +54,42 @@ impl Workload {
             if device.is_cuda() { "GPU" } else { "CPU" },
             if is_llama { "one token after " } else { "" },
         );
-        Ok(Self { model, input, description })
+        Ok(Self {
+            #[cfg(feature = "cuda")]
+            graph: args.graph.then(|| Graph::capture(|| model.forward(&input))).transpose()?,
+            model,
+            input,
+            description,
+        })
     }
 
     pub fn run(&self, steps: usize) -> Result<()> {
-        (0..steps).try_for_each(|_| self.step())
+        for _ in 0..steps {
+            let _step = info_span!("step").entered();
+            self.forward()?.to_device(&Device::Cpu)?;
+        }
+        Ok(())
     }
 
-    fn step(&self) -> Result<()> {
-        let _step = info_span!("step").entered();
-        let output = match &self.model {
+    fn forward(&self) -> Result<Tensor> {
+        #[cfg(feature = "cuda")]
+        if let Some(graph) = &self.graph {
+            return graph.replay();
+        }
+        self.model.forward(&self.input)
+    }
+}
+
+impl Model {
+    fn forward(&self, input: &Tensor) -> Result<Tensor> {
+        Ok(match self {
             // A sentence embedding: the mean over the tokens.
-            Model::Bert { model, token_types } => model.forward(&self.input, token_types, None)?.mean(1)?,
+            Self::Bert { model, token_types } => model.forward(input, token_types, None)?.mean(1)?,
             // Every step decodes from the same cache, so that all steps do the same work.
-            Model::Llama { model, prompt, position } => {
-                model.forward(&self.input, *position, &mut prompt.clone())?
+            Self::Llama { model, prompt, position } => {
+                model.forward(input, *position, &mut prompt.clone())?
             }
-        };
-        output.to_device(&Device::Cpu)?;
-        Ok(())
+        })
     }
 }
 

@@ -67,7 +67,10 @@ impl Report<'_> {
             writeln!(f, "Some of them overlapped: at least one was running for {}.", format_ns(busy_ns))?;
         }
         if self.profile.entries.iter().any(Entry::is_in_graph) {
-            writeln!(f, "Spans inside replayed graphs have a call for each replay, and no host time.")?;
+            writeln!(
+                f,
+                "Spans inside replayed graphs have a call for each replay, and no host time. Recording widens the gaps in them."
+            )?;
         }
         Ok(())
     }

@@ -1,20 +1,20 @@
-//! What kernel tracing adds to a step, beside event timing, and how fast records are joined.
-//!
-//! It runs on a real GPU if there is one, and otherwise on the simulated driver.
+//! What recording kernels adds to a step, and how fast records are joined.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use cudarc::driver::CudaStream;
-use sim::{CaptureMode, Gpu, Sim, Workload};
+use sim::{CaptureMode, Gpu, Workload};
 use tracing_cuda::cupti::Options;
 use tracing_cuda::profile::Measure;
 use tracing_cuda::{Handle, Recording, Stream};
 use tracing_subscriber::prelude::*;
 
+use crate::{Setup, median};
+
 const ROUNDS: usize = 7;
 
-struct Bench {
+pub struct Bench {
     handle: Handle,
     options: Options,
     gpu: Gpu,
@@ -31,22 +31,14 @@ enum Mode {
     WithMemory,
 }
 
-fn main() {
-    let sim = (!sim::real_gpu_present()).then(Sim::start);
-    let mut options = Options::new();
-    match &sim {
-        Some(sim) => {
-            println!("On the simulated driver, which charges CUPTI's cost as it was measured on an H100.");
-            sim.set_measured_costs(true);
-            options = options.library(sim::library_path().expect("it is loaded"));
-        }
-        None => println!("On a real GPU."),
-    }
+pub fn run(setup: &Setup, part: impl FnOnce(&Bench)) {
     let (layer, handle) = tracing_cuda::builder().build();
-    tracing_subscriber::registry().with(layer).init();
-    let gpu = Gpu::open(0);
-    let bench = Bench { handle, options, stream: gpu.per_thread(), gpu };
+    let _installed = tracing::subscriber::set_default(tracing_subscriber::registry().with(layer));
+    let (gpu, options) = (setup.gpu.clone(), setup.options.clone());
+    part(&Bench { handle, options, stream: gpu.per_thread(), gpu });
+}
 
+pub fn steps(bench: &Bench) {
     println!(
         "\nAdded to the median step  {:>9} {:>9} {:>9} {:>9} {:>9}",
         "step", "events", "kernels", "both", "+ memory"
@@ -56,8 +48,10 @@ fn main() {
         let added = others.map(|time| format!(" {:>+8.1}%", (time.div_duration_f64(off) - 1.0) * 100.0));
         println!("{:<25} {off:>9.2?}{}", workload.name(), added.concat());
     }
+}
 
-    sim.iter().for_each(|sim| sim.set_measured_costs(false));
+/// After this CUPTI cannot be finalized, since it has seen a graph.
+pub fn join(bench: &Bench) {
     let [plain, traced] =
         [Mode::Off, Mode::Kernels].map(|mode| median((0..ROUNDS).map(|_| bench.launch(mode))));
     println!("\nA launch takes {plain:.2?}, and {traced:.2?} when traced.");
@@ -67,12 +61,6 @@ fn main() {
     println!(
         "From buffers to a profile: {rate:.1} million records a second, {times:.1} times that launch rate."
     );
-}
-
-fn median(times: impl Iterator<Item = Duration>) -> Duration {
-    let mut times: Vec<_> = times.collect();
-    times.sort();
-    times[times.len() / 2]
 }
 
 impl Bench {
@@ -121,7 +109,7 @@ impl Bench {
         const LAUNCHES: u32 = 50_000;
         let recording = self.start(mode);
         let start = Instant::now();
-        tracing::info_span!("launch").in_scope(|| (0..LAUNCHES).for_each(|_| self.spin()));
+        tracing::info_span!("launch").in_scope(|| self.spin(LAUNCHES));
         let each = start.elapsed() / LAUNCHES;
         Self::finish(mode, recording);
         each
@@ -131,18 +119,22 @@ impl Bench {
     fn join(&self) -> Duration {
         const NODES: u32 = 1_000;
         const REPLAYS: u32 = 200;
-        let nodes = || (0..NODES).for_each(|_| self.spin());
+        let nodes = || self.spin(NODES);
         let graph = self.gpu.capture(&self.stream, CaptureMode::ThreadLocal, nodes).expect("it is captured");
         let recording = self.start(Mode::Kernels);
         let start = Instant::now();
-        (0..REPLAYS).for_each(|_| tracing::info_span!("replay").in_scope(|| graph.replay()));
+        for _ in 0..REPLAYS {
+            tracing::info_span!("replay").in_scope(|| graph.replay());
+        }
         let profile = recording.expect("the mode records").finish();
         let each = start.elapsed() / (NODES * REPLAYS);
         assert!(profile.to_string().contains(&format!("{0} of {0}", NODES * REPLAYS)), "{profile}");
         each
     }
 
-    fn spin(&self) {
-        self.gpu.spin(&self.stream, Duration::ZERO);
+    fn spin(&self, kernels: u32) {
+        for _ in 0..kernels {
+            self.gpu.spin(&self.stream, Duration::ZERO);
+        }
     }
 }
