@@ -20,7 +20,8 @@ pub(crate) enum NodeKind<'a> {
         grid: Option<[u32; 3]>,
     },
     CopyOrFill,
-    AllocOrFree,
+    /// An allocation, a free, an event, a host function or nothing.
+    NoWork,
     ChildGraph,
     Conditional,
     Other,
@@ -79,7 +80,7 @@ impl OpenCapture {
             0 => self.kernel(node),
             1 | 2 => NodeKind::CopyOrFill,
             4 => NodeKind::ChildGraph,
-            10 | 11 => NodeKind::AllocOrFree,
+            3 | 5..=7 | 10 | 11 => NodeKind::NoWork,
             13 => NodeKind::Conditional,
             _ => NodeKind::Other,
         })

@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex};
 
 use super::spans::{PathId, Spans};
+use super::timed_on;
 use crate::clock::{self, MICROSECOND};
 use crate::cuda::process::thread_id;
 use crate::cupti::{Call, CallKind, Listener, Record};
@@ -20,8 +21,6 @@ const MAX_MESSAGES: usize = 256 * 1024;
 const SHORTEST_WAIT: u64 = 20 * MICROSECOND;
 
 thread_local! {
-    /// CUPTI's id of the stream that this thread's entries are timed on.
-    pub(super) static TIMED_ON: Cell<Option<u32>> = const { Cell::new(None) };
     /// The correlation id and the start of the driver call that this thread is in.
     static CALL: Cell<(u32, u64)> = const { Cell::new((0, 0)) };
     static THREAD: Arc<Thread> = Arc::new(Thread { id: thread_id(), name: thread_name() });
@@ -127,7 +126,7 @@ impl Inbox {
             return Some(Owner {
                 path: open.path,
                 entry,
-                timed_on: TIMED_ON.get().filter(|_| open.is_timed),
+                timed_on: open.entry.filter(|_| open.is_timed).and_then(timed_on::of),
             });
         }
         let (thread, path) = (self.uses_of_helpers.load(Relaxed) > 0).then(|| self.spans.only_open())??;

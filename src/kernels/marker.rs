@@ -169,7 +169,7 @@ fn shape_of(kind: &NodeKind<'_>) -> Shape {
             Shape::Kernel { symbol: name.map(|name| cupti::hash_symbol(name.to_bytes())), grid }
         }
         NodeKind::CopyOrFill => Shape::CopyOrFill,
-        NodeKind::AllocOrFree => Shape::Silent,
-        NodeKind::ChildGraph | NodeKind::Conditional | NodeKind::Other => Shape::Other,
+        NodeKind::NoWork | NodeKind::ChildGraph | NodeKind::Conditional => Shape::Silent,
+        NodeKind::Other => Shape::Other,
     }
 }

@@ -19,6 +19,7 @@ mod placement;
 mod recording;
 mod replay;
 mod spans;
+mod timed_on;
 mod windows;
 
 use std::cell::Cell;
@@ -32,12 +33,12 @@ use tracing::span;
 
 pub(crate) use self::recording::KernelRecording;
 
-use self::inbox::{Inbox, TIMED_ON};
+use self::inbox::Inbox;
 use self::join::{Counts, Join};
 use self::live::{Live, Pass};
 use self::spans::Spans;
 use crate::clock::{self, MILLISECOND};
-use crate::cuda::{Binding, Context, Stream};
+use crate::cuda::Stream;
 use crate::cupti::{self, Options, Phase, Session};
 use crate::link::{Entered, lock};
 use crate::model::{Device, Identity, KernelTime};
@@ -107,8 +108,11 @@ impl Kernels {
         if is_outermost || is_new || ENTRIES.get() == 0 || marker::is_watching() {
             marker::on_enter(self.layer(), span, is_outermost, is_new, || self.spans.named(open.path));
         }
-        if open.is_timed && self.inbox.is_in_use() {
-            TIMED_ON.set(self.bound_stream_id());
+        if let Some(entry) = open.entry.filter(|_| open.is_timed && self.inbox.is_in_use()) {
+            timed_on::note(entry, self.inbox.attachments.load(Relaxed), || {
+                let stream = Stream::bound().or_else(|| self.default_stream.clone())?;
+                self.session.attachment()?.stream_id(&stream)
+            });
         }
     }
 
@@ -116,21 +120,6 @@ impl Kernels {
         if let Some(path) = self.spans.exit(span) {
             marker::on_exit(self.layer(), span, || self.spans.named(path));
         }
-    }
-
-    /// CUPTI's id of the stream that this thread's entries are timed on.
-    fn bound_stream_id(&self) -> Option<u32> {
-        type Key = (u64, Option<Binding>, Option<Context>);
-        thread_local!(static LAST: Cell<Option<(Key, Option<u32>)>> = const { Cell::new(None) });
-
-        let key = (self.inbox.attachments.load(Relaxed), Binding::current(), Context::current().ok());
-        if let Some((_, id)) = LAST.get().filter(|(last, _)| *last == key) {
-            return id;
-        }
-        let stream = Stream::bound().or_else(|| self.default_stream.clone())?;
-        let id = self.session.attachment()?.stream_id(&stream);
-        LAST.set(Some((key, id)));
-        id
     }
 
     /// The join, up to date with the inbox.

@@ -65,19 +65,23 @@ impl Placement {
         let ordinals: Vec<_> = (records.iter())
             .map(|work| work.node.filter(|node| Some(node.exec) == exec).map(|node| node.ordinal as usize))
             .collect();
-        let mut found: Option<Self> = None;
+        // A capture that knows none of these nodes, such as one of only a child graph, fits almost any replay.
+        let (mut found, mut fallback): (Option<Self>, Option<Self>) = (None, None);
         for marked in store.all() {
             let mut marked = lock(&marked);
             if marked.last_boundary_ns <= launched_ns && fits(&marked.capture, records, &ordinals, is_whole) {
                 marked.last_replay_ns = marked.last_replay_ns.max(launched_ns);
                 let own = Self::within(&marked.capture, &ordinals);
-                found = Some(match found {
+                let knows_any =
+                    ordinals.iter().flatten().any(|&ordinal| ordinal < marked.capture.nodes.len());
+                let slot = if knows_any { &mut found } else { &mut fallback };
+                *slot = Some(match slot.take() {
                     Some(others) => others.agreed(&own),
                     None => own,
                 });
             }
         }
-        found.unwrap_or_else(|| Self::nowhere(records.len(), Unplaced::NoCapture))
+        found.or(fallback).unwrap_or_else(|| Self::nowhere(records.len(), Unplaced::NoCapture))
     }
 
     fn within(capture: &Capture, ordinals: &[Option<usize>]) -> Self {

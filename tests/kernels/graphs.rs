@@ -168,6 +168,13 @@ fn a_child_graphs_kernels_stay_under_the_replay() {
         let profile = replayed(rig, &graph);
         assert_times(&profile, ["replay", "replay/x", "replay/y", "replay/z"], [30, 1, 0, 2]);
         assert_says(&profile, &format!("{LEFT}2 (they are in a child graph"));
+
+        let _only_a_child = capture(rig, || info_span!("y").in_scope(|| child.add_as_child(&rig.stream)));
+        let after_an_allocation = capture(rig, || {
+            let _memory = rig.stream.alloc_zeros::<u8>(4).unwrap().leak();
+            two_spans(rig, 3, 1);
+        });
+        assert_times(&replayed(rig, &after_an_allocation), ["replay/a", "replay/b"], [1, 2]);
     });
 }
 

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use sim::{CaptureMode, Gpu, Sim, Subprocess, Workload};
+use sim::{CaptureMode, Gpu, RecordedGraph, Sim, Subprocess, Workload};
 use tracing::info_span;
 use tracing_cuda::cupti::Options;
 use tracing_cuda::profile::{GroupBy, Measure};
@@ -104,6 +104,23 @@ fn graphs_and_memory_are_followed_again_after_each_detach() {
             let memory = ["allocate", "free"].map(|name| report.row(name).unwrap().memory());
             assert_eq!(memory, [Some(1 << 20), Some(-1 << 20)]);
             eventually(|| cupti_status(handle).starts_with("off"));
+        }
+    });
+}
+
+#[test]
+fn a_graph_from_before_cupti_came_has_its_spans_in_every_recording() {
+    on_each_gpu(|gpu, handle, options| {
+        let stream = gpu.stream();
+        let (_bound, model) = (Stream::from(&stream).bind(), RecordedGraph::llama(gpu, &stream));
+        let graph = model.capture(1, |name| sim::recorded_span!(name).entered());
+        for _ in 0..3 {
+            let profile = record(handle, &options, || info_span!("decode").in_scope(|| graph.replay()));
+            assert_eq!(calls(&profile, "decode/block/attn/attn-rot/rope_bf16"), 60, "{profile}");
+            assert!(!profile.to_string().contains("left under their replay"), "{profile}");
+            eventually(|| cupti_status(handle).starts_with("off"));
+            graph.replay();
+            stream.synchronize().unwrap();
         }
     });
 }

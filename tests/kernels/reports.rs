@@ -66,6 +66,21 @@ fn kernels_on_another_stream_than_the_bound_one_are_pointed_out() {
 }
 
 #[test]
+fn a_child_on_another_stream_does_not_put_its_parents_kernels_in_doubt() {
+    Rig::run(|rig| {
+        let (_bound, other) = (Stream::from(&rig.stream).bind(), rig.gpu.stream());
+        let profile = rig.record(|| {
+            let _parent = info_span!("parent").entered();
+            let inner = Stream::from(&other).bind();
+            info_span!("child").in_scope(|| rig.gpu.spin(&other, us(1)));
+            drop(inner);
+            rig.spin(1);
+        });
+        assert_eq!(profile.caveats(), [""; 0]);
+    });
+}
+
+#[test]
 fn the_default_stream_counts_as_bound() {
     Subprocess::new().run(|| {
         Rig::new(tracing_cuda::builder().default_stream(Stream::per_thread())).check(|rig| {
