@@ -7,12 +7,11 @@ use std::time::Duration;
 use tracing_subscriber::filter::Targets;
 
 use crate::export::usable_attributes;
-use crate::link::Shared;
 use crate::nvtx::{self, Annotator};
 use crate::settings::Settings;
 use crate::setup::ExportOptions;
-use crate::sink::IncidentLog;
-use crate::worker::Worker;
+use crate::shared::Shared;
+use crate::worker::{IncidentLog, Worker};
 use crate::{Batch, Budget, CudaLayer, Handle, Incident, Sink, Stream};
 
 /// Starts setting up a layer.
@@ -58,7 +57,8 @@ impl Builder {
         self
     }
 
-    /// Sums this span field, such as `tokens`, as `gpu.span.work`, from the same samples as `gpu.span.time`.
+    /// Sums this span field, such as `tokens`, as `gpu.span.work`. The sum is exact, and entries of different
+    /// sizes are sampled apart.
     pub fn work_field(mut self, field: impl Into<String>) -> Self {
         self.settings.work_field = Some(field.into());
         self
@@ -103,7 +103,7 @@ impl Builder {
         self
     }
 
-    /// Whether span boundaries within 500 ns of each other share one event, as they do by default.
+    /// Whether span boundaries within 600 ns of each other share one event, as they do by default.
     ///
     /// No launch fits in that time, but a `cuStreamWaitEvent` made outside this crate does, and so does another
     /// thread's launch on the same stream. Their time can then go to the neighbouring span.
@@ -157,19 +157,49 @@ impl Builder {
         let worker = Worker::start(Arc::clone(&shared), new_threads);
         let dispatch = Arc::new(OnceLock::new());
         worker.add_sink(Box::new(IncidentLog(Arc::clone(&dispatch))));
-        self.sinks.into_iter().for_each(|sink| worker.add_sink(sink));
+        for sink in self.sinks {
+            worker.add_sink(sink);
+        }
 
         let nvtx = Annotator::new(self.nvtx);
         let handle = Handle::new(worker, nvtx.is_attached());
         self.exports.start(&handle);
-        #[cfg_attr(not(feature = "otel-spans"), allow(unused_mut))]
-        let mut layer = CudaLayer::new(shared, nvtx, dispatch, Box::new(handle.clone()));
-        #[cfg(feature = "otel-spans")]
-        if let Some((linker, sink)) = self.traces.build(&handle.worker().shared) {
-            layer.traces = Some(linker);
-            handle.worker().add_sink(sink);
-        }
+        let layer = CudaLayer {
+            #[cfg(feature = "otel-spans")]
+            traces: self.traces.build(&shared).map(|(linker, sink)| {
+                handle.worker().add_sink(sink);
+                linker
+            }),
+            #[cfg(feature = "cupti")]
+            kernels: Arc::clone(&handle.worker().kernels),
+            shared,
+            nvtx,
+            dispatch,
+            handle: Box::new(handle.clone()),
+        };
         (layer, handle)
+    }
+}
+
+#[cfg(feature = "otel-spans")]
+impl Builder {
+    /// Adds timed entries to distributed traces, as spans with the GPU's start and end.
+    ///
+    /// Each goes under the nearest span entered on its thread that `tracing-opentelemetry` has put in a trace, if
+    /// that trace is sampled. Take `tracer` from the same provider as that layer's.
+    pub fn gpu_spans<T>(mut self, tracer: T) -> Self
+    where
+        T: opentelemetry::trace::Tracer<Span: Send + Sync + 'static> + Send + Sync + 'static,
+    {
+        self.traces.tracer = Some(opentelemetry::global::BoxedTracer::new(Box::new(tracer)));
+        self
+    }
+
+    /// How deep [GPU spans](Self::gpu_spans) nest under a host span, up to 64, and how many one thread adds to one
+    /// trace. The defaults are 3 and 256.
+    pub fn gpu_span_limits(mut self, depth: u32, per_trace: u32) -> Self {
+        self.traces.limits = crate::traces::Limits { depth: depth.min(64), per_trace };
+        self
     }
 }
 

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::time::Duration;
 
-use crate::link::Shared;
 use crate::profile::Coverage;
 use crate::setup::Exports;
-use crate::worker::Worker;
+use crate::shared::Shared;
+use crate::worker::{Collected, Worker};
 use crate::{Profile, RecordOptions, Recording, Result, Schedule, Status, clock};
 
 /// Records, inspects and switches a layer, from any thread. Clones are cheap.
@@ -92,19 +92,21 @@ impl Handle {
         self.shared().enabled.store(enabled, Relaxed);
     }
 
-    /// The steps that the [flight recorder](crate::Builder::flight_recorder) holds now. Under sampling, most were
-    /// timed at their ends only.
+    /// The steps that the [flight recorder](crate::Builder::flight_recorder) holds now. Under sampling, each was
+    /// timed at its ends, and some of its entries in between.
     pub fn flight_record(&self) -> Profile {
         let mut notes = self.status().problems().to_vec();
-        if let Some(flight) = self.worker().tracker().as_ref().and_then(|tracker| tracker.flight_recorder()) {
-            notes.push(
-                "These are the last and the slowest steps. One without children was timed at its ends."
-                    .into(),
-            );
-            return flight.profile(notes);
-        }
-        notes.push("The flight recorder is off: turn it on with Builder::flight_recorder.".into());
-        Profile::recorded(Vec::new(), Coverage { notes, ..Coverage::default() })
+        let collected =
+            self.worker().tracker().and_then(|tracker| Some(tracker.flight_recorder()?.collected()));
+        notes.push(match collected {
+            Some(_) => {
+                "These are the last and the slowest steps. Only the entries that were timed are in them."
+                    .into()
+            }
+            None => "The flight recorder is off: turn it on with Builder::flight_recorder.".into(),
+        });
+        let Collected { entries, open, over_limit, .. } = collected.unwrap_or_default();
+        Profile::recorded(entries, Coverage { open, over_limit, notes, ..Coverage::default() })
     }
 }
 

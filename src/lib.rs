@@ -47,15 +47,15 @@ mod handle;
 #[cfg(feature = "cupti")]
 mod kernels;
 mod layer;
-mod link;
 mod model;
 #[allow(unsafe_code)]
 pub mod nvtx;
 pub mod profile;
 mod recording;
+mod sampling;
 mod settings;
 pub mod setup;
-mod sink;
+mod shared;
 mod status;
 pub mod throughput;
 #[cfg(feature = "otel-spans")]
@@ -70,14 +70,14 @@ pub use error::{Error, ErrorKind, Result};
 pub use export::duration_buckets;
 pub use handle::Handle;
 pub use layer::CudaLayer;
-pub use link::Schedule;
 pub use model::{
     Batch, Calls, Device, Entry, EntryStatus, Incident, IncidentKind, KernelTime, Sample, Sink, SpanTime,
     StreamStatus, Untimed, Value,
 };
 pub use profile::Profile;
 pub use recording::{RecordOptions, Recording};
-pub use settings::Budget;
+pub use sampling::Budget;
+pub use shared::Schedule;
 pub use status::Status;
 
 /// Compiles the manual's snippets as doctests.

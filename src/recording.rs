@@ -3,17 +3,16 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use foldhash::{HashMap, HashSet};
-
 use crate::error::{Error, Result};
 #[cfg(feature = "cupti")]
 use crate::kernels::KernelRecording;
-use crate::profile::{Coverage, Entry, Untimed, UntimedCounts};
-use crate::sink::{Collector, CollectorId};
-use crate::worker::Tracker;
-use crate::{Handle, Profile, Schedule, clock, cuda, status};
+use crate::profile::{Coverage, Entry, UntimedCounts};
+use crate::worker::{Collected, CollectorId};
+use crate::{Handle, Profile, Schedule, cuda, status};
 
 const DEFAULT_DEADLINE: Duration = Duration::from_secs(5);
+const CROWDED_QUEUE: &str = "The recording had over 400 events unfinished on a stream, whose queue holds about 1,020 \
+    commands. So the host may have had to wait for the GPU, and its times may include that.";
 
 /// What a recording keeps, for [`Handle::record_with`]. The default is every entry, as in [`Handle::record`].
 ///
@@ -67,6 +66,7 @@ pub struct Recording {
     is_scheduled: bool,
     is_running: bool,
     lost_before: UntimedCounts,
+    crowded_before: u64,
     #[cfg(feature = "cupti")]
     kernels: Option<KernelRecording>,
 }
@@ -103,7 +103,8 @@ impl Recording {
         let kernels = {
             let always_on = shared.settings.kernels.as_ref().filter(|options| !options.sampled);
             let limit = shared.settings.recording_limit;
-            let start = |options| KernelRecording::start(&shared.cupti, options, limit, is_scheduled);
+            let start =
+                |options| KernelRecording::start(&handle.worker().kernels, options, limit, is_scheduled);
             options.kernels.as_ref().or(always_on).map(start)
         };
         Self {
@@ -112,6 +113,7 @@ impl Recording {
             is_scheduled,
             is_running: false,
             lost_before: shared.lost.read(),
+            crowded_before: shared.crowded_queues.load(Relaxed),
             #[cfg(feature = "cupti")]
             kernels,
         }
@@ -127,38 +129,26 @@ impl Recording {
         }
         // The next entry must not take its time from an event that precedes the recording.
         cuda::note_barrier();
-        let collector =
-            Collector::new(self.id, self.is_scheduled, clock::now(), shared.settings.recording_limit);
         if let Some(tracker) = &mut tracker {
-            tracker.collectors().push(collector);
+            tracker.start_collecting(self.id, self.is_scheduled);
         }
-        match schedule {
-            Some(schedule) => shared.schedule.start(schedule),
-            None => _ = shared.recordings.fetch_add(1, Relaxed),
+        if let Some(schedule) = schedule {
+            shared.schedule.start(schedule);
         }
         self.is_running = true;
     }
 
     /// Whether a [scheduled](Handle::record_on_schedule) recording has seen all its steps exit.
     pub fn is_complete(&self) -> bool {
-        let has_open_entries =
-            |tracker: &Tracker| tracker.collector(self.id).is_some_and(|c| tracker.open_for(c) > 0);
         self.is_scheduled
             && self.handle.shared().schedule.is_over()
-            && !self.handle.worker().tracker().is_some_and(|tracker| has_open_entries(&tracker))
+            && self.handle.worker().tracker().is_none_or(|tracker| tracker.open_for(self.id) == 0)
     }
 
     /// What has been recorded so far, without waiting. Entries that the GPU has not finished are pending.
     pub fn snapshot(&self) -> Profile {
-        let seen = self.handle.worker().tracker().and_then(|tracker| {
-            let collector = tracker.collector(self.id)?;
-            Some((
-                collector.clone(),
-                tracker.pending_for(collector).cloned().collect(),
-                tracker.open_for(collector),
-            ))
-        });
-        self.profile(seen, Duration::ZERO)
+        let collected = self.handle.worker().tracker().and_then(|tracker| tracker.snapshot(self.id));
+        self.profile(collected.unwrap_or_default(), Duration::ZERO)
     }
 
     /// Ends the recording, and waits up to 5 seconds for the GPU to finish its entries.
@@ -171,63 +161,46 @@ impl Recording {
     pub fn finish_within(mut self, timeout: Duration) -> Profile {
         let start = Instant::now();
         self.stop();
-        let worker = self.handle.worker();
-        let open = worker.tracker().and_then(|mut tracker| {
-            tracker.collectors().iter_mut().find(|collector| collector.id == self.id)?.stopped_at =
-                clock::now();
-            Some(tracker.open_for(tracker.collector(self.id)?))
-        });
         #[cfg(feature = "cupti")]
         if let Some(kernels) = &mut self.kernels {
             kernels.stop();
         }
-        let is_waiting = |tracker: &Tracker| {
-            tracker.collector(self.id).is_some_and(|c| tracker.pending_for(c).next().is_some())
-        };
-        worker.wait(timeout, |_| !worker.tracker().is_some_and(|tracker| is_waiting(&tracker)));
-
-        let seen = worker.tracker().and_then(|mut tracker| {
-            let collector = self.take_collector(&mut tracker)?;
-            let pending = tracker.pending_for(&collector).cloned().collect();
-            Some((collector, pending, open?))
-        });
-        self.profile(seen, timeout.saturating_sub(start.elapsed()))
+        let worker = self.handle.worker();
+        worker.wait(timeout, |_| worker.tracker().is_none_or(|tracker| !tracker.is_waiting_for(self.id)));
+        let collected = worker.tracker().and_then(|mut tracker| tracker.take_collected(self.id));
+        self.profile(collected.unwrap_or_default(), timeout.saturating_sub(start.elapsed()))
     }
 
     fn stop(&mut self) {
-        match std::mem::take(&mut self.is_running) {
-            true if self.is_scheduled => self.handle.shared().schedule.stop(),
-            true => _ = self.handle.shared().recordings.fetch_sub(1, Relaxed),
-            false => {}
+        // The tracker's lock keeps the next schedule from starting before this one's losses are read.
+        let mut tracker = self.handle.worker().tracker();
+        if std::mem::take(&mut self.is_running) && self.is_scheduled {
+            self.handle.shared().schedule.stop();
+        }
+        if let Some(tracker) = &mut tracker {
+            tracker.stop_collecting(self.id);
         }
     }
 
-    fn take_collector(&self, tracker: &mut Tracker) -> Option<Collector> {
-        let position = tracker.collectors().iter().position(|collector| collector.id == self.id)?;
-        Some(tracker.collectors().swap_remove(position))
-    }
-
-    /// `seen` is the collector, its pending entries and the number still open.
     #[cfg_attr(not(feature = "cupti"), allow(unused_variables, unused_mut))]
-    fn profile(&self, seen: Option<(Collector, Vec<Entry>, u64)>, time_left: Duration) -> Profile {
-        let lost = self.handle.shared().lost.read().since(&self.lost_before);
-        let (mut entries, coverage) = seen.map_or_else(Default::default, |(mut collector, pending, open)| {
-            pending.iter().for_each(|entry| collector.push(entry));
-            (
-                collector.entries,
-                Coverage { over_limit: collector.over_limit, lost, open, ..Coverage::default() },
-            )
-        });
-        if self.handle.shared().settings.steps.is_empty() {
-            keep_long_steps_whole(&mut entries);
-        }
+    fn profile(&self, collected: Collected, time_left: Duration) -> Profile {
+        let (shared, Collected { entries, open, over_limit, counts_lost }) =
+            (self.handle.shared(), collected);
+        let lost = shared.lost.read().since(&self.lost_before);
+        let over_limit = over_limit.saturating_sub(if counts_lost { lost.total() } else { 0 });
+        let coverage = Coverage { over_limit, lost, open, ..Coverage::default() };
         let is_empty = entries.is_empty() && coverage == Coverage::default();
         let mut reasons = UntimedCounts::default();
-        entries.iter().filter_map(Entry::untimed).for_each(|reason| reasons.add(reason, 1));
+        for reason in entries.iter().filter_map(Entry::untimed) {
+            reasons.add(reason, 1);
+        }
         let any_timed = reasons.total() < entries.len() as u64;
         let mut notes = status::problems(self.handle.worker(), is_empty, any_timed, &reasons);
         if is_empty && self.is_scheduled {
             notes.push("The schedule may not have reached an active step.".into());
+        }
+        if shared.crowded_queues.load(Relaxed) > self.crowded_before {
+            notes.push(CROWDED_QUEUE.into());
         }
         let mut profile = Profile::recorded(entries, Coverage { notes, ..coverage });
         #[cfg(feature = "cupti")]
@@ -238,27 +211,11 @@ impl Recording {
     }
 }
 
-/// The layer takes an entry that has been open for a second for a loop around steps. One that is in the profile has
-/// ended, so it was a long step, and its later children are no different from its first.
-fn keep_long_steps_whole(entries: &mut [Entry]) {
-    let is_unbound = |entry: &Entry| entry.untimed() == Some(Untimed::Unbound);
-    let parents: HashSet<_> =
-        entries.iter().filter(|entry| entry.is_step).filter_map(|step| step.parent).collect();
-    let ended = entries.iter().filter(|entry| parents.contains(&entry.id));
-    let ended: HashMap<_, _> = ended.map(|parent| (parent.id, is_unbound(parent))).collect();
-    for entry in entries {
-        if let Some(&parent_is_unbound) = entry.parent.and_then(|parent| ended.get(&parent)) {
-            // The first bound entry inside an unbound one is a step in its own right.
-            entry.is_step &= parent_is_unbound && !is_unbound(entry);
-        }
-    }
-}
-
 impl Drop for Recording {
     fn drop(&mut self) {
         self.stop();
         // The entries are freed after the lock is released.
         let _discarded =
-            self.handle.worker().tracker().and_then(|mut tracker| self.take_collector(&mut tracker));
+            self.handle.worker().tracker().and_then(|mut tracker| tracker.take_collected(self.id));
     }
 }

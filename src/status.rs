@@ -7,7 +7,7 @@ use std::time::Duration;
 use tracing::level_filters::LevelFilter;
 
 use crate::clock::{self, SECOND};
-use crate::profile::{Untimed, UntimedCounts};
+use crate::model::{EMPTY_STREAM, Untimed, UntimedCounts};
 use crate::worker::{Totals, Worker};
 use crate::{Incident, StreamStatus, cuda};
 
@@ -26,6 +26,8 @@ pub struct Status {
     exports: Vec<String>,
     omitted_gpu_spans: u64,
     totals: Totals,
+    split_error: f64,
+    unsampled_time: Duration,
     pending: u64,
     open: u64,
     streams: Vec<StreamStatus>,
@@ -38,17 +40,21 @@ impl Status {
         let (shared, settings) = (&worker.shared, &worker.shared.settings);
         let mode = match settings.budget.share() {
             _ if settings.synchronize => "timing every entry and waiting for the GPU at each".into(),
-            _ if shared.is_recording() => "recording".into(),
+            _ if shared.is_recording() || shared.schedule.is_running() => "recording".into(),
             _ if !settings.samples() => "timing every entry".into(),
             share => format!("timing within a budget of {}%", (share * 100.0) as f32),
         };
         let tracker = worker.tracker();
+        let (split_error, unsampled_time) = tracker.as_ref().map(|it| it.split_quality()).unwrap_or_default();
+        let seem_streams_empty = tracker.as_ref().is_some_and(|tracker| tracker.seem_streams_empty());
         let mut status = Self {
+            split_error,
+            unsampled_time,
             is_enabled: shared.is_on(),
             mode,
             has_nvtx_tool,
             #[cfg(feature = "cupti")]
-            cupti: shared.cupti.describe(),
+            cupti: worker.kernels.describe(),
             exports,
             omitted_gpu_spans: shared.omitted_gpu_spans.load(Relaxed),
             totals: tracker.as_ref().map(|tracker| tracker.totals()).unwrap_or_default(),
@@ -60,6 +66,7 @@ impl Status {
         };
         let any_timed = status.totals.timed + status.pending + status.open > 0;
         status.problems = problems(worker, status.totals.entered == 0, any_timed, &status.totals.untimed);
+        status.problems.extend(seem_streams_empty.then(|| EMPTY_STREAM.into()));
         status
     }
 
@@ -103,6 +110,11 @@ impl Status {
         Duration::from_nanos(self.totals.cost_ns)
     }
 
+    /// An estimate of the share of recent GPU time that the metrics have under the wrong span, from 0 to 1.
+    pub fn split_error(&self) -> f64 {
+        self.split_error
+    }
+
     /// What each stream last finished, and what it has in flight.
     pub fn streams(&self) -> &[StreamStatus] {
         &self.streams
@@ -138,18 +150,34 @@ impl fmt::Display for Status {
             writeln!(f, "Traces: {} GPU spans omitted", self.omitted_gpu_spans)?;
         }
         writeln!(f, "Events: {events}, costing {:.1?}", self.overhead())?;
+        if self.split_error > 0.0 || !self.unsampled_time.is_zero() {
+            let (percent, unsampled) = (100.0 * self.split_error, self.unsampled_time);
+            writeln!(
+                f,
+                "Split among spans: within about {percent:.1}% lately; {unsampled:.1?} in all was split with no sample"
+            )?;
+        }
         write!(f, "Entries: {entered} entered, {timed} timed, {} pending, {} open", self.pending, self.open)?;
         write!(f, ", {} untimed", untimed.total())?;
-        untimed.iter().try_for_each(|(reason, count)| write!(f, "\n  {count}: {reason}"))?;
+        for (reason, count) in untimed.iter() {
+            write!(f, "\n  {count}: {reason}")?;
+        }
 
         let mut streams: Vec<_> = self.streams.iter().collect();
         streams.sort_by_key(|stream| stream.in_flight().is_empty());
-        streams.iter().take(MAX_STREAMS_SHOWN).try_for_each(|stream| write!(f, "\n{stream}"))?;
+        for stream in streams.iter().take(MAX_STREAMS_SHOWN) {
+            write!(f, "\n{stream}")?;
+        }
         if streams.len() > MAX_STREAMS_SHOWN {
             write!(f, "\nand {} more streams", streams.len() - MAX_STREAMS_SHOWN)?;
         }
-        self.last_incident.iter().try_for_each(|incident| write!(f, "\nLast incident: {incident}"))?;
-        self.problems.iter().try_for_each(|problem| write!(f, "\n{problem}"))
+        if let Some(incident) = &self.last_incident {
+            write!(f, "\nLast incident: {incident}")?;
+        }
+        for problem in &self.problems {
+            write!(f, "\n{problem}")?;
+        }
+        Ok(())
     }
 }
 
@@ -176,7 +204,7 @@ pub(crate) fn problems(
         (_, Some(error)) => say(true, &format!("Last driver error: {error}.")),
         _ => {}
     }
-    let silent_for = clock::now().saturating_sub(shared.coarse_now.load(Relaxed)) / SECOND;
+    let silent_for = clock::now().saturating_sub(worker.awake_at.load(Relaxed)) / SECOND;
     match shared.worker.get() {
         None => say(true, "The worker thread could not be started, so no GPU time can be read."),
         Some(_) => say(

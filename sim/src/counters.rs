@@ -20,10 +20,16 @@ pub struct Counters {
     pub calls_on_dead_contexts: u64,
     /// Calls given a destroyed or made-up handle, on which the real driver may crash.
     pub uses_of_destroyed_handles: u64,
+    /// Calls with a destroyed context or handle, or that compute-sanitizer would report. Any fails the session.
+    pub misuses: u64,
+    /// The first of them: its place among the symbols, and its answer.
+    pub(crate) first_misuse: Option<(usize, u32)>,
     /// Contexts that came into being on each device, primary or not.
     pub contexts_created: [u64; DEVICES],
     /// Calls of `cuDevicePrimaryCtxRetain` for each device.
     pub primary_retains: [u64; DEVICES],
+    /// References to primary contexts that are held now.
+    pub primary_references: u64,
     /// Events made.
     pub events_created: u64,
     /// Those of them that were made with `CU_EVENT_BLOCKING_SYNC`.

@@ -39,7 +39,7 @@
 //! The harness panics on errors, except where a function returns a `Result`.
 //!
 //! - A process gets the driver that it looks for first: start a session before anything that touches CUDA.
-//! - A stream holds 1,020 commands. Behind a gate the next one, like a readback, blocks until the gate opens.
+//! - A stream holds 1,021 commands. Behind a gate the next one, like a readback, blocks until the gate opens.
 //! - With no gate, a pair of events also measures the time for which the stream waited for the host.
 
 #![warn(missing_docs)]

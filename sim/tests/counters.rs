@@ -24,7 +24,7 @@ fn a_full_queue_is_counted_and_so_are_the_events_in_it() {
     let sim = Sim::start();
     let stream = sim.gpu(0).stream();
     let (gate, event) = (sim.gate(&stream), Event::new().unwrap());
-    (0..1_020).for_each(|_| event.record(&stream).unwrap());
+    (0..1_021).for_each(|_| event.record(&stream).unwrap());
     assert_eq!(sim.counters().full_queue_blocks, 0);
     thread::scope(|scope| {
         scope.spawn(|| event.record(&stream).unwrap());
@@ -33,7 +33,7 @@ fn a_full_queue_is_counted_and_so_are_the_events_in_it() {
         }
         gate.open();
     });
-    assert_eq!((sim.counters().full_queue_blocks, sim.counters().peak_unfinished_events), (1, 1_020));
+    assert_eq!((sim.counters().full_queue_blocks, sim.counters().peak_unfinished_events), (1, 1_021));
     assert_eq!(sim.calls().of("cuEventRecord"), 1_021);
 }
 

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use super::Device;
 use super::driver::{self, DriverError, DriverResult, Raw};
 
-/// A context that the program made. The program may destroy it at any time: see [`Life`].
+/// A context that the program made. The program may destroy it at any time: see [`Life`](super::Life).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Context(pub(super) Raw);
 
@@ -63,34 +63,11 @@ impl Context {
     #[inline]
     pub(super) fn id(self) -> DriverResult<u64> {
         let mut id = 0;
-        // SAFETY: the handle came from the driver, and this call is documented to say if it was destroyed.
+        // SAFETY: `Life`, the only caller, first makes sure of the context as far as CUDA allows.
         match unsafe { driver::context_id(self.0, &mut id) } {
             // Before CUDA 12 there is only the handle to go by.
             Err(DriverError::MissingSymbol(_)) => Ok(self.0.0 as u64),
             answer => answer.map(|()| id),
-        }
-    }
-}
-
-/// One life of a context. Its events and streams end with it, and using one afterwards is undefined behaviour.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Life {
-    pub(super) context: Context,
-    id: u64,
-}
-
-impl Life {
-    pub(super) fn of(context: Context) -> DriverResult<Self> {
-        Ok(Self { context, id: context.id()? })
-    }
-
-    /// Fails once this life is over.
-    #[inline]
-    pub(super) fn check(self) -> DriverResult {
-        match self.context.id() {
-            Ok(id) if id == self.id => Ok(()),
-            Err(error) if error.kills_context() => Err(error),
-            _ => Err(DriverError::DESTROYED),
         }
     }
 }

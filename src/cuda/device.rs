@@ -14,7 +14,7 @@ use crate::model::{Device, Identity};
 pub struct DeviceProperties {
     /// The product name, such as `NVIDIA H100 80GB HBM3`.
     pub name: String,
-    /// `GPU-<uuid>`, as `nvidia-smi` and DCGM spell it. It is the metrics' `hw.id`.
+    /// `GPU-<uuid>`, or `MIG-<uuid>` for a MIG instance, as `nvidia-smi -L` spells it. It is the metrics' `hw.id`.
     pub uuid: String,
     /// Major and minor.
     pub compute_capability: (u32, u32),
@@ -75,16 +75,14 @@ impl Device {
         }
     }
 
-    fn handle(self) -> DriverResult<c_int> {
+    pub(super) fn handle(self) -> DriverResult<c_int> {
         let mut handle = 0;
         // SAFETY: the driver checks device numbers.
         unsafe { driver::device_get(&mut handle, self.0.try_into().unwrap_or(c_int::MAX)) }.map(|()| handle)
     }
 
-    fn has_active_primary(self) -> DriverResult<bool> {
-        let mut active = 0;
-        // SAFETY: the driver checks device numbers.
-        unsafe { driver::primary_state(self.handle()?, &mut 0, &mut active) }.map(|()| active != 0)
+    pub(super) fn has_active_primary(self) -> DriverResult<bool> {
+        is_primary_active(self.handle()?)
     }
 
     /// Blocks until the work in every primary context that the program has started has finished.
@@ -103,10 +101,21 @@ impl Device {
             let advice = "open the device first, for example with cudarc's CudaContext::new";
             return Err(Error::invalid_input(format!("{self} has no CUDA context: {advice}")));
         }
+        Ok(self.retain_primary()?)
+    }
+
+    pub(super) fn retain_primary(self) -> DriverResult<Context> {
         let mut raw = Raw::default();
         // SAFETY: the driver checks device numbers.
         unsafe { driver::primary_retain(&mut raw, self.handle()?) }?;
+        super::life::note_primary(self, Context(raw));
         Ok(Context(raw))
+    }
+
+    /// Gives back a reference from [`Self::retain_primary`].
+    pub(super) fn release_primary(self) -> DriverResult {
+        // SAFETY: the driver checks device numbers, and each caller holds the reference that it gives back.
+        unsafe { driver::primary_release(self.handle()?) }
     }
 
     /// Runs `work` in the current context if that is on this device, or else in the primary one.
@@ -119,14 +128,20 @@ impl Device {
 
     fn with_primary<T>(self, work: impl FnOnce(Context) -> Result<T>) -> Result<T> {
         let result = work(self.retain_active_primary()?);
-        // SAFETY: this gives back the reference taken above.
-        unsafe { driver::primary_release(self.handle()?) }?;
+        self.release_primary()?;
         result
     }
 }
 
+#[inline]
+pub(super) fn is_primary_active(device: c_int) -> DriverResult<bool> {
+    let mut active = 0;
+    // SAFETY: the driver checks device numbers.
+    unsafe { driver::primary_state(device, &mut 0, &mut active) }.map(|()| active != 0)
+}
+
 impl Identity {
-    const MAX_DEVICES: usize = 256;
+    pub(super) const MAX_DEVICES: usize = 256;
 
     /// Asks the driver once for each device.
     pub(crate) fn of(device: Device) -> DriverResult<&'static Self> {
@@ -142,16 +157,18 @@ impl Identity {
 
     fn read(device: Device) -> DriverResult<Self> {
         let handle = device.handle()?;
-        let (mut name, mut uuid) = ([0; 256], [0; 16]);
+        let (mut name, mut uuid, mut whole_gpu) = ([0; 256], [0; 16], [0; 16]);
         // SAFETY: the driver checks device numbers, and writes no more of the name than the length it is given.
-        unsafe {
+        let is_mig = unsafe {
             driver::device_name(name.as_mut_ptr(), name.len() as c_int, handle)?;
             driver::device_uuid(&mut uuid, handle)?;
-        }
+            driver::gpu_uuid(&mut whole_gpu, handle).is_ok() && whole_gpu != uuid
+        };
+        let kind = if is_mig { "MIG" } else { "GPU" };
         let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
         let hex = format!("{:032x}", u128::from_be_bytes(uuid));
         let uuid =
-            format!("GPU-{}-{}-{}-{}-{}", &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]);
+            format!("{kind}-{}-{}-{}-{}-{}", &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]);
         Ok(Self { device, name, uuid })
     }
 }

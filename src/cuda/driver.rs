@@ -62,7 +62,7 @@ pub(super) type DriverResult<T = ()> = Result<T, DriverError>;
 
 impl DriverError {
     pub(super) const DESTROYED: Self = Self::Call {
-        call: "cuCtxGetId",
+        call: "a look at the context",
         code: CONTEXT_IS_DESTROYED,
         name: Some("CUDA_ERROR_CONTEXT_IS_DESTROYED"),
     };
@@ -178,6 +178,7 @@ driver_calls! {
     device_get = "cuDeviceGet"(device: &mut c_int, ordinal: c_int);
     device_name = "cuDeviceGetName"(name: *mut u8, len: c_int, device: c_int);
     device_uuid = "cuDeviceGetUuid_v2" | "cuDeviceGetUuid"(uuid: &mut [u8; 16], device: c_int);
+    gpu_uuid = "cuDeviceGetUuid"(uuid: &mut [u8; 16], device: c_int);
     device_memory = "cuDeviceTotalMem_v2"(bytes: &mut usize, device: c_int);
     device_attribute = "cuDeviceGetAttribute"(value: &mut c_int, attribute: c_uint, device: c_int);
     primary_state = "cuDevicePrimaryCtxGetState"(device: c_int, flags: &mut c_uint, active: &mut c_int);

@@ -1,8 +1,6 @@
-//! An owned `CUevent`: what both the public `Event` and the layer's pool are made of.
+//! An owned `CUevent`: what the public `Event` is made of.
 
-use std::sync::atomic::{AtomicBool, Ordering};
-
-use super::context::Life;
+use super::Life;
 use super::driver::{self, DriverResult, Raw, RawIpcHandle, if_ready};
 use super::process::{self, Origin};
 use super::{Context, Relaxed};
@@ -12,15 +10,9 @@ pub(crate) struct RawEvent {
     raw: Raw,
     life: Life,
     origin: Origin,
-    abandoned: AtomicBool,
 }
 
 impl RawEvent {
-    /// An event with timing.
-    pub(crate) fn timed(context: Context) -> DriverResult<Self> {
-        Self::new(context, 0)
-    }
-
     pub(super) fn new(context: Context, flags: u32) -> DriverResult<Self> {
         // SAFETY: the call takes no handle.
         Self::made_by(context, |raw| unsafe { driver::event_create(raw, flags) })
@@ -36,13 +28,13 @@ impl RawEvent {
         let mut raw = Raw::default();
         let life = Life::of(context)?;
         context.enter(|| make(&mut raw))?;
-        Ok(Self { raw, life, origin: Origin::here(), abandoned: AtomicBool::new(false) })
+        Ok(Self { raw, life, origin: Origin::here() })
     }
 
     /// The handle, if the program has not destroyed its context.
     #[inline]
     pub(super) fn live(&self) -> DriverResult<Raw> {
-        self.life.check().map(|()| self.raw)
+        self.life.check().map(|_| self.raw)
     }
 
     /// The handle, to show or to give away.
@@ -58,21 +50,20 @@ impl RawEvent {
 
     /// Milliseconds from `start` to this event, or `None` until the GPU has reached both.
     pub(crate) fn ms_since(&self, start: &Self) -> DriverResult<Option<f32>> {
+        // compute-sanitizer reports an elapsed time of unfinished events as an error, and not a query.
+        let _relaxed = Relaxed::enter();
+        if !(start.is_finished()? && self.is_finished()?) {
+            return Ok(None);
+        }
         let mut ms = 0.0;
-        let start = if start.life == self.life { start.raw } else { start.live()? };
-        // SAFETY: both events are owned, and their contexts alive.
-        Ok(if_ready(unsafe { driver::event_elapsed(&mut ms, start, self.live()?) })?.map(|()| ms))
-    }
-
-    /// Leaves the event to its dead context, so that dropping it calls nothing.
-    pub(crate) fn abandon(&self) {
-        self.abandoned.store(true, Ordering::Relaxed);
+        // SAFETY: both events are owned, and their contexts have just been found alive.
+        Ok(if_ready(unsafe { driver::event_elapsed(&mut ms, start.raw, self.raw) })?.map(|()| ms))
     }
 }
 
 impl Drop for RawEvent {
     fn drop(&mut self) {
-        if *self.abandoned.get_mut() || self.origin.is_forked() || process::is_exiting() {
+        if self.origin.is_forked() || process::is_exiting() {
             return;
         }
         let Ok(raw) = self.live() else { return };

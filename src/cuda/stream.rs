@@ -3,16 +3,14 @@
 use std::ffi::c_void;
 use std::fmt;
 use std::hash::{Hash, Hasher};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use cudarc::driver::CudaStream;
 
 use super::binding::{self, BindGuard};
-use super::context::Life;
 use super::driver::{self, DriverResult, Raw, if_ready};
-use super::process::{self, Origin};
-use super::{Context, Device, Event, Identity, Priority, RawEvent, Relaxed, stream_pool};
-use crate::Result;
+use super::{Alive, Context, Device, Event, Identity, Life, Priority, RawEvent, Relaxed, stream_pool};
+use crate::error::Result;
 
 const LEGACY: Raw = Raw(1);
 const PER_THREAD: Raw = Raw(2);
@@ -31,17 +29,16 @@ const PER_THREAD: Raw = Raw(2);
 /// Streams are equal when their devices and handles are.
 #[derive(Clone)]
 pub struct Stream {
-    raw: Raw,
+    pub(super) raw: Raw,
     /// `None` for a default stream of whichever context is current.
     home: Option<(Context, Device)>,
-    _owner: Option<Arc<CudaStream>>,
+    owner: Option<Arc<CudaStream>>,
 }
 
 /// Which stream a handle means on this thread, now.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Location {
-    pub(crate) context: Context,
-    pub(crate) context_id: u64,
+    pub(crate) life: Life,
     pub(crate) stream_id: u64,
     pub(crate) device: &'static Identity,
 }
@@ -57,17 +54,17 @@ impl Stream {
     pub fn new(device: Option<Device>, priority: Priority) -> Result<Self> {
         let device = device.map_or_else(Device::current, Ok)?;
         let (context, raw) = stream_pool::next(device, priority)?;
-        Ok(Self { raw, home: Some((context, device)), _owner: None })
+        Ok(Self { raw, home: Some((context, device)), owner: None })
     }
 
     /// The calling thread's own default stream in its current context. candle 0.11 launches on it.
     pub const fn per_thread() -> Self {
-        Self { raw: PER_THREAD, home: None, _owner: None }
+        Self { raw: PER_THREAD, home: None, owner: None }
     }
 
     /// The legacy default stream of the calling thread's current context.
     pub const fn legacy() -> Self {
-        Self { raw: LEGACY, home: None, _owner: None }
+        Self { raw: LEGACY, home: None, owner: None }
     }
 
     /// Borrows a `CUstream` or `cudaStream_t` from any library, as `torch.cuda.ExternalStream` does. It is never
@@ -78,7 +75,7 @@ impl Stream {
     /// span that was entered while it was bound has exited.
     pub unsafe fn from_raw(handle: *mut c_void) -> Self {
         let raw = if handle.is_null() { LEGACY } else { Raw(handle as usize) };
-        let mut stream = Self { raw, home: None, _owner: None };
+        let mut stream = Self { raw, home: None, owner: None };
         if !stream.is_default() {
             stream.home = stream.context().and_then(|context| Ok((context, context.device()?))).ok();
         }
@@ -163,7 +160,7 @@ impl Stream {
 
     /// This stream, held to `location` whichever context becomes current.
     pub(crate) fn pinned_to(self, location: &Location) -> Self {
-        Self { home: Some((location.context, location.device.device)), ..self }
+        Self { home: Some((location.life.context, location.device.device)), ..self }
     }
 
     pub(crate) fn context(&self) -> DriverResult<Context> {
@@ -180,7 +177,7 @@ impl Stream {
 
     /// Default streams are looked up in the current context; others carry their own.
     #[inline]
-    fn call(&self, call: impl FnOnce() -> DriverResult) -> DriverResult {
+    pub(super) fn call(&self, call: impl FnOnce() -> DriverResult) -> DriverResult {
         match self.home {
             Some((context, _)) if self.is_default() => context.enter(call),
             _ => call(),
@@ -205,8 +202,7 @@ impl Stream {
         }
     }
 
-    #[inline]
-    pub(crate) fn record(&self, event: &RawEvent) -> DriverResult {
+    pub(super) fn record(&self, event: &RawEvent) -> DriverResult {
         // SAFETY: `self` is a live stream and `event` owns its handle.
         self.call(|| unsafe { driver::event_record(event.live()?, self.raw) })
     }
@@ -218,10 +214,21 @@ impl Stream {
         self.call(|| unsafe { driver::stream_id(self.raw, &mut id) }).map(|()| id)
     }
 
-    pub(crate) fn locate(&self) -> DriverResult<Location> {
-        let context = self.context()?;
-        let device = Identity::of(context.device()?)?;
-        Ok(Location { context, context_id: context.id()?, stream_id: self.id()?, device })
+    /// Where the stream is, given the life of its context.
+    pub(crate) fn locate(&self, life: Life) -> DriverResult<Location> {
+        Ok(Location { life, stream_id: self.id()?, device: Identity::of(life.device)? })
+    }
+
+    /// Makes sure that `life`, which is that of this stream's context, is not over.
+    #[inline]
+    pub(crate) fn check(&self, life: Life) -> DriverResult<Alive> {
+        // A cudarc stream keeps its context alive.
+        if self.owner.is_some() { Ok(Alive(())) } else { life.check() }
+    }
+
+    /// `None` unless another thread can tell whether the stream still exists, and can name it.
+    pub(crate) fn downgrade(&self) -> Option<WeakStream> {
+        self.owner.as_ref().filter(|_| !self.is_default()).map(|owner| WeakStream(Arc::downgrade(owner)))
     }
 
     fn key(&self) -> (Option<Device>, Raw) {
@@ -235,7 +242,7 @@ impl From<Arc<CudaStream>> for Stream {
         let context = stream.context();
         let home = (Context(Raw(context.cu_ctx() as usize)), Device::new(context.ordinal() as u32));
         let raw = if stream.cu_stream().is_null() { LEGACY } else { Raw(stream.cu_stream() as usize) };
-        Self { raw, home: Some(home), _owner: Some(stream) }
+        Self { raw, home: Some(home), owner: Some(stream) }
     }
 }
 
@@ -276,36 +283,35 @@ pub(super) fn create(context: Context, priority: Priority) -> DriverResult<Raw> 
     Ok(raw)
 }
 
-/// A stream of the worker's own, which holds back none of the program's.
-#[derive(Debug)]
-pub(crate) struct PrivateStream {
-    raw: Raw,
-    life: Life,
-    origin: Origin,
+/// One of the program's streams, which this does not keep alive.
+#[derive(Clone, Debug)]
+pub(crate) struct WeakStream(Weak<CudaStream>);
+
+impl WeakStream {
+    /// Whether it has unfinished work. Call it under [`Relaxed`], and only while nobody is using the stream: a query
+    /// ruins a capture that begins just after the check for one.
+    pub(crate) fn is_busy(&self) -> bool {
+        let stream = self.0.upgrade().map(Stream::from);
+        stream.is_some_and(|stream| stream.is_capturing() == Ok(false) && matches!(stream.query(), Ok(false)))
+    }
 }
+
+/// A stream of the worker's own, which holds back none of the program's. Dropping it calls nothing.
+#[derive(Debug)]
+pub(crate) struct PrivateStream(Stream);
 
 impl PrivateStream {
-    pub(crate) fn new(context: Context) -> DriverResult<Self> {
-        Ok(Self { life: Life::of(context)?, raw: create(context, Priority::High)?, origin: Origin::here() })
+    pub(crate) fn new(life: Life, _: Alive) -> DriverResult<Self> {
+        let raw = create(life.context, Priority::High)?;
+        Ok(Self(Stream { raw, home: Some((life.context, life.device)), owner: None }))
     }
 
-    pub(crate) fn record(&self, event: &RawEvent) -> DriverResult {
-        // SAFETY: `self` and `event` own their handles, and the context that they share is alive.
-        unsafe { driver::event_record(event.live()?, self.raw) }
+    pub(crate) fn stream(&self) -> &Stream {
+        &self.0
     }
 
-    /// Leaves the stream to its dead context.
-    pub(crate) fn abandon(self) {
-        std::mem::forget(self);
-    }
-}
-
-impl Drop for PrivateStream {
-    fn drop(&mut self) {
-        if !self.origin.is_forked() && !process::is_exiting() && self.life.check().is_ok() {
-            let _relaxed = Relaxed::enter();
-            // SAFETY: `self` owns the stream.
-            let _ = unsafe { driver::stream_destroy(self.raw) };
-        }
+    pub(crate) fn destroy(self, _: Alive) {
+        // SAFETY: `self` owns the stream, and its context is alive.
+        let _ = unsafe { driver::stream_destroy(self.0.raw) };
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::sync::{Mutex, PoisonError};
 
-use super::context::Life;
+use super::Life;
 use super::driver::Raw;
 use super::{Context, Device, stream};
 use crate::Result;

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use crate::link::lock;
+use crate::shared::lock;
 
 /// Shared by an exporter and the status.
 #[derive(Clone)]

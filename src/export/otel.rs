@@ -9,8 +9,8 @@ use opentelemetry::metrics::{Counter, Histogram, Meter};
 use super::instruments::{self as names, Instrument, Kind};
 use super::meters::{Backend, Gauges};
 use super::series::Labels;
-use crate::link::lock;
 use crate::model::Value;
+use crate::shared::lock;
 
 pub(crate) struct Otel {
     /// All are made at once, on the caller's thread: the SDK needs its collection lock to make one, and a

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use super::instruments::{self as names, Instrument, Kind};
 use super::meters::{Backend, Gauges};
 use super::series::{Labels, prometheus_label};
-use crate::link::lock;
+use crate::shared::lock;
 
 /// `Display` gives the page. Clones share their series.
 #[derive(Clone)]

@@ -12,8 +12,8 @@ use super::timed_on;
 use crate::clock::{self, MICROSECOND};
 use crate::cuda::process::thread_id;
 use crate::cupti::{Call, CallKind, Listener, Record};
-use crate::link::lock;
 use crate::model::{EntryId, Thread};
+use crate::shared::lock;
 
 /// A quarter of a second of the fastest launching, for a worker that looks ten times a second.
 const MAX_MESSAGES: usize = 256 * 1024;

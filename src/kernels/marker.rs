@@ -12,7 +12,7 @@ use super::capture::{CapturedNode, Shape, SharedCapture, Store};
 use super::spans::Named;
 use crate::cuda::graph::{NodeKind, NodeList, OpenCapture};
 use crate::cuda::{Context, Stream};
-use crate::link::lock;
+use crate::shared::lock;
 use crate::{clock, cupti};
 
 /// How many entries ask, after a new path or a capture.

@@ -36,13 +36,14 @@ pub(crate) use self::recording::KernelRecording;
 use self::inbox::Inbox;
 use self::join::{Counts, Join};
 use self::live::{Live, Pass};
+pub(crate) use self::spans::Entered;
 use self::spans::Spans;
 use crate::clock::{self, MILLISECOND};
 use crate::cuda::Stream;
 use crate::cupti::{self, Options, Phase, Session};
-use crate::link::{Entered, lock};
 use crate::model::{Device, Identity, KernelTime};
 use crate::settings::Settings;
+use crate::shared::lock;
 
 /// A flush takes up to 4 ms of the worker's time.
 const FLUSH_EVERY: u64 = 100 * MILLISECOND;

@@ -9,11 +9,17 @@ use foldhash::HashMap;
 use tracing::{Metadata, span};
 
 use crate::cuda::process::thread_id;
-use crate::link::{Entered, lock};
 use crate::model::{EntryId, Site};
+use crate::shared::lock;
 use crate::text::bounded;
 
 pub(crate) type PathId = u32;
+
+pub(crate) struct Entered {
+    pub(crate) metadata: &'static Metadata<'static>,
+    pub(crate) id: Option<EntryId>,
+    pub(crate) is_timed: bool,
+}
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct OpenSpan {

@@ -5,19 +5,31 @@ use std::fmt;
 use tracing::field::{Field, Visit};
 use tracing_subscriber::registry::ExtensionsMut;
 
-use crate::link::Shared;
-use crate::profile::{Fields, Value};
+use crate::model::{Fields, Value};
+use crate::settings::Settings;
+use crate::shared::Shared;
 use crate::text;
 
 /// The fields that fill a profile's columns.
 const CONVENTIONAL: [&str; 3] = ["shapes", "flops", "bytes"];
 
-pub(super) struct Capture<'a> {
+/// The work field's amount. A counter takes only finite amounts that are not negative.
+#[inline]
+pub(super) fn work(fields: &Fields, settings: &Settings) -> Option<f64> {
+    let amount = match fields.get(settings.work_field.as_ref()?)? {
+        // A number that was recorded with `%` or `?`.
+        Value::Text(text) => text.parse().ok(),
+        value => value.as_f64(),
+    };
+    amount.filter(|amount| amount.is_finite() && *amount >= 0.0)
+}
+
+pub(super) struct Visitor<'a> {
     shared: &'a Shared,
     values: Vec<(&'static str, Value)>,
 }
 
-impl<'a> Capture<'a> {
+impl<'a> Visitor<'a> {
     pub(super) fn new(shared: &'a Shared) -> Self {
         Self { shared, values: Vec::new() }
     }
@@ -39,7 +51,8 @@ impl<'a> Capture<'a> {
         let settings = &self.shared.settings;
         CONVENTIONAL.contains(&name)
             || settings.attributes.iter().chain(&settings.work_field).any(|listed| listed == name)
-            || (self.shared.is_recording() && self.shared.is_on())
+            || (self.shared.is_on()
+                && (self.shared.is_recording() || self.shared.schedule.is_near_active_step()))
     }
 
     fn keep(&mut self, field: &Field, value: Value) {
@@ -58,7 +71,7 @@ impl<'a> Capture<'a> {
     }
 }
 
-impl Visit for Capture<'_> {
+impl Visit for Visitor<'_> {
     fn record_bool(&mut self, field: &Field, value: bool) {
         self.keep(field, Value::Bool(value));
     }

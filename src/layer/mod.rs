@@ -1,14 +1,14 @@
 //! The hot path: what runs on the program's own threads. Nothing here waits, for the GPU or for the worker.
 
+mod counts;
+mod enter;
+mod exit;
 mod fields;
-mod lane;
-mod lanes;
 mod outbox;
-mod sampler;
-mod sites;
+mod segments;
 mod stack;
-mod tallies;
-mod timer;
+mod streams;
+mod thread_stream;
 
 use std::any::Any;
 use std::cell::{Cell, RefCell};
@@ -16,18 +16,17 @@ use std::fmt;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
-use tracing::dispatcher::WeakDispatch;
+use tracing::dispatcher::{self, WeakDispatch};
 use tracing::{Dispatch, Event, Metadata, Subscriber, span};
 use tracing_subscriber::Layer;
 use tracing_subscriber::layer::Context;
 use tracing_subscriber::registry::LookupSpan;
 
-use self::sampler::Wallet;
 use self::stack::Stack;
-use self::timer::Timer;
-use crate::link::{Entered, Shared};
+use crate::cuda::Binding;
+use crate::model::{Fields, Untimed};
 use crate::nvtx::Annotator;
-use crate::profile::{EntryId, Fields, Untimed};
+use crate::shared::{Shared, SiteId};
 
 thread_local! {
     /// One for each layer that this thread has entered a span of.
@@ -38,111 +37,153 @@ thread_local! {
 
 /// The `tracing` layer. [`builder`](crate::builder) makes one.
 pub struct CudaLayer {
-    shared: Arc<Shared>,
-    wallet: Arc<Wallet>,
-    nvtx: Annotator,
+    pub(crate) shared: Arc<Shared>,
+    pub(crate) nvtx: Annotator,
+    #[cfg(feature = "cupti")]
+    pub(crate) kernels: Arc<crate::kernels::Kernels>,
     #[cfg(feature = "otel-spans")]
     pub(crate) traces: Option<crate::traces::Linker>,
-    dispatch: Arc<OnceLock<WeakDispatch>>,
-    /// The layer's `Handle`, which the benchmark finds through the subscriber.
-    pub(crate) keeps_worker: Box<dyn Any + Send + Sync>,
+    /// The subscriber that holds the layer.
+    pub(crate) dispatch: Arc<OnceLock<WeakDispatch>>,
+    /// The layer's `Handle`, which keeps the worker running, and which the benchmark finds through the subscriber.
+    pub(crate) handle: Box<dyn Any + Send + Sync>,
 }
 
-/// What a [`Timer`] may ask about a span. It asks as little as it can, since each answer costs a lookup.
+/// What a [`Stack`] may ask the registry. It asks as little as it can, since each answer costs a lookup.
 trait Spans {
-    fn metadata(&self, id: &span::Id) -> Option<&'static Metadata<'static>>;
     fn fields(&self, id: &span::Id) -> Fields;
 }
 
 impl<S: Subscriber + for<'a> LookupSpan<'a>> Spans for Context<'_, S> {
-    #[inline]
-    fn metadata(&self, id: &span::Id) -> Option<&'static Metadata<'static>> {
-        Context::metadata(self, id)
-    }
-
     fn fields(&self, id: &span::Id) -> Fields {
         self.span(id).and_then(|span| span.extensions().get::<Fields>().cloned()).unwrap_or_default()
     }
 }
 
 impl CudaLayer {
-    pub(crate) fn new(
-        shared: Arc<Shared>,
-        nvtx: Annotator,
-        dispatch: Arc<OnceLock<WeakDispatch>>,
-        keeps_worker: Box<dyn Any + Send + Sync>,
-    ) -> Self {
-        let wallet = Arc::new(Wallet::new(shared.settings.budget));
-        Self {
-            shared,
-            wallet,
-            nvtx,
-            #[cfg(feature = "otel-spans")]
-            traces: None,
-            dispatch,
-            keeps_worker,
-        }
-    }
-
     /// `None` if the thread's locals are gone, or if the layer is already running further up this thread.
-    #[inline]
+    #[inline(always)]
     fn with_stacks<T>(&self, work: impl FnOnce(&mut Vec<Stack>) -> T) -> Option<T> {
         STACKS.try_with(|stacks| stacks.try_borrow_mut().ok().map(|mut stacks| work(&mut stacks))).ok()?
     }
 
-    #[inline]
+    #[inline(always)]
     fn own<'a>(&self, stacks: &'a mut [Stack]) -> Option<&'a mut Stack> {
-        stacks.iter_mut().find(|stack| Arc::ptr_eq(stack.shared(), &self.shared))
+        stacks.iter_mut().find(|stack| Arc::ptr_eq(&stack.shared, &self.shared))
+    }
+
+    /// Runs `work` on this thread's stack, if any span is open on the thread.
+    #[inline(always)]
+    fn with_open_spans<T>(&self, work: impl FnOnce(&mut Stack) -> T) -> Option<T> {
+        (FRAMES.get() > 0 && !self.shared.origin.is_forked()).then_some(())?;
+        self.with_stacks(|stacks| self.own(stacks).map(work))?
     }
 
     #[cold]
     fn first_entry<'a>(&self, stacks: &'a mut Vec<Stack>) -> Option<&'a mut Stack> {
-        stacks.retain(|stack| !stack.shared().stopped.load(Relaxed));
-        stacks.push(Stack::new(Timer::new(&self.shared, &self.wallet)?));
+        stacks.retain(|stack| !stack.shared.stopped.load(Relaxed));
+        stacks.push(Stack::new(&self.shared)?);
         stacks.last_mut()
     }
 
-    fn enter(&self, id: &span::Id, spans: &impl Spans) {
-        let entered = self.with_stacks(|stacks| match self.own(stacks) {
-            Some(stack) => stack.enter(id, spans),
-            None => self.first_entry(stacks).ok_or(Untimed::Backlog)?.enter(id, spans),
+    #[inline(always)]
+    fn site(&self, id: &span::Id, metadata: impl FnOnce() -> Option<&'static Metadata<'static>>) -> SiteId {
+        self.shared.sites.of_span(id).unwrap_or_else(|| self.look_up(id, metadata))
+    }
+
+    #[cold]
+    fn look_up(
+        &self,
+        id: &span::Id,
+        metadata: impl FnOnce() -> Option<&'static Metadata<'static>>,
+    ) -> SiteId {
+        metadata().map_or(SiteId::HIDDEN, |metadata| self.shared.sites.note_span(id, metadata))
+    }
+
+    /// Says whether the entry is on the stack.
+    #[inline(never)]
+    fn enter_slow(&self, id: &span::Id, site: SiteId, spans: &impl Spans) -> bool {
+        self.find_dispatch(id);
+        let entered = self.with_stacks(|stacks| {
+            let stack = match self.own(stacks) {
+                Some(stack) => stack,
+                None => self.first_entry(stacks).ok_or(Untimed::Backlog)?,
+            };
+            if site == SiteId::HIDDEN {
+                stack.enter_ignored(id);
+                return Ok(false);
+            }
+            stack.has_room().then_some(()).ok_or(Untimed::TooDeep)?;
+            stack.enter(id, site, spans);
+            self.tell_followers(id, stack);
+            Ok(true)
         });
-        match entered.unwrap_or(Err(Untimed::Reentrant)) {
-            Ok((entry, is_timed)) => self.tell_followers(id, spans, entry, is_timed),
-            Err(reason) => self.shared.refuse(reason),
+        entered.unwrap_or(Err(Untimed::Reentrant)).unwrap_or_else(|reason| {
+            if site != SiteId::HIDDEN {
+                self.shared.refuse(reason, Binding::current().map(|_| site));
+            }
+            false
+        })
+    }
+
+    /// A subscriber in a `Box` or an `Arc` does not pass `on_register_dispatch` on, and a layer that `reload` swaps in
+    /// has missed it. The thread's subscriber is ours if it is the one that is entering this span.
+    #[inline]
+    fn find_dispatch(&self, entering: &span::Id) {
+        if self.dispatch.get().is_none() {
+            dispatcher::get_default(|dispatch| {
+                if dispatch.current_span().id() == Some(entering) {
+                    self.dispatch.get_or_init(|| dispatch.downgrade());
+                }
+            });
         }
     }
 
     #[inline]
     #[cfg_attr(not(any(feature = "cupti", feature = "otel-spans")), allow(unused_variables))]
-    fn tell_followers(&self, span: &span::Id, spans: &impl Spans, id: Option<EntryId>, is_timed: bool) {
-        let entered = || Some(Entered { metadata: spans.metadata(span)?, id, is_timed });
+    fn tell_followers(&self, span: &span::Id, stack: &mut Stack) {
+        let Some(frame) = stack.frames.last() else { return };
+        let (entry, is_timed) = (frame.id, frame.start > 0);
         #[cfg(feature = "cupti")]
-        if let Some(entered) = entered() {
-            self.shared.cupti.on_enter(span, &entered);
+        if let Some(metadata) = self.shared.sites.get(stack.counts[frame.row].path().key.site).metadata {
+            self.kernels.on_enter(span, &crate::kernels::Entered { metadata, id: entry, is_timed });
         }
         #[cfg(feature = "otel-spans")]
-        if let Some((traces, entered)) = self.traces.as_ref().and_then(|traces| Some((traces, entered()?))) {
-            traces.on_enter(span, &entered, || self.dispatch.get()?.upgrade());
+        if let Some((traces, entry)) = self.traces.as_ref().zip(entry.filter(|_| is_timed))
+            && let Some(dispatch) = self.dispatch.get().and_then(WeakDispatch::upgrade)
+        {
+            traces.on_timed_enter(
+                entry,
+                stack.frames.iter_mut().map(|it| (&it.span, &mut it.in_trace)),
+                &dispatch,
+            );
         }
     }
 
+    /// Whether hidden spans need a place on the stack. One of them can be the span that is in a distributed trace.
     #[inline]
-    fn shows(&self, metadata: impl FnOnce() -> Option<&'static Metadata<'static>>) -> bool {
-        self.shared.settings.filter.as_ref().is_none_or(|filter| {
-            metadata().is_some_and(|metadata| filter.would_enable(metadata.target(), metadata.level()))
-        })
+    fn follows_hidden_spans(&self) -> bool {
+        #[cfg(feature = "otel-spans")]
+        return self.traces.is_some();
+        #[cfg(not(feature = "otel-spans"))]
+        false
     }
 
-    fn keep_fields<S>(&self, id: &span::Id, ctx: &Context<'_, S>, record: impl FnOnce(&mut fields::Capture))
+    /// Whether every boundary has to take the slow path.
+    #[inline(always)]
+    fn is_followed(&self) -> bool {
+        cfg!(feature = "cupti")
+    }
+
+    fn keep_fields<S>(&self, id: &span::Id, ctx: &Context<'_, S>, record: impl FnOnce(&mut fields::Visitor))
     where
         S: Subscriber + for<'a> LookupSpan<'a>,
     {
         // Values are formatted before the span is locked, since a `Debug` may log.
-        let mut capture = fields::Capture::new(&self.shared);
-        record(&mut capture);
+        let mut visitor = fields::Visitor::new(&self.shared);
+        record(&mut visitor);
         if let Some(span) = ctx.span(id) {
-            capture.store(span.extensions_mut());
+            visitor.store(span.extensions_mut());
         }
     }
 }
@@ -153,51 +194,59 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for CudaLayer {
     }
 
     fn on_new_span(&self, attrs: &span::Attributes<'_>, id: &span::Id, ctx: Context<'_, S>) {
-        sites::note_new_span(id);
-        let is_shown = self.shows(|| Some(attrs.metadata()));
+        let is_shown = !self.shared.origin.is_forked()
+            && self.shared.sites.note_span(id, attrs.metadata()) != SiteId::HIDDEN;
         if is_shown && !attrs.is_empty() {
-            self.keep_fields(id, &ctx, |capture| attrs.record(capture));
+            self.keep_fields(id, &ctx, |visitor| attrs.record(visitor));
         }
         self.nvtx.on_new_span(self.shared.is_on() && is_shown, attrs, id, &ctx);
     }
 
     fn on_record(&self, id: &span::Id, values: &span::Record<'_>, ctx: Context<'_, S>) {
-        if self.shows(|| ctx.metadata(id)) {
-            self.keep_fields(id, &ctx, |capture| values.record(capture));
+        if !self.shared.origin.is_forked() && self.site(id, || ctx.metadata(id)) != SiteId::HIDDEN {
+            self.keep_fields(id, &ctx, |visitor| values.record(visitor));
+            self.with_open_spans(|stack| stack.note_fields(id, &ctx));
         }
         self.nvtx.on_record(id, values, &ctx);
     }
 
     #[inline]
     fn on_enter(&self, id: &span::Id, ctx: Context<'_, S>) {
-        let on = self.shared.is_on();
-        if (on || FRAMES.get() > 0) && !self.shows(|| ctx.metadata(id)) {
-            #[cfg(feature = "otel-spans")]
-            self.traces.iter().for_each(|traces| traces.on_hidden(id));
+        if !self.shared.is_on() {
+            self.with_open_spans(|stack| stack.enter_ignored(id));
             return;
         }
-        self.nvtx.on_enter(on, id, &ctx);
-        if on {
-            self.enter(id, &ctx);
-        } else if FRAMES.get() > 0 && !self.shared.origin.is_forked() {
-            self.with_stacks(|stacks| self.own(stacks).map(|stack| stack.enter_while_off(id)));
+        let site = self.site(id, || ctx.metadata(id));
+        if site == SiteId::HIDDEN && !self.follows_hidden_spans() {
+            return;
+        }
+        // The range opens after the layer's own work and closes before it, so that it holds none of that.
+        let is_counted = !self.is_followed()
+            && self.with_stacks(|stacks| self.own(stacks).is_some_and(|stack| stack.enter_fast(id, site)))
+                == Some(true);
+        if is_counted || self.enter_slow(id, site, &ctx) {
+            self.nvtx.on_enter(id, &ctx);
         }
     }
 
     #[inline]
     fn on_exit(&self, id: &span::Id, ctx: Context<'_, S>) {
-        if FRAMES.get() > 0 && !self.shared.origin.is_forked() {
-            self.with_stacks(|stacks| self.own(stacks).map(|stack| stack.exit(id, &ctx)));
-        }
+        self.with_open_spans(|stack| {
+            if stack.exit_fast(id) {
+                self.nvtx.on_exit(id);
+            } else if let Some(depth) = stack.exiting(id) {
+                self.nvtx.on_exit(id);
+                stack.exit(depth, &ctx);
+            }
+        });
         #[cfg(feature = "cupti")]
-        self.shared.cupti.on_exit(id);
-        #[cfg(feature = "otel-spans")]
-        self.traces.iter().for_each(|traces| traces.on_exit(id));
-        self.nvtx.on_exit(id);
+        self.kernels.on_exit(id);
     }
 
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
-        self.nvtx.on_event(self.shared.is_on() && self.shows(|| Some(event.metadata())), event);
+        if self.nvtx.is_attached() && self.shared.is_on() && self.shared.sites.shows(event.metadata()) {
+            self.nvtx.on_event(event);
+        }
     }
 
     fn on_close(&self, id: span::Id, ctx: Context<'_, S>) {

@@ -1,84 +1,272 @@
-//! One thread's open entries.
+//! One thread's open spans, and the fast path for entries that are only counted.
+//!
+//! The fast path reads no clock and calls no driver. The slow path, in `enter` and `exit`, says how many boundaries may
+//! take it before something has to be decided again.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Release;
 
 use tracing::span;
 
-use super::timer::{Frame, Timer};
-use super::{FRAMES, Spans};
-use crate::link::Shared;
-use crate::profile::{EntryId, Untimed};
+use super::FRAMES;
+use super::counts::{Counts, Parent, RowId};
+use super::outbox::Outbox;
+use super::segments::Measured;
+use super::streams::{StreamId, Streams};
+use crate::clock;
+use crate::cuda::Binding;
+use crate::model::{EntryId, Untimed};
+use crate::shared::{PathId, Phase, Place, Position, Shared, SharedThread, SiteId};
 
 const MAX_DEPTH: usize = 4096;
 
-/// Frames are filled in and read where they lie: moving one costs as much as the rest of an untimed entry.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Kind {
+    /// It came by the fast path, and can leave by it.
+    Counted,
+    Slow,
+    /// Hidden by the filter, or entered while the layer was off. It only holds its place.
+    Ignored,
+}
+
+/// What an entry passes on to the entries inside it.
+#[derive(Clone, Copy)]
+pub(super) struct Scope {
+    pub(super) binding: Option<Binding>,
+    pub(super) stream: Result<StreamId, Untimed>,
+    /// Why an entry inside it that is not chosen has no time.
+    pub(super) untimed: Untimed,
+    /// Set inside a step that a schedule has counted.
+    pub(super) phase: Option<Phase>,
+}
+
+/// An open entry.
+pub(super) struct Frame {
+    pub(super) span: span::Id,
+    pub(super) children: Parent,
+    pub(super) scope: Scope,
+    pub(super) row: RowId,
+    pub(super) path: PathId,
+    /// Its untimed segments that have ended and are not yet in its row.
+    pub(super) segments: u32,
+    pub(super) kind: Kind,
+    /// It has been open for long, so its children are measured on their own.
+    pub(super) stays_open: bool,
+    /// A recording had it timed, so its exit is held to no limit either.
+    pub(super) is_recorded: bool,
+    /// Set if the worker knows of the entry.
+    pub(super) id: Option<EntryId>,
+    /// The number of its first event, or zero if it is not timed.
+    pub(super) start: u64,
+    #[cfg(feature = "otel-spans")]
+    pub(super) in_trace: Option<Box<crate::traces::Place>>,
+}
+
+impl Frame {
+    #[inline]
+    pub(super) fn new(
+        span: &span::Id,
+        kind: Kind,
+        children: Parent,
+        scope: Scope,
+        row: RowId,
+        path: PathId,
+    ) -> Self {
+        Self {
+            span: span.clone(),
+            children,
+            scope,
+            row,
+            path,
+            segments: 0,
+            kind,
+            stays_open: false,
+            is_recorded: false,
+            id: None,
+            start: 0,
+            #[cfg(feature = "otel-spans")]
+            in_trace: None,
+        }
+    }
+
+    pub(super) fn is_live(&self) -> bool {
+        self.kind != Kind::Ignored
+    }
+}
+
 pub(super) struct Stack {
-    frames: Vec<Frame>,
+    pub(super) shared: Arc<Shared>,
+    pub(super) thread: Arc<SharedThread>,
+    pub(super) frames: Vec<Frame>,
+    pub(super) counts: Counts,
+    /// How many span boundaries the thread has passed. It wraps.
+    pub(super) boundaries: u32,
+    /// The fast path is closed when `boundaries` gets here, or when the epoch is another.
+    pub(super) fast_until: u32,
+    pub(super) epoch: u64,
+    /// The time when this thread saw the epoch change: a clock for entries that may not read one.
+    pub(super) about_now: u64,
     /// Entries beyond [`MAX_DEPTH`], which are taken to exit in order.
     excess: usize,
-    timer: Timer,
+
+    /// `boundaries` after the last one that took the slow path.
+    pub(super) slow_boundary: u32,
+    /// The stream whose segments are in `counts`.
+    pub(super) counting_on: Option<StreamId>,
+    /// The open entries that are measured, outermost first.
+    pub(super) measured: Vec<Measured>,
+    /// Until then, a stream's queue is taken to be too full to time everything.
+    pub(super) crowded_until: u64,
+    pub(super) streams: Streams,
+    pub(super) outbox: Outbox,
+    pub(super) rng: fastrand::Rng,
 }
 
 impl Stack {
-    pub(super) fn new(timer: Timer) -> Self {
-        Self { frames: Vec::new(), excess: 0, timer }
+    /// `None` if the worker has no room for another thread.
+    pub(super) fn new(shared: &Arc<Shared>) -> Option<Self> {
+        let (thread, now) = (shared.register_thread()?, clock::now());
+        Some(Self {
+            shared: Arc::clone(shared),
+            frames: Vec::new(),
+            counts: Counts::default(),
+            boundaries: 0,
+            fast_until: 0,
+            epoch: shared.epoch(),
+            about_now: now,
+            excess: 0,
+            slow_boundary: 0,
+            counting_on: None,
+            measured: Vec::new(),
+            crowded_until: 0,
+            streams: Streams::new(Arc::clone(shared), Arc::clone(&thread)),
+            outbox: Outbox::default(),
+            rng: fastrand::Rng::with_seed(now ^ thread.thread.id.rotate_right(20)),
+            thread,
+        })
     }
 
-    #[inline]
-    pub(super) fn shared(&self) -> &Arc<Shared> {
-        &self.timer.shared
+    #[inline(always)]
+    fn is_fast(&self) -> bool {
+        self.boundaries != self.fast_until && self.shared.epoch() == self.epoch
     }
 
-    /// Gives the entry's id if the worker was told of it, and whether it is timed.
-    #[inline]
-    pub(super) fn enter(
-        &mut self,
-        span: &span::Id,
-        spans: &impl Spans,
-    ) -> Result<(Option<EntryId>, bool), Untimed> {
-        let has_room = self.push(span);
-        let (frame, outer) = self.frames.split_last_mut().filter(|_| has_room).ok_or(Untimed::TooDeep)?;
-        Ok(self.timer.enter(frame, outer.last(), spans))
-    }
-
-    /// Holds the entry's place, so that its exit is not taken for that of an outer entry of the same span.
-    pub(super) fn enter_while_off(&mut self, span: &span::Id) {
-        if !self.frames.is_empty() {
-            self.push(span);
-        }
-    }
-
-    #[inline]
-    fn push(&mut self, span: &span::Id) -> bool {
-        if self.frames.len() == MAX_DEPTH {
-            self.excess += 1;
+    /// Counts the entry if that is all that it needs, and says whether it was.
+    #[inline(always)]
+    pub(super) fn enter_fast(&mut self, span: &span::Id, site: SiteId) -> bool {
+        if !self.is_fast() || self.frames.len() >= MAX_DEPTH {
             return false;
         }
+        let Some(parent) = self.frames.last_mut() else { return false };
+        let Some(id) = self.counts.child(parent.children, site) else { return false };
+        let row = &self.counts[id];
+        if !row.is_plain || parent.stays_open || parent.scope.binding != Binding::current() {
+            return false;
+        }
+        parent.segments += 1;
+        let (children, scope, path) = (parent.children.under(row.path), parent.scope, row.path);
+        row.shared.entered_at.set(self.about_now);
+        self.thread.untimed[scope.untimed as usize].add(1);
         // Unlike `push`, this makes room first, so that the frame is built in its place.
-        self.frames.extend(std::iter::once_with(|| Frame::new(span)));
+        self.frames
+            .extend(std::iter::once_with(|| Frame::new(span, Kind::Counted, children, scope, id, path)));
         FRAMES.set(FRAMES.get() + 1);
+        self.pass_boundary(Some(path));
         true
     }
 
-    #[inline]
-    pub(super) fn exit(&mut self, span: &span::Id, spans: &impl Spans) {
-        if self.excess > 0 {
-            self.excess -= 1;
-            return;
+    #[inline(always)]
+    pub(super) fn exit_fast(&mut self, span: &span::Id) -> bool {
+        let [.., parent, frame] = &self.frames[..] else { return false };
+        if frame.span != *span || frame.kind != Kind::Counted || !self.is_fast() {
+            return false;
         }
-        let Some(depth) = self.frames.iter().rposition(|frame| frame.span == *span) else { return };
-        self.timer.exit(&self.frames[depth], spans);
+        let (row, segments, outer_path) = (frame.row, frame.segments + 1, parent.path);
+        self.counts.add_segments(row, segments);
+        self.counts[row].shared.untimed.add(1);
+        self.frames.truncate(self.frames.len() - 1);
         FRAMES.set(FRAMES.get() - 1);
+        self.pass_boundary(Some(outer_path));
+        true
+    }
+
+    #[inline(always)]
+    pub(super) fn pass_boundary(&mut self, path: Option<PathId>) {
+        self.boundaries = self.boundaries.wrapping_add(1);
+        self.thread.set_position(Position { boundaries: self.boundaries, path });
+    }
+
+    /// Whether another frame fits. If not, the entry is noted, so that its exit is known.
+    pub(super) fn has_room(&mut self) -> bool {
+        let has_room = self.frames.len() < MAX_DEPTH;
+        if !has_room {
+            self.excess += 1;
+            self.fast_until = self.boundaries;
+        }
+        has_room
+    }
+
+    #[inline]
+    pub(super) fn push(&mut self, frame: Frame) {
+        self.frames.push(frame);
+        FRAMES.set(FRAMES.get() + 1);
+    }
+
+    #[inline]
+    pub(super) fn remove(&mut self, depth: usize) {
         if depth + 1 == self.frames.len() {
             self.frames.truncate(depth);
         } else {
             self.frames.remove(depth);
         }
+        FRAMES.set(FRAMES.get() - 1);
+    }
+
+    /// Holds the entry's place, so that its exit is not taken for that of an outer entry of the same span.
+    pub(super) fn enter_ignored(&mut self, span: &span::Id) {
+        if self.has_room() {
+            let untimed = Untimed::Unbound;
+            let scope = Scope { binding: None, stream: Err(untimed), untimed, phase: None };
+            self.push(Frame::new(span, Kind::Ignored, Parent::new(None, Place::Unbound), scope, 0, 0));
+            self.fast_until = self.boundaries;
+        }
+    }
+
+    /// The depth of the entry that is exiting, if it is one that the layer follows.
+    #[inline]
+    pub(super) fn exiting(&mut self, span: &span::Id) -> Option<usize> {
+        if self.excess > 0 {
+            self.excess -= 1;
+            return None;
+        }
+        let depth = self.frames.iter().rposition(|frame| frame.span == *span)?;
+        if !self.frames[depth].is_live() {
+            self.remove(depth);
+            return None;
+        }
+        Some(depth)
+    }
+
+    /// The depth of the innermost entry that the layer follows.
+    #[inline]
+    pub(super) fn innermost(&self) -> Option<usize> {
+        self.frames.iter().rposition(Frame::is_live)
+    }
+
+    /// The depth of the innermost entry on `stream`, which owns the stream's current segment.
+    #[inline]
+    pub(super) fn innermost_on(&self, stream: StreamId) -> Option<usize> {
+        self.frames.iter().rposition(|frame| frame.scope.stream == Ok(stream))
     }
 }
 
 impl Drop for Stack {
     fn drop(&mut self) {
         FRAMES.set(FRAMES.get() - self.frames.len());
+        // In a forked child, the locks may be held for ever.
+        if !self.shared.origin.is_forked() {
+            self.counts.hand_on_samplers();
+        }
+        self.thread.closed.store(true, Release);
     }
 }

@@ -1,9 +1,10 @@
 //! Faults and stalls, and what each stream was doing at the time.
 
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
-use super::Device;
+use super::{Device, Fields, Thread, Value};
 
 /// A fault or a stall, with the entries that could have caused it.
 #[derive(Clone, Debug)]
@@ -57,14 +58,17 @@ impl Incident {
 impl fmt::Display for Incident {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.summary)?;
-        self.streams.iter().try_for_each(|stream| write!(f, "\n{stream}"))
+        for stream in &self.streams {
+            write!(f, "\n{stream}")?;
+        }
+        Ok(())
     }
 }
 
 /// One thread's work on one stream.
 #[derive(Clone, Debug)]
 pub struct StreamStatus {
-    pub(crate) thread_id: u64,
+    pub(crate) thread: Arc<Thread>,
     pub(crate) stream: Option<(Device, u64)>,
     pub(crate) last_finished: Option<EntryStatus>,
     pub(crate) in_flight: Vec<EntryStatus>,
@@ -77,16 +81,24 @@ pub struct EntryStatus {
     pub(crate) path: String,
     pub(crate) age: Duration,
     pub(crate) has_started: bool,
+    pub(crate) fields: Fields,
 }
 
 impl StreamStatus {
     /// The operating system's id of the launching thread.
     pub fn thread_id(&self) -> u64 {
-        self.thread_id
+        self.thread.id
     }
 
-    /// The device and the driver's id of the stream. `None` for a step that is not timed, of which only the name
-    /// is known.
+    pub(crate) fn thread_label(&self) -> String {
+        match &self.thread.name {
+            Some(name) => format!("thread {} {name:?}", self.thread.id),
+            None => format!("thread {}", self.thread.id),
+        }
+    }
+
+    /// The device and the driver's id of the stream. `None` for the spans that a thread has open,
+    /// where the GPU's progress is not known.
     pub fn stream(&self) -> Option<(Device, u64)> {
         self.stream
     }
@@ -104,7 +116,7 @@ impl StreamStatus {
 }
 
 impl EntryStatus {
-    /// The names of the entry and of the timed entries around it, such as `decode/block/attn`.
+    /// The names of the entry and of the entries around it, such as `decode/block/attn`.
     pub fn path(&self) -> &str {
         &self.path
     }
@@ -118,24 +130,43 @@ impl EntryStatus {
     pub fn has_started(&self) -> bool {
         self.has_started
     }
+
+    /// Its [attributes](crate::Builder::attributes) and its [work field](crate::Builder::work_field).
+    pub fn fields(&self) -> impl Iterator<Item = (&str, &Value)> {
+        self.fields.iter()
+    }
+}
+
+/// The path and the fields, quoted.
+impl fmt::Display for EntryStatus {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}", self.path)?;
+        for (name, value) in self.fields() {
+            match value {
+                Value::Text(text) => write!(f, " {name}={text:?}")?,
+                _ => write!(f, " {name}={value}")?,
+            }
+        }
+        Ok(())
+    }
 }
 
 impl fmt::Display for StreamStatus {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.stream {
-            Some((device, id)) => write!(f, "{device} stream {id}, thread {}:", self.thread_id)?,
-            None => write!(f, "thread {}, whose latest step was not timed:", self.thread_id)?,
+            Some((device, id)) => write!(f, "{device} stream {id}, {}:", self.thread_label())?,
+            None => write!(f, "{}, in spans that are not all timed:", self.thread_label())?,
         }
         if let Some(EntryStatus { path, age, .. }) = &self.last_finished {
             write!(f, "\n  finished  {path:?}, {age:.1?} ago")?;
         }
-        for EntryStatus { path, age, has_started } in &self.in_flight {
-            let state = match (has_started, self.stream) {
+        for entry in &self.in_flight {
+            let state = match (entry.has_started, self.stream) {
                 (true, _) => "running ",
                 (false, Some(_)) => "waiting ",
-                (false, None) => "unknown ",
+                (false, None) => "open    ",
             };
-            write!(f, "\n  {state}  {path:?}, entered {age:.1?} ago")?;
+            write!(f, "\n  {state}  {entry}, entered {:.1?} ago", entry.age)?;
         }
         if self.unlisted > 0 {
             write!(f, "\n  and {} more", self.unlisted)?;

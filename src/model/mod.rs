@@ -21,3 +21,4 @@ pub use incident::{EntryStatus, Incident, IncidentKind, StreamStatus};
 pub use untimed::Untimed;
 pub(crate) use untimed::UntimedCounts;
 pub use verdict::Verdict;
+pub(crate) use verdict::{EMPTY_STREAM, Evidence, Interval};

@@ -47,6 +47,7 @@ reasons! {
     InGraph "in_graph" "inside a replayed graph, where only its kernels are timed",
     Imported "imported" "read from the trace of another profiler",
     Unknown "unknown" "the profile gives a reason that this release does not know",
+    NegativeTime "negative_time" "its events read a negative time, as under confidential computing",
 }
 
 impl Untimed {

@@ -2,6 +2,25 @@
 
 use std::fmt;
 
+/// An idle GPU takes up to this long to reach an event, so less lag is no sign of a queue.
+const LATENCY_NS: u64 = 10_000;
+/// With no more work than this queued, the GPU has caught up with the host.
+const CAUGHT_UP_NS: u64 = 10_000;
+/// A longer interval that ends without lag could be a kernel and a synchronize, so it shows nothing.
+const MAX_IDLE_INTERVAL_NS: u64 = 250_000;
+/// The share of a step that has to point one way.
+const MAJORITY: f64 = 0.6;
+/// An event behind even a tiny kernel is this much later than one on an empty stream.
+const KERNEL_LAG_NS: u64 = 3_000;
+/// No shorter interval holds a kernel. Events alone follow each other faster.
+const KERNEL_INTERVAL_NS: u64 = 4_000;
+/// Fewer events than this are too few to say that a stream is empty.
+const ENOUGH_EVENTS: u64 = 32;
+
+/// What to tell the user of a stream that [seems empty](Evidence::seems_empty).
+pub(crate) const EMPTY_STREAM: &str = "Nothing seems to run on the bound stream: check the bind, which must name the \
+    stream that the kernels are launched on. Spans that each wait for the GPU look the same.";
+
 /// What held a step up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -10,7 +29,8 @@ pub enum Verdict {
     HostBound,
     /// The GPU had work queued for most of the step.
     GpuBound,
-    /// The step was not timed, has too few spans inside it, waits for the GPU between them, or is a mix.
+    /// The step was not timed, has too few spans inside it, waits for the GPU between them, or is a mix. Or
+    /// nothing seems to run on its stream.
     CannotTell,
 }
 
@@ -20,6 +40,87 @@ impl fmt::Display for Verdict {
             Self::HostBound => "host-bound",
             Self::GpuBound => "GPU-bound",
             Self::CannotTell => "cannot tell",
+        })
+    }
+}
+
+/// Running sums over a stream's events. A step is judged by their difference between its ends.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Evidence {
+    /// The time that was looked at, and the parts in which the GPU had work queued, or none.
+    seen_ns: u64,
+    busy_ns: u64,
+    caught_up_ns: u64,
+    /// The events, and those that had to wait for a kernel, with their intervals.
+    events: u64,
+    events_after_work: u64,
+    work_ns: u64,
+    last_lags_ns: [u64; 2],
+}
+
+/// The time between two events, and how late the GPU reached the second.
+#[derive(Clone, Copy)]
+pub(crate) struct Interval {
+    pub(crate) ns: u64,
+    pub(crate) lag_ns: u64,
+    /// The lag may be too high by this much.
+    pub(crate) error_ns: u32,
+    /// Whether no span boundary in it lacks an event.
+    pub(crate) is_timed: bool,
+}
+
+impl Evidence {
+    #[inline]
+    pub(crate) fn add(&mut self, Interval { ns, lag_ns, error_ns, is_timed }: Interval) {
+        let error_ns = u64::from(error_ns);
+        let queued_ns = lag_ns.saturating_sub(LATENCY_NS + error_ns);
+        if is_timed || queued_ns >= ns / 2 {
+            self.seen_ns = self.seen_ns.saturating_add(ns);
+            self.busy_ns = self.busy_ns.saturating_add(ns.min(queued_ns));
+        }
+        // With a clock that is too far off, any lag would pass for none.
+        let is_sharp = error_ns <= MAX_IDLE_INTERVAL_NS;
+        if is_timed && is_sharp && queued_ns <= CAUGHT_UP_NS && ns <= MAX_IDLE_INTERVAL_NS {
+            self.caught_up_ns += ns;
+        }
+
+        // An empty stream reaches an event within the clock's error, and the lag can be too high by as much again.
+        let [last, before] = self.last_lags_ns;
+        let empty_lag_ns = last.max(before).min(2 * error_ns);
+        if self.events >= 2
+            && ns >= KERNEL_INTERVAL_NS
+            && lag_ns >= empty_lag_ns.saturating_add(KERNEL_LAG_NS)
+        {
+            self.events_after_work += 1;
+        }
+        if queued_ns > CAUGHT_UP_NS && ns >= KERNEL_INTERVAL_NS {
+            self.work_ns = self.work_ns.saturating_add(ns.min(queued_ns));
+        }
+        self.events += 1;
+        self.last_lags_ns = [lag_ns, last];
+    }
+
+    /// Whether kernels are seen to run on the stream. An empty one keeps up with the host too.
+    pub(crate) fn shows_work(&self) -> bool {
+        self.events_after_work > self.events / 50 || self.work_ns > self.seen_ns / 50
+    }
+
+    pub(crate) fn seems_empty(&self) -> bool {
+        self.events >= ENOUGH_EVENTS && !self.shows_work()
+    }
+
+    /// The verdict on the part of this stream between two of its earlier states. `None` if none of it was looked at.
+    pub(crate) fn judge(&self, start: &Self, end: &Self) -> Option<Verdict> {
+        let seen_ns = end.seen_ns - start.seen_ns;
+        let is_most = |ns: u64| self.shows_work() && ns as f64 > MAJORITY * seen_ns as f64;
+        (seen_ns > 0).then(|| {
+            if is_most(end.busy_ns - start.busy_ns) {
+                Verdict::GpuBound
+            } else if is_most(end.caught_up_ns - start.caught_up_ns) {
+                Verdict::HostBound
+            } else {
+                Verdict::CannotTell
+            }
         })
     }
 }

@@ -51,12 +51,12 @@ impl Annotator {
     }
 
     #[inline]
-    pub(crate) fn on_enter<S>(&self, on: bool, id: &span::Id, ctx: &Context<'_, S>)
+    pub(crate) fn on_enter<S>(&self, id: &span::Id, ctx: &Context<'_, S>)
     where
         S: Subscriber + for<'a> LookupSpan<'a>,
     {
         if let Some(attached) = &self.0 {
-            attached.enter(on, id, ctx);
+            attached.enter(id, ctx);
         }
     }
 
@@ -68,9 +68,9 @@ impl Annotator {
     }
 
     #[inline]
-    pub(crate) fn on_event(&self, on: bool, event: &Event<'_>) {
+    pub(crate) fn on_event(&self, event: &Event<'_>) {
         if let Some(attached) = &self.0 {
-            attached.event(on, event);
+            attached.event(event);
         }
     }
 
@@ -145,15 +145,14 @@ impl Attached {
     }
 
     #[inline(never)]
-    fn enter<S>(&self, on: bool, id: &span::Id, ctx: &Context<'_, S>)
+    fn enter<S>(&self, id: &span::Id, ctx: &Context<'_, S>)
     where
         S: Subscriber + for<'a> LookupSpan<'a>,
     {
-        let span = on.then(|| ctx.span(id)).flatten();
-        let label = span.map(|span| {
-            let name = span.name();
-            self.noted_label(&span).unwrap_or_else(|| self.target.label(name, Text::name(name), None))
-        });
+        let Some(span) = ctx.span(id) else { return };
+        let name = span.name();
+        let label =
+            self.noted_label(&span).unwrap_or_else(|| self.target.label(name, Text::name(name), None));
         stack::with(|stack| stack.open(self.owner(id), label));
     }
 
@@ -163,8 +162,8 @@ impl Attached {
     }
 
     #[inline(never)]
-    fn event(&self, on: bool, event: &Event<'_>) {
-        if !on || *event.metadata().level() > self.options.marks {
+    fn event(&self, event: &Event<'_>) {
+        if *event.metadata().level() > self.options.marks {
             return;
         }
         let Some(fields) = Fields::read(true, self.options.payload, |visitor| event.record(visitor)) else {

@@ -19,7 +19,7 @@ pub fn range_push(message: impl Display) -> Result<Option<usize>> {
         return Ok(None);
     }
     let label = Label::plain(Text::format(message));
-    let depth = stack::with(|stack| stack.open(Owner::RangePop, Some(label)).map(|at| stack.depth(at)));
+    let depth = stack::with(|stack| stack.open(Owner::RangePop, label).map(|at| stack.depth(at)));
     let full = || Error::invalid_input(format!("{MAX_DEPTH} NVTX ranges are already open on this thread"));
     depth.ok_or_else(thread_is_ending)?.ok_or_else(full).map(Some)
 }
@@ -58,7 +58,7 @@ pub fn range(message: impl Display) -> Range {
         let label = Label::plain(Text::format(message));
         stack::with(|stack| {
             let owner = stack.new_guard();
-            stack.open(owner, Some(label)).map(|at| (owner, stack.depth(at)))
+            stack.open(owner, label).map(|at| (owner, stack.depth(at)))
         })?
     };
     Range { open: tool::is_attached().then(open).flatten(), _this_thread: PhantomData }

@@ -1,7 +1,7 @@
-//! Each thread's open ranges.
+//! A copy of NVTX's own stack of ranges on each thread.
 //!
 //! NVTX can only pop the innermost range, while spans exit in any order. So every layer and every direct call
-//! goes through one copy of the thread's stack, which knows whose each range is.
+//! goes through this copy, which knows whose each range is.
 
 use std::cell::RefCell;
 
@@ -34,14 +34,13 @@ pub(super) enum Owner {
 
 struct Frame {
     owner: Owner,
-    /// `None` for an entry made while the layer was off, whose exit must not close an outer entry of that span.
-    label: Option<Label>,
+    label: Label,
     closed: bool,
 }
 
 impl Frame {
-    fn domain(&self) -> Option<Option<u64>> {
-        self.label.as_ref().map(Label::domain)
+    fn domain(&self) -> Option<u64> {
+        self.label.domain()
     }
 
     /// Whether both are the same entry, seen by two layers that share a domain.
@@ -75,14 +74,12 @@ impl Stack {
 
     /// Returns the range's position, or `None` if the stack is full.
     #[inline]
-    pub(super) fn open(&mut self, owner: Owner, label: Option<Label>) -> Option<usize> {
+    pub(super) fn open(&mut self, owner: Owner, label: Label) -> Option<usize> {
         if self.frames.len() == MAX_DEPTH {
             self.refuse(owner);
             return None;
         }
-        if let Some(label) = &label {
-            label.push();
-        }
+        label.push();
         self.frames.push(Frame { owner, label, closed: false });
         Some(self.frames.len() - 1)
     }
@@ -119,15 +116,19 @@ impl Stack {
         let domain = self.frames[first].domain();
         let labels_from = |from: usize| {
             let in_the_way = self.frames[from..].iter().filter(move |frame| frame.domain() == domain);
-            in_the_way.filter_map(|frame| frame.label.as_ref())
+            in_the_way.map(|frame| &frame.label)
         };
-        labels_from(first).rev().for_each(Label::pop);
-        labels_from(end).for_each(Label::push);
+        for label in labels_from(first).rev() {
+            label.pop();
+        }
+        for label in labels_from(end) {
+            label.push();
+        }
         self.frames.drain(first..end);
     }
 
     /// How many ranges of the default domain are open below position `at`.
     pub(super) fn depth(&self, at: usize) -> usize {
-        self.frames.iter().take(at).filter(|frame| frame.domain() == Some(None)).count()
+        self.frames.iter().take(at).filter(|frame| frame.domain().is_none()).count()
     }
 }

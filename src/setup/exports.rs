@@ -5,7 +5,7 @@ use std::sync::{Mutex, OnceLock};
 #[cfg(feature = "serve")]
 use super::serve;
 use crate::export::{Backend, Delivery, Meters, Page};
-use crate::link::lock;
+use crate::shared::lock;
 use crate::{Builder, Handle};
 
 /// The exporters that a builder was asked for.

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use super::latency::Latencies;
-use crate::cuda::{Context, Device, Event, Identity, Relaxed, Stream};
+use crate::cuda::{Context, Device, Event, Identity, Life, Relaxed, Stream};
 use crate::error::Result;
 
 /// A pair of events costs its stream about 4 us. One for this much GPU time keeps that to 1%.
@@ -31,7 +31,7 @@ impl Timer {
     /// For the stream that this thread has bound. `None` without one, a driver or a context.
     pub(super) fn new(seed: u64) -> Result<Option<Self>> {
         let Some(stream) = Stream::bound() else { return Ok(None) };
-        let location = match stream.locate() {
+        let location = match stream.context().and_then(Life::of).and_then(|life| stream.locate(life)) {
             Err(error) if error.is_no_driver() || error.is_no_context() => return Ok(None),
             location => location?,
         };

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use super::gpu;
 use crate::cuda::Context;
 use crate::error::Result;
-use crate::link::lock;
+use crate::shared::lock;
 
 /// The warm-up, or one timed round.
 pub(super) struct Round {

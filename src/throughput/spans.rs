@@ -45,7 +45,7 @@ impl Spans {
             Dispatch::new(tracing_subscriber::registry().with(crate::builder().build().0))
         });
         // A span stays with the subscriber that made it, so a second one would miss those stored in a model.
-        let handle = dispatch.downcast_ref::<CudaLayer>().and_then(|layer| layer.keeps_worker.downcast_ref());
+        let handle = dispatch.downcast_ref::<CudaLayer>().and_then(|layer| layer.handle.downcast_ref());
         handle.cloned().ok_or_else(|| {
             Error::invalid_input(
                 "a profile needs this crate's layer in the tracing subscriber, outside any reload",

@@ -13,9 +13,8 @@ use opentelemetry::{Context, KeyValue};
 
 use super::{MAX_WAITING, Node};
 use crate::export::attribute;
-use crate::link::Shared;
-use crate::profile::EntryId;
-use crate::{Batch, Entry, Sink};
+use crate::model::{Batch, Entry, EntryId, Sink};
+use crate::shared::Shared;
 
 /// A parent can stay open for ever, or lose its time to a fault. Its children then go under the host's span.
 const PATIENCE: Duration = Duration::from_secs(5);

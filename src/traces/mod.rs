@@ -10,13 +10,12 @@ use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, OnceLock, mpsc};
 
 use opentelemetry::global::BoxedTracer;
-use opentelemetry::trace::{SpanContext, Tracer};
+use opentelemetry::trace::SpanContext;
 
 use self::emitter::Emitter;
-pub(crate) use self::linker::Linker;
-use crate::link::Shared;
-use crate::profile::EntryId;
-use crate::{Builder, Sink};
+pub(crate) use self::linker::{Linker, Place};
+use crate::model::{EntryId, Sink};
+use crate::shared::Shared;
 
 /// The most spans at each stage of waiting for their GPU times.
 const MAX_WAITING: usize = 16 * 1024;
@@ -24,14 +23,14 @@ const MAX_WAITING: usize = 16 * 1024;
 /// What the builder keeps for this.
 #[derive(Default)]
 pub(crate) struct Config {
-    tracer: Option<BoxedTracer>,
-    limits: Limits,
+    pub(crate) tracer: Option<BoxedTracer>,
+    pub(crate) limits: Limits,
 }
 
 #[derive(Clone, Copy)]
-struct Limits {
-    depth: u32,
-    per_trace: u32,
+pub(crate) struct Limits {
+    pub(crate) depth: u32,
+    pub(crate) per_trace: u32,
 }
 
 impl Default for Limits {
@@ -58,26 +57,5 @@ impl Config {
         let (sender, receiver) = mpsc::sync_channel(MAX_WAITING);
         let emitter = Emitter::new(tracer, receiver, Arc::clone(shared));
         Some((Linker::new(self.limits, sender, Arc::clone(shared)), Box::new(emitter)))
-    }
-}
-
-impl Builder {
-    /// Adds timed entries to distributed traces, as spans with the GPU's start and end.
-    ///
-    /// Each goes under the nearest span entered on its thread that `tracing-opentelemetry` has put in a trace, if
-    /// that trace is sampled. Take `tracer` from the same provider as that layer's.
-    pub fn gpu_spans<T>(mut self, tracer: T) -> Self
-    where
-        T: Tracer<Span: Send + Sync + 'static> + Send + Sync + 'static,
-    {
-        self.traces.tracer = Some(BoxedTracer::new(Box::new(tracer)));
-        self
-    }
-
-    /// How deep [GPU spans](Self::gpu_spans) nest under a host span, up to 64, and how many one thread adds to one
-    /// trace. The defaults are 3 and 256.
-    pub fn gpu_span_limits(mut self, depth: u32, per_trace: u32) -> Self {
-        self.traces.limits = Limits { depth: depth.min(64), per_trace };
-        self
     }
 }

@@ -1,7 +1,7 @@
 //! Ties a context's GPU clock to the host's, and measures what an event costs a stream.
 
 use crate::clock::{self, MICROSECOND, MILLISECOND, SECOND};
-use crate::cuda::{Context, DriverError, PrivateStream, RawEvent};
+use crate::cuda::{Alive, DriverError, EventPool, Life, PrivateStream, Slot};
 
 /// The clocks drift by under a microsecond in this time.
 const RENEW_AFTER: u64 = SECOND;
@@ -21,105 +21,111 @@ pub(super) struct Placed {
 }
 
 pub(super) struct GpuClock {
-    context: Context,
-    stream: Option<PrivateStream>,
-    anchor: Option<(RawEvent, Placed)>,
-    probe: RawEvent,
+    life: Life,
+    stream: PrivateStream,
+    /// Two events, which take turns as the probe and as the anchor.
+    events: EventPool,
+    probe: Slot,
+    /// When the GPU reached the anchor.
+    anchor: Option<Placed>,
     renew_at: u64,
-    pub(super) used_at: u64,
     pub(super) event_cost_ns: Option<u32>,
 }
 
 impl GpuClock {
-    pub(super) fn new(context: Context) -> Result<Self, DriverError> {
-        let probe = RawEvent::timed(context)?;
-        let stream = Some(PrivateStream::new(context)?);
-        Ok(Self { context, stream, anchor: None, probe, renew_at: 0, used_at: 0, event_cost_ns: None })
+    pub(super) fn new(life: Life, alive: Alive) -> Result<Self, DriverError> {
+        let events = EventPool::new(life);
+        let made = (0..2)
+            .try_for_each(|slot| events.create(slot, alive))
+            .and_then(|()| PrivateStream::new(life, alive));
+        let stream = made.inspect_err(|_| events.destroy(alive))?;
+        Ok(Self { life, stream, events, probe: 0, anchor: None, renew_at: 0, event_cost_ns: None })
     }
 
-    /// When the GPU reached `event`, which has finished.
-    pub(super) fn place(&mut self, event: &RawEvent) -> Result<Option<Placed>, DriverError> {
-        self.used_at = clock::now();
-        if self.used_at >= self.renew_at {
-            self.renew_at = self.used_at + RETRY_AFTER;
-            self.renew()?;
+    /// When the GPU reached an event, which has finished.
+    pub(super) fn place(
+        &mut self,
+        pool: &EventPool,
+        slot: Slot,
+        alive: Alive,
+    ) -> Result<Option<Placed>, DriverError> {
+        let now = clock::now();
+        if now >= self.renew_at {
+            self.renew_at = now + RETRY_AFTER;
+            self.renew(alive)?;
         }
-        let Some((anchor, at)) = self.anchor.as_ref().filter(|(_, at)| self.used_at < at.ns + EXPIRES_AFTER)
-        else {
+        let Some(anchor) = self.anchor.filter(|anchor| now < anchor.ns + EXPIRES_AFTER) else {
             return Ok(None);
         };
-        Ok(event.ms_since(anchor)?.map(|ms| {
-            let ns = f64::from(ms) * 1e6;
-            let rounding = ns.abs() * f64::from(f32::EPSILON);
-            let error_ns = at.error_ns.saturating_add((2.0 * rounding) as u32);
-            Placed { ns: at.ns.saturating_add_signed((ns + rounding) as i64), error_ns }
-        }))
+        let ns = pool.elapsed_ns(slot, &self.events, 1 - self.probe, alive)?;
+        let rounding = ns.abs() * f64::from(f32::EPSILON);
+        let error_ns = anchor.error_ns.saturating_add((2.0 * rounding) as u32);
+        Ok(Some(Placed { ns: anchor.ns.saturating_add_signed((ns + rounding) as i64), error_ns }))
     }
 
-    /// What killed the context, if it is dead. Any of its events can say.
-    pub(super) fn context_failure(&self) -> Option<DriverError> {
-        self.probe.is_finished().err().filter(|error| error.kills_context())
+    /// Fails if the context has faulted. Any of its events can say.
+    pub(super) fn check_context(&self, alive: Alive) -> Result<(), DriverError> {
+        self.events.is_finished(self.probe, alive).map(drop)
     }
 
     /// An event on an idle stream is reached between its record and the first query that sees it.
-    fn renew(&mut self) -> Result<(), DriverError> {
+    fn renew(&mut self, alive: Alive) -> Result<(), DriverError> {
         let mut narrowest = WIDEST_WINDOW;
         for _ in 0..4 {
             // The stream can share a hardware queue with a busy one. Piling on more would block this thread.
-            if narrowest <= GOOD_WINDOW || !self.probe.is_finished()? {
+            if narrowest <= GOOD_WINDOW || !self.events.is_finished(self.probe, alive)? {
                 break;
             }
             let before = clock::now();
-            self.record(&self.probe)?;
-            let Some(seen) = poll(&self.probe, before + WIDEST_WINDOW)? else { continue };
+            let Some(seen) = self.probe(before + WIDEST_WINDOW, alive)? else { continue };
             if seen - before < narrowest {
                 narrowest = seen - before;
-                let spare =
-                    self.anchor.take().map_or_else(|| RawEvent::timed(self.context), |(old, _)| Ok(old))?;
-                let placed = Placed { ns: seen, error_ns: narrowest as u32 };
-                self.anchor = Some((std::mem::replace(&mut self.probe, spare), placed));
+                self.anchor = Some(Placed { ns: seen, error_ns: narrowest as u32 });
+                self.probe = 1 - self.probe;
+                self.renew_at = seen + RENEW_AFTER;
             }
         }
-        if narrowest < WIDEST_WINDOW {
-            self.renew_at = self.used_at + RENEW_AFTER;
-            if self.event_cost_ns.is_none() {
-                self.event_cost_ns = self.measure_event_cost()?;
-            }
+        if narrowest < WIDEST_WINDOW && self.event_cost_ns.is_none() {
+            let events = EventPool::new(self.life);
+            let cost = self.measure_event_cost(&events, alive);
+            events.destroy(alive);
+            self.event_cost_ns = cost?;
         }
         Ok(())
     }
 
-    fn measure_event_cost(&self) -> Result<Option<u32>, DriverError> {
-        let events = (0..8).map(|_| RawEvent::timed(self.context)).collect::<Result<Vec<_>, _>>()?;
-        events.iter().chain([&self.probe]).try_for_each(|event| self.record(event))?;
-        if poll(&self.probe, clock::now() + WIDEST_WINDOW)?.is_none() {
+    fn measure_event_cost(&self, events: &EventPool, alive: Alive) -> Result<Option<u32>, DriverError> {
+        const EVENTS: Slot = 8;
+        for slot in 0..EVENTS {
+            events.create(slot, alive)?;
+        }
+        for slot in 0..EVENTS {
+            events.record(slot, self.stream.stream(), alive)?;
+        }
+        if self.probe(clock::now() + WIDEST_WINDOW, alive)?.is_none() {
             return Ok(None);
         }
-        let mut least = f32::MAX;
-        for pair in events.windows(2) {
-            least = least.min(pair[1].ms_since(&pair[0])?.unwrap_or(least));
+        let mut least = f64::MAX;
+        for slot in 1..EVENTS {
+            least = least.min(events.elapsed_ns(slot, events, slot - 1, alive)?);
         }
-        Ok(Some((f64::from(least) * 1e6 * AFTER_A_KERNEL) as u32))
+        Ok(Some((least * AFTER_A_KERNEL) as u32))
     }
 
-    fn record(&self, event: &RawEvent) -> Result<(), DriverError> {
-        self.stream.as_ref().map_or(Ok(()), |stream| stream.record(event))
-    }
-
-    /// Leaves everything to a dead context, so that dropping this calls nothing.
-    pub(super) fn abandon(&mut self) {
-        self.probe.abandon();
-        self.anchor.iter().for_each(|(anchor, _)| anchor.abandon());
-        self.stream.take().into_iter().for_each(PrivateStream::abandon);
-    }
-}
-
-/// The time at which `event` was seen finished, if that was by about `deadline`.
-fn poll(event: &RawEvent, deadline: u64) -> Result<Option<u64>, DriverError> {
-    loop {
-        let (finished, now) = (event.is_finished()?, clock::now());
-        if finished || now > deadline {
-            return Ok(finished.then_some(now));
+    /// Records the probe, and gives the time at which it was seen finished, if that was by about `deadline`.
+    fn probe(&self, deadline: u64, alive: Alive) -> Result<Option<u64>, DriverError> {
+        self.events.record(self.probe, self.stream.stream(), alive)?;
+        loop {
+            let (is_finished, now) = (self.events.is_finished(self.probe, alive)?, clock::now());
+            if is_finished || now > deadline {
+                return Ok(is_finished.then_some(now));
+            }
         }
+    }
+
+    /// Dropping the clock instead leaves its events and its stream to a context that may be dead.
+    pub(super) fn destroy(self, alive: Alive) {
+        self.events.destroy(alive);
+        self.stream.destroy(alive);
     }
 }

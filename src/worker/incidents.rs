@@ -1,129 +1,184 @@
-//! Notices faults and stalls, once each.
+//! Notices faults and stalls, once each. A stall needs evidence from this pass, so a slow worker makes none up.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
 use std::time::Duration;
 
-use super::activity;
-use super::paths::Paths;
-use super::reader::Reader;
-use super::replay::Replay;
-use crate::link::LaneKey;
-use crate::{Incident, IncidentKind, StreamStatus, clock};
+use super::activity::View;
+use super::reader::{Reader, Timelines};
+use super::timeline::Timeline;
+use crate::clock;
+use crate::cuda::Life;
+use crate::model::{Incident, IncidentKind, StreamStatus};
+use crate::shared::{PathId, TICK_NS};
 
 const MAX_STREAMS_LISTED: usize = 16;
 const MAX_CONTEXTS_REMEMBERED: usize = 256;
 
+/// Why a thread may be passing no span boundary.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Wait {
+    /// It is in no step, or has no stream.
+    Harmless,
+    /// It is directly in a span that it has never exited, and that looks like a loop waiting for requests.
+    InLoop,
+    InStep,
+}
+
+/// The streams, by key, and the threads, by their place among the readers, that a stall was found in.
+#[derive(Default)]
+pub(super) struct Stalled {
+    pub(super) streams: BTreeSet<u64>,
+    pub(super) threads: Vec<usize>,
+}
+
 pub(super) struct Watch {
     timeout: Duration,
-    /// Lanes whose failure the last call of `find_faults` saw.
-    failed_lanes: BTreeSet<LaneKey>,
-    faulted_contexts: VecDeque<u64>,
+    /// Streams whose failure the last call of `find_faults` saw.
+    failed_streams: BTreeSet<u64>,
+    faulted_contexts: VecDeque<Life>,
     /// Many streams stall for one cause, so reports are a timeout apart.
     quiet_until: u64,
     pub(super) last: Option<Incident>,
+}
+
+pub(super) fn wait_of(reader: &Reader, view: View) -> Wait {
+    let innermost = reader.position.path.and_then(|path| view.ancestors(path).next());
+    let Some(path) = innermost.filter(|path| path.key.place.is_bound()) else { return Wait::Harmless };
+    if !view.settings.steps.is_empty() {
+        return if view.ancestors(path.id).any(|path| path.is_named_step) {
+            Wait::InStep
+        } else {
+            Wait::Harmless
+        };
+    }
+    let mut same_span = reader.counts().filter(|counts| counts.path.key.site == path.key.site);
+    let has_exited = same_span.any(|counts| counts.timed.get() + counts.untimed.get() > 0);
+    let is_outermost = !view.ancestors(path.id).skip(1).any(|outer| outer.key.place.is_bound());
+    let has_run_for_long =
+        reader.counts_of(path.id).is_some_and(|it| it.entered_at.get() + 10 * TICK_NS < reader.moved_at);
+    if !has_exited && (is_outermost || has_run_for_long) { Wait::InLoop } else { Wait::InStep }
+}
+
+pub(super) fn streams_of<'a>(
+    reader: &'a Reader,
+    timelines: &'a Timelines,
+) -> impl Iterator<Item = &'a Timeline> {
+    timelines.values().filter(|timeline| Arc::ptr_eq(&timeline.thread, &reader.thread))
 }
 
 impl Watch {
     pub(super) fn new(timeout: Duration) -> Self {
         Self {
             timeout,
-            failed_lanes: BTreeSet::new(),
+            failed_streams: BTreeSet::new(),
             faulted_contexts: VecDeque::new(),
             quiet_until: 0,
             last: None,
         }
     }
 
-    /// A lane can fail at any moment. It is cleared only once its suspects have been taken down.
-    pub(super) fn has_seen_failure(&self, lane: &Replay) -> bool {
-        self.failed_lanes.contains(&lane.link.key)
+    /// A stream can fail at any moment. Its entries are given up only after they have been listed as suspects.
+    pub(super) fn has_seen_failure(&self, timeline: &Timeline) -> bool {
+        self.failed_streams.contains(&timeline.stream.key)
     }
 
-    pub(super) fn find_faults(
-        &mut self,
-        lanes: &BTreeMap<LaneKey, Replay>,
-        readers: &[Reader],
-        paths: &Paths,
-        now: u64,
-        found: &mut Vec<Incident>,
-    ) {
-        self.failed_lanes.clear();
-        for lane in lanes.values() {
-            let Some(error) = lane.link.failure.get() else { continue };
-            self.failed_lanes.insert(lane.link.key);
-            let location = &lane.link.location;
-            if !error.is_fault() || self.faulted_contexts.contains(&location.context_id) {
+    pub(super) fn find_faults(&mut self, timelines: &Timelines, view: View, found: &mut Vec<Incident>) {
+        self.failed_streams.clear();
+        for timeline in timelines.values() {
+            let Some(error) = timeline.stream.failure.get() else { continue };
+            self.failed_streams.insert(timeline.stream.key);
+            let location = &timeline.stream.location;
+            if !error.is_fault() || self.faulted_contexts.contains(&location.life) {
                 continue;
             }
             self.faulted_contexts.truncate(MAX_CONTEXTS_REMEMBERED);
-            self.faulted_contexts.push_front(location.context_id);
-            let affected = lanes.values().filter(|lane| lane.link.location.context_id == location.context_id);
-            let mut streams: Vec<_> = affected.map(|lane| activity::of_lane(lane, paths, now)).collect();
-            let threads: BTreeSet<_> = streams.iter().map(StreamStatus::thread_id).collect();
-            let untimed =
-                |reader: &Reader| activity::of_untimed_step(reader, reader.link.latest_step()?, now);
-            streams.extend(readers.iter().filter(|r| threads.contains(&r.thread.id)).filter_map(untimed));
+            self.faulted_contexts.push_front(location.life);
+            let is_affected = |timeline: &&Timeline| timeline.stream.location.life == location.life;
+            let mut streams: Vec<_> =
+                timelines.values().filter(is_affected).map(|it| view.of_stream(it)).collect();
+            for reader in
+                view.readers.iter().filter(|reader| streams_of(reader, timelines).any(|it| is_affected(&it)))
+            {
+                let untimed_step = (reader.shared.untimed_step.get() as PathId).checked_sub(1);
+                streams.extend(
+                    untimed_step.map(|step| view.of_thread(reader, reader.position.path.unwrap_or(step))),
+                );
+            }
             let summary = format!("{} has faulted, and is no longer timed: {error}", location.device.device);
             self.report(IncidentKind::Fault, summary, streams, found);
         }
     }
 
+    fn is_overdue(&self, since: u64, now: u64) -> bool {
+        clock::between(since, now) >= self.timeout
+    }
+
+    /// Whether neither the thread nor its streams have moved for the timeout, and no event of it is unfinished.
+    pub(super) fn is_silent(&self, reader: &Reader, timelines: &Timelines, now: u64) -> bool {
+        let is_quiet =
+            |timeline: &Timeline| timeline.ops.is_empty() && self.is_overdue(timeline.moved_at, now);
+        now >= self.quiet_until
+            && !reader.is_position_judged
+            && self.is_overdue(reader.moved_at, now)
+            && streams_of(reader, timelines).all(is_quiet)
+    }
+
+    /// `busy_streams` are those of silent loops that the driver has just said have unfinished work.
     pub(super) fn find_stalls(
         &mut self,
-        lanes: &mut BTreeMap<LaneKey, Replay>,
-        readers: &mut [Reader],
-        paths: &Paths,
-        now: u64,
+        timelines: &Timelines,
+        busy_streams: &[u64],
+        view: View,
         found: &mut Vec<Incident>,
-    ) {
-        if now < self.quiet_until {
-            return;
+    ) -> Stalled {
+        let mut stalled = Stalled::default();
+        if view.now < self.quiet_until {
+            return stalled;
         }
-        let timeout = self.timeout;
-        let is_overdue = |since| clock::between(since, now) >= timeout;
-        let mut stalled = BTreeSet::new();
-        for lane in lanes.values().filter(|lane| !lane.stall_reported) {
-            if activity::oldest_unfinished_mark(lane)
-                .is_some_and(|since| is_overdue(since.max(lane.progress_at)))
-            {
-                stalled.insert(lane.link.key);
-            }
-        }
-        let is_certain = !stalled.is_empty();
+        let is_stuck = |it: &&Timeline| {
+            !it.is_stall_reported && it.stuck_since.is_some_and(|at| self.is_overdue(at, view.now))
+        };
+        stalled.streams.extend(timelines.values().filter(is_stuck).map(|timeline| timeline.stream.key));
+        let is_certain = !stalled.streams.is_empty() || !busy_streams.is_empty();
 
-        // A thread that blocks on a hung kernel inside a step records no mark that could be seen not to finish.
-        let mut streams = Vec::new();
-        for reader in readers {
-            let Some(step) = reader.link.open_step() else { continue };
-            let since = step.entered_at;
-            let own = || lanes.values().filter(|lane| lane.thread_id == reader.thread.id);
-            let is_known = |lane: &Replay| lane.stall_reported || stalled.contains(&lane.link.key);
-            let is_quiet = |lane: &Replay| lane.ops.is_empty() && is_overdue(lane.progress_at);
-            if reader.reported_step != Some(since)
-                && is_overdue(since)
-                && !own().any(is_known)
-                && own().all(is_quiet)
+        // A thread that blocks on a hung kernel may have recorded no event that could be seen not to finish.
+        let (mut streams, mut blocked_in) = (Vec::new(), String::new());
+        for (index, reader) in view.readers.iter().enumerate() {
+            let Some(path) = reader.position.path else { continue };
+            let keys = || streams_of(reader, timelines).map(|timeline| timeline.stream.key);
+            let is_blocked = keys().any(|key| stalled.streams.contains(&key) || busy_streams.contains(&key))
+                || (self.is_silent(reader, timelines, view.now) && wait_of(reader, view) == Wait::InStep);
+            if !is_blocked {
+                continue;
+            }
+            let open = view.of_thread(reader, path);
+            if let Some(innermost) =
+                open.in_flight.first().filter(|_| stalled.threads.len() < MAX_STREAMS_LISTED)
             {
-                reader.reported_step = Some(since);
-                stalled.extend(own().filter(|lane| !lane.running.is_empty()).map(|lane| lane.link.key));
-                streams.extend(activity::of_untimed_step(reader, step, now));
+                blocked_in += &format!("\n{} is in {innermost}", open.thread_label());
+            }
+            stalled.threads.push(index);
+            match view.of_open_spans(reader) {
+                Some(open) => streams.push(open),
+                None => stalled.streams.extend(reader.open.last().and_then(|(_, stream)| *stream)),
             }
         }
-        for lane in lanes.values_mut().filter(|lane| stalled.contains(&lane.link.key)) {
-            lane.stall_reported = true;
-            streams.push(activity::of_lane(lane, paths, now));
-        }
+        streams
+            .extend(stalled.streams.iter().filter_map(|key| timelines.get(key)).map(|it| view.of_stream(it)));
         if !streams.is_empty() {
-            self.quiet_until = now.saturating_add(clock::nanos(timeout));
+            let timeout = self.timeout;
+            self.quiet_until = view.now.saturating_add(clock::nanos(timeout));
             let summary = if is_certain {
                 format!("a GPU stream has made no progress for {timeout:?}")
             } else {
                 format!(
-                    "a step has been open for {timeout:?}: the GPU has hung, or the thread waits for something else"
+                    "a step has made no progress for {timeout:?}: the GPU has hung, or the thread waits for something else"
                 )
             };
-            self.report(IncidentKind::Stall, summary, streams, found);
+            self.report(IncidentKind::Stall, summary + &blocked_in, streams, found);
         }
+        stalled
     }
 
     fn report(

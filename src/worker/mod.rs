@@ -4,30 +4,35 @@
 //! So the status and the recordings answer even while the worker is stuck in either.
 
 mod activity;
+mod collector;
+mod flight;
 mod gpu_clock;
+mod incident_log;
 mod incidents;
-mod ledger;
 mod outputs;
-mod paths;
+mod poller;
+mod position;
 mod reader;
-mod replay;
+mod sums;
 mod timeline;
 mod tracker;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::sync::mpsc::Receiver;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+pub(crate) use collector::{Collected, CollectorId};
+pub(crate) use incident_log::IncidentLog;
 pub(crate) use reader::Totals;
 pub(crate) use tracker::Tracker;
 
-use self::timeline::Timelines;
+use self::poller::Poller;
 use crate::clock::{self, SECOND};
-use crate::link::{Shared, ThreadLink, lock};
-use crate::sink::{Batch, Sink};
+use crate::model::{Batch, Sink};
+use crate::shared::{Shared, SharedThread, TICK_NS, lock};
 
 /// How long the worker sleeps while somebody waits for it, while events are pending, and otherwise.
 /// Spinning on an event would slow the program's launches by a third.
@@ -38,6 +43,10 @@ const IDLE: Duration = Duration::from_millis(100);
 /// The worker, as handles see it.
 pub(crate) struct Worker {
     pub(crate) shared: Arc<Shared>,
+    #[cfg(feature = "cupti")]
+    pub(crate) kernels: Arc<crate::kernels::Kernels>,
+    /// When the current pass began.
+    pub(crate) awake_at: AtomicU64,
     tracker: Mutex<Tracker>,
     new_sinks: Mutex<Vec<Box<dyn Sink>>>,
     progress: Mutex<Progress>,
@@ -54,11 +63,20 @@ pub(crate) struct Progress {
     pub(crate) delivered_until: u64,
 }
 
+#[derive(Clone, Copy)]
+struct Tick {
+    at: u64,
+    entered: u64,
+}
+
 impl Worker {
     /// If no thread can be started, `shared.worker` stays empty and the status says so.
-    pub(crate) fn start(shared: Arc<Shared>, new_threads: Receiver<Arc<ThreadLink>>) -> Arc<Self> {
+    pub(crate) fn start(shared: Arc<Shared>, new_threads: Receiver<Arc<SharedThread>>) -> Arc<Self> {
         let worker = Arc::new(Self {
             tracker: Mutex::new(Tracker::new(Arc::clone(&shared), new_threads)),
+            #[cfg(feature = "cupti")]
+            kernels: crate::kernels::Kernels::new(&shared.settings),
+            awake_at: clock::now().into(),
             shared,
             new_sinks: Mutex::default(),
             progress: Mutex::default(),
@@ -115,33 +133,40 @@ impl Worker {
     }
 
     fn run(&self) {
-        let mut timelines = Timelines::default();
+        let mut poller = Poller::default();
+        let mut tick = Tick { at: clock::now(), entered: 0 };
         let mut sinks = Vec::new();
         let mut batch = Batch::default();
         let mut delivered_at = 0;
         loop {
             let is_last = self.shared.stopped.load(Acquire);
             let now = clock::now();
-            self.shared.coarse_now.store(now, Relaxed);
+            self.awake_at.store(now, Relaxed);
 
             let mut tracker = self.drained();
-            tracker.hand_over_marks(&mut timelines);
-            let look_for_faults = tracker.has_unmarked_work(now);
+            if now - tick.at >= TICK_NS {
+                tick = self.tick(tick, Tick { at: now, entered: tracker.totals().entered });
+            }
+            tracker.hand_over_events(&mut poller);
+            let (look_for_faults, silent_loops) =
+                (tracker.has_untimed_work(now), tracker.take_silent_loops(now));
             drop(tracker);
-            timelines.read(look_for_faults);
-            let oldest_pending = lock(&self.tracker).advance(&mut timelines, &mut batch, now);
+            poller.poll(look_for_faults);
+            let busy: Vec<_> =
+                silent_loops.iter().filter(|it| Poller::is_busy(it)).map(|it| it.key).collect();
+            let oldest_pending = lock(&self.tracker).advance(&mut poller, &busy, &mut batch);
 
             #[cfg(feature = "cupti")]
             if self.shared.schedule.is_running()
                 && self.shared.schedule.is_over()
                 && self.drained().has_whole_schedule()
             {
-                self.shared.cupti.end_schedule();
+                self.kernels.end_schedule();
             }
             #[cfg(not(feature = "cupti"))]
             let has_window = false;
             #[cfg(feature = "cupti")]
-            let has_window = self.shared.cupti.poll(
+            let has_window = self.kernels.poll(
                 self.shared.is_on(),
                 self.waiters.load(Relaxed) > 0,
                 &mut batch.kernel_times,
@@ -161,15 +186,24 @@ impl Worker {
             self.passed.notify_all();
             if is_last {
                 #[cfg(feature = "cupti")]
-                self.shared.cupti.stop();
-                return;
+                self.kernels.stop();
+                return poller.close();
             }
             std::thread::park_timeout(match self.waiters.load(Relaxed) {
-                0 if is_idle && !has_window && !timelines.is_waiting() => IDLE,
+                0 if is_idle && !has_window && !poller.is_waiting() => IDLE,
                 0 => BUSY,
                 _ => HURRIED,
             });
         }
+    }
+
+    /// Tells launching threads that time has passed, and takes the cost of their counting out of the budget.
+    fn tick(&self, last: Tick, now: Tick) -> Tick {
+        let entries_a_second =
+            now.entered.saturating_sub(last.entered) as f64 * 1e9 / (now.at - last.at) as f64;
+        self.shared.limiter.set_counting_rate(entries_a_second);
+        self.shared.advance_epoch();
+        now
     }
 
     /// A sink that panics is dropped, so that the others go on.

@@ -1,36 +1,35 @@
 //! Everything that is known on the host, from enter to sample. It never calls the driver.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::Receiver;
+use std::time::Duration;
 
-use super::activity;
-use super::incidents::Watch;
-use super::ledger::Ledger;
-use super::outputs::{Exited, Outputs};
-use super::paths::Paths;
-use super::reader::{Opened, Reader, Totals};
-use super::replay::{Op, Replay};
-use super::timeline::Timelines;
-use crate::clock;
+use super::activity::{self, View};
+use super::collector::{Collected, Collector, CollectorId};
+use super::flight::FlightRecorder;
+use super::incidents::{self, Wait, Watch};
+use super::outputs::Outputs;
+use super::poller::Poller;
+use super::reader::{Reader, Timelines, Totals};
+use super::sums::Sums;
+use super::timeline::Timeline;
+use crate::clock::{self, SECOND};
 use crate::cuda::DriverError;
-use crate::link::{Boundary, Enter, Exit, LaneKey, Record, Shared, ThreadLink, lock};
-use crate::profile::{Entry, Fields, Untimed};
-use crate::sink::{Batch, Collector, CollectorId, FlightRecorder};
-use crate::{Incident, StreamStatus};
+use crate::model::{Batch, Calls, Fields, Incident, Series, StreamStatus, Untimed, UntimedCounts};
+use crate::shared::{Shared, SharedStream, SharedThread, lock};
 
-/// Boundaries that may wait for the GPU, over all streams. Beyond this, threads stop timing.
+/// Records that may wait for the GPU, over all streams. Beyond this, threads stop timing.
 const MAX_WAITING: usize = 64 * 1024;
 /// Threads that have ended and whose counts the worker has yet to pass on, or that are alive.
 const MAX_THREADS: usize = 64 * 1024;
 
 pub(crate) struct Tracker {
     shared: Arc<Shared>,
-    new_threads: Receiver<Arc<ThreadLink>>,
+    new_threads: Receiver<Arc<SharedThread>>,
     readers: Vec<Reader>,
-    entries: Entries,
-    ledger: Ledger,
+    timelines: Timelines,
+    outputs: Outputs,
     watch: Watch,
     /// The counts of threads that have ended.
     retired: Totals,
@@ -39,82 +38,35 @@ pub(crate) struct Tracker {
     last_error: Option<DriverError>,
 }
 
-/// The entries on their way from a thread's ring to the outputs.
-#[derive(Default)]
-struct Entries {
-    paths: Paths,
-    lanes: BTreeMap<LaneKey, Replay>,
-    outputs: Outputs,
-}
-
-impl Entries {
-    fn enter(&mut self, reader: &mut Reader, enter: Enter) {
-        let Enter { id, metadata, host_ns, boundary, role, kept } = enter;
-        let outer = reader.open.last();
-        let lane = boundary.as_ref().map_err(|reason| *reason).map(|boundary| match boundary {
-            Boundary::Shared(key) => *key,
-            Boundary::Fresh(mark) => {
-                let new = || Replay::new(Arc::clone(&mark.lane), reader.thread.id);
-                self.lanes.entry(mark.lane.key).or_insert_with(new).link.key
-            }
-        });
-        let entry = Opened {
-            id,
-            parent: outer.map(|outer| outer.id),
-            step: if role.is_step { Some(id) } else { outer.and_then(|outer| outer.step) },
-            path: self.paths.child(outer.map(|outer| outer.path), metadata),
-            host_ns,
-            role,
-            kept,
-            lane,
-        };
-        reader.open.push(entry);
-        if let (Ok(boundary), Some(lane)) = (boundary, lane.ok().and_then(|key| self.lanes.get_mut(&key))) {
-            let mark = lane.number(boundary);
-            lane.ops.push_back(Op::Enter { mark, entry });
-            if let Some(flight) = self.outputs.flight.as_mut().filter(|_| role.is_step) {
-                flight.begin(id);
-            }
+/// Borrows only the fields that a view needs, so that the watch can change beside it.
+macro_rules! view {
+    ($tracker:ident, $now:expr) => {
+        View {
+            paths: &$tracker.outputs.paths,
+            readers: &$tracker.readers,
+            settings: &$tracker.shared.settings,
+            now: $now,
         }
-    }
-
-    fn exit(&mut self, reader: &mut Reader, Exit { id, host_ns, boundary, fields }: Exit) {
-        let Some(depth) = reader.open.iter().rposition(|opened| opened.id == id) else { return };
-        let opened = reader.open.remove(depth);
-        let entry = Entry {
-            id,
-            parent: opened.parent,
-            is_step: opened.role.is_step,
-            site: Arc::clone(self.paths.site(opened.path)),
-            thread: Arc::clone(&reader.thread),
-            fields,
-            host_start_ns: opened.host_ns,
-            host_ns: host_ns.saturating_sub(opened.host_ns),
-            gpu: Err(opened.lane.err().unwrap_or(Untimed::Pending)),
-        };
-        let entry = Exited { entry, kept: opened.kept, step: opened.step };
-        match opened.lane.map(|key| self.lanes.get_mut(&key)) {
-            Ok(Some(lane)) => {
-                let mark = boundary.map(|boundary| lane.number(boundary));
-                lane.ops.push_back(Op::Exit { mark, entry });
-            }
-            Ok(None) => self.outputs.fail(entry, Untimed::ContextLost),
-            Err(_) => self.outputs.keep(&entry, None),
-        }
-    }
+    };
 }
 
 impl Tracker {
-    pub(super) fn new(shared: Arc<Shared>, new_threads: Receiver<Arc<ThreadLink>>) -> Self {
-        let mut entries = Entries::default();
-        entries.outputs.flight = shared.settings.flight_recorder.map(FlightRecorder::new);
+    pub(super) fn new(shared: Arc<Shared>, new_threads: Receiver<Arc<SharedThread>>) -> Self {
+        let outputs = Outputs {
+            paths: Vec::new(),
+            sums: Sums::new(clock::now()),
+            collectors: Vec::new(),
+            flight: shared.settings.flight_recorder.map(FlightRecorder::new),
+            timed: 0,
+            failed: UntimedCounts::default(),
+        };
         Self {
             watch: Watch::new(shared.settings.stall_timeout),
             shared,
             new_threads,
             readers: Vec::new(),
-            entries,
-            ledger: Ledger::default(),
+            timelines: Timelines::new(),
+            outputs,
             retired: Totals::default(),
             told: Totals::default(),
             last_error: None,
@@ -123,106 +75,118 @@ impl Tracker {
 
     /// Takes in what threads have sent so far.
     pub(super) fn drain(&mut self) {
-        let room = MAX_THREADS - self.readers.len();
+        let (room, now) = (MAX_THREADS - self.readers.len(), clock::now());
         self.readers.extend(self.new_threads.try_iter().take(room).map(Reader::new));
-        for reader in self.readers.iter_mut().filter(|reader| !reader.ended) {
-            // Read first: whatever a thread sent before it ended is then in the ring.
-            reader.ended = reader.link.closed.load(Acquire);
-            let mut inbox = lock(&reader.link.inbox);
-            let mut ring = reader.ring.take().or_else(|| inbox.ring.take());
-            self.last_error = inbox.error.take().or(self.last_error);
-            drop(inbox);
-
-            let records = ring.as_mut().and_then(|ring| ring.read_chunk(ring.slots()).ok());
-            for record in records.into_iter().flatten() {
-                match record {
-                    Record::Enter(enter) => self.entries.enter(reader, enter),
-                    Record::Exit(exit) => self.entries.exit(reader, exit),
-                }
-            }
-            if !reader.ended {
-                reader.ring = ring;
-                continue;
-            }
-            while let Some(&Opened { id, .. }) = reader.open.last() {
-                let boundary = Err(Untimed::NeverExited);
-                self.entries
-                    .exit(reader, Exit { id, host_ns: clock::now(), boundary, fields: Fields::default() });
-            }
+        for reader in self.readers.iter_mut().filter(|reader| !reader.has_ended) {
+            let error = reader.drain(&self.shared, &mut self.timelines, &mut self.outputs, now);
+            self.last_error = error.or(self.last_error);
         }
-        let waiting: usize = self.entries.lanes.values().map(|lane| lane.ops.len()).sum();
+        let waiting: usize = self.timelines.values().map(|timeline| timeline.ops.len()).sum();
         self.shared.saturated.store(waiting > MAX_WAITING, Relaxed);
     }
 
-    pub(super) fn hand_over_marks(&mut self, timelines: &mut Timelines) {
-        for lane in self.entries.lanes.values_mut().filter(|lane| !lane.new_marks.is_empty()) {
-            timelines.lane(&lane.link).waiting.extend(lane.new_marks.drain(..));
+    pub(super) fn hand_over_events(&mut self, poller: &mut Poller) {
+        for timeline in self.timelines.values_mut().filter(|timeline| !timeline.new_events.is_empty()) {
+            poller.stream(&timeline.stream).waiting.extend(timeline.new_events.drain(..));
         }
     }
 
-    /// Whether work was launched lately that no mark follows, so that no mark would show it to have faulted.
-    pub(super) fn has_unmarked_work(&self, now: u64) -> bool {
-        let mut steps = self.readers.iter().filter_map(|reader| reader.link.latest_step());
-        steps.any(|step| !step.is_timed && now < step.entered_at + clock::SECOND)
+    /// Whether work was launched lately that no event follows, so that no event would show it to have faulted.
+    pub(super) fn has_untimed_work(&self, now: u64) -> bool {
+        let is_untimed =
+            |reader: &Reader| reader.shared.untimed_step.get() > 0 || reader.position.path.is_some();
+        self.readers.iter().any(|reader| now < reader.moved_at + SECOND && is_untimed(reader))
     }
 
-    /// Applies what the timelines read, and fills the batch. Gives the exit time of the oldest entry still pending.
-    pub(super) fn advance(&mut self, timelines: &mut Timelines, batch: &mut Batch, now: u64) -> Option<u64> {
-        // Lanes that were closed before the last drain will get nothing more.
-        let closed = self.entries.lanes.values().filter(|lane| lane.link.closed.load(Acquire));
-        let closed: Vec<_> = closed.map(|lane| lane.link.key).collect();
-        self.drain();
-        self.hand_over_marks(timelines);
-        self.last_error = timelines.error.take().or(self.last_error);
-
-        let Entries { paths, lanes, outputs } = &mut self.entries;
-        // Before the replay, which forgets the suspects.
-        self.watch.find_faults(lanes, &self.readers, paths, now, &mut batch.incidents);
-        for lane in lanes.values_mut() {
-            let readings = &mut timelines.lane(&lane.link).readings;
-            if !readings.is_empty() {
-                (lane.progress_at, lane.stall_reported) = (now, false);
+    /// The streams of threads that have just been silent in a loop for the timeout. Only the driver can say whether such
+    /// a thread waits for requests or for a kernel. Streams that other threads use say nothing of that.
+    pub(super) fn take_silent_loops(&mut self, now: u64) -> Vec<Arc<SharedStream>> {
+        let mut streams = Vec::new();
+        for index in 0..self.readers.len() {
+            let reader = &self.readers[index];
+            if reader.position.path.is_none() || !self.watch.is_silent(reader, &self.timelines, now) {
+                continue;
             }
-            let is_dead = self.watch.has_seen_failure(lane);
-            if is_dead || lane.link.failure.get().is_none() {
-                lane.play(readings.drain(..), paths, &mut self.ledger, outputs);
+            let wait = incidents::wait_of(reader, view!(self, now));
+            let users = |id| self.timelines.values().filter(|it| it.stream.location.stream_id == id).count();
+            let own = incidents::streams_of(reader, &self.timelines).map(|timeline| &timeline.stream);
+            streams
+                .extend(own.filter(|it| wait == Wait::InLoop && users(it.location.stream_id) == 1).cloned());
+            self.readers[index].is_position_judged = wait != Wait::InStep;
+        }
+        streams
+    }
+
+    /// Applies what the poller read, and fills the batch. Gives the exit time of the oldest entry still pending.
+    pub(super) fn advance(
+        &mut self,
+        poller: &mut Poller,
+        busy_streams: &[u64],
+        batch: &mut Batch,
+    ) -> Option<u64> {
+        // Streams that were closed before the next drain will get nothing more after it.
+        let closed = self.timelines.values().filter(|timeline| timeline.stream.is_closed());
+        let closed: Vec<_> = closed.map(|timeline| Arc::clone(&timeline.stream)).collect();
+        self.drain();
+        self.hand_over_events(poller);
+        self.last_error = poller.error.take().or(self.last_error);
+        let now = clock::now();
+
+        // Report faults first: going on removes the unfinished entries that the report lists.
+        self.watch.find_faults(&self.timelines, view!(self, now), &mut batch.incidents);
+        for timeline in self.timelines.values_mut() {
+            let polled = poller.stream(&timeline.stream);
+            if !polled.readings.is_empty() {
+                (timeline.moved_at, timeline.stuck_since, timeline.is_stall_reported) = (now, None, false);
+            }
+            let is_dead = self.watch.has_seen_failure(timeline);
+            timeline.stuck_since =
+                timeline.stuck_since.or(Some(now)).filter(|_| polled.is_behind && !is_dead);
+            if is_dead || timeline.stream.failure.get().is_none() {
+                timeline.advance(polled.readings.drain(..), &mut self.outputs);
             }
             if is_dead {
-                lane.fail(outputs);
+                timeline.fail(&mut self.outputs);
             }
         }
-        self.watch.find_stalls(lanes, &mut self.readers, paths, now, &mut batch.incidents);
-        for key in closed {
-            if lanes.get(&key).is_some_and(|lane| lane.ops.is_empty()) {
-                lanes.remove(&key);
-                timelines.retire(key);
+        let stalled =
+            self.watch.find_stalls(&self.timelines, busy_streams, view!(self, now), &mut batch.incidents);
+        for timeline in self.timelines.values_mut() {
+            timeline.is_stall_reported |= stalled.streams.contains(&timeline.stream.key);
+        }
+        for index in stalled.threads {
+            self.readers[index].is_position_judged = true;
+        }
+        for stream in closed {
+            if self.timelines.get(&stream.key).is_some_and(|timeline| timeline.ops.is_empty()) {
+                self.timelines.remove(&stream.key);
+                poller.retire(&stream);
             }
         }
 
+        self.update_recording();
         self.fill(batch, now);
-        let oldest = self.entries.lanes.values().filter_map(|lane| lane.pending().next());
-        oldest.map(|exited| exited.entry.host_start_ns + exited.entry.host_ns).min()
+        self.timelines
+            .values()
+            .filter_map(|timeline| timeline.exited().next())
+            .map(|exited| exited.host_ns)
+            .min()
     }
 
     fn fill(&mut self, batch: &mut Batch, now: u64) {
-        std::mem::swap(&mut batch.samples, &mut self.entries.outputs.samples);
-        for sample in batch.samples.iter().filter(|sample| sample.weight > 0.0) {
-            let Entry { site, fields, .. } = sample.entry.clone();
-            let device = sample.entry.timed().map(|gpu| crate::Device::new(gpu.track.device_index));
-            let device = device.and_then(|device| crate::model::Identity::of(device).ok());
-            let work = self.shared.settings.work_field.as_ref().and_then(|name| fields.get(name)?.as_f64());
-            let series = crate::model::Series { site, device, fields };
-            let work = work.map(|work| Some(work * sample.weight));
-            batch.calls.extend(work.map(|work| crate::Calls { series: series.clone(), count: 0, work }));
-            batch.times.push(crate::SpanTime { series, ns: sample.scaled_ns });
-        }
         self.readers.retain_mut(|reader| {
-            reader.collect_calls(&mut self.entries.paths, &mut batch.calls);
-            if reader.ended {
-                self.retired.add_thread(&reader.link);
+            reader.collect_counts(&mut self.outputs, &mut batch.calls);
+            if reader.has_ended {
+                self.retired.add_thread(&reader.shared);
             }
-            !reader.ended
+            !reader.has_ended
         });
+        for (site, count) in std::mem::take(&mut *lock(&self.shared.refused_calls)) {
+            let series =
+                Series { site: self.shared.sites.get(site).site, device: None, fields: Fields::default() };
+            batch.calls.push(Calls { series, count, work: None });
+        }
+        self.outputs.sums.fill(batch, &self.outputs.paths, now);
         let totals = self.totals();
         batch.untimed = totals.untimed.since(&self.told.untimed);
         batch.cost_ns = totals.cost_ns - self.told.cost_ns;
@@ -232,41 +196,56 @@ impl Tracker {
     }
 
     pub(crate) fn totals(&self) -> Totals {
-        let Outputs { timed, failed, .. } = &self.entries.outputs;
         let refused = self.shared.refused.read();
-        let mut totals =
-            Totals { timed: *timed, entered: self.retired.entered + refused.total(), ..self.retired };
-        failed.iter().chain(refused.iter()).for_each(|(reason, count)| totals.untimed.add(reason, count));
-        self.readers.iter().for_each(|reader| totals.add_thread(&reader.link));
+        let mut totals = Totals {
+            timed: self.outputs.timed,
+            entered: self.retired.entered + refused.total(),
+            ..self.retired
+        };
+        for (reason, count) in self.outputs.failed.iter().chain(refused.iter()) {
+            totals.untimed.add(reason, count);
+        }
+        for reader in &self.readers {
+            totals.add_thread(&reader.shared);
+        }
         totals
-    }
-
-    fn exited(&self) -> impl Iterator<Item = &Exited> {
-        self.entries.lanes.values().flat_map(Replay::pending)
     }
 
     /// Entries that have exited on the host and not yet on the GPU.
     pub(crate) fn pending(&self) -> u64 {
-        self.exited().count() as u64
+        self.timelines.values().map(|timeline| timeline.pending).sum()
     }
 
     /// Timed entries that have not exited on the host.
     pub(crate) fn open(&self) -> u64 {
-        self.readers.iter().flat_map(|reader| &reader.open).filter(|opened| opened.lane.is_ok()).count()
+        self.readers.iter().flat_map(|reader| &reader.open).filter(|(entry, _)| entry.is_timed()).count()
             as u64
     }
 
-    pub(crate) fn oldest_pending(&self, now: u64) -> std::time::Duration {
-        let marks = self.entries.lanes.values().filter_map(activity::oldest_unfinished_mark);
-        let steps = self.readers.iter().filter_map(|reader| Some(reader.link.open_step()?.entered_at));
-        clock::between(marks.chain(steps).min().unwrap_or(now), now)
+    fn oldest_pending(&self, now: u64) -> Duration {
+        let events = self.timelines.values().filter_map(activity::oldest_unfinished_event);
+        let is_blocked = |it: &&Reader| {
+            it.moved_at + SECOND < now && incidents::wait_of(it, view!(self, now)) == Wait::InStep
+        };
+        let threads = self.readers.iter().filter(is_blocked).map(|reader| reader.moved_at);
+        clock::between(events.chain(threads).min().unwrap_or(now), now)
     }
 
     pub(crate) fn streams(&self, now: u64) -> Vec<StreamStatus> {
-        let Entries { paths, lanes, .. } = &self.entries;
-        let timed = lanes.values().map(|lane| activity::of_lane(lane, paths, now));
-        let untimed = |reader: &Reader| activity::of_untimed_step(reader, reader.link.open_step()?, now);
-        timed.chain(self.readers.iter().filter_map(untimed)).collect()
+        let view = view!(self, now);
+        let timed = self.timelines.values().map(|timeline| view.of_stream(timeline));
+        timed.chain(self.readers.iter().filter_map(|reader| view.of_open_spans(reader))).collect()
+    }
+
+    /// Whether no bound stream shows any sign of a kernel, after enough events to tell.
+    pub(crate) fn seem_streams_empty(&self) -> bool {
+        let evidence = || self.timelines.values().map(|timeline| &timeline.evidence);
+        evidence().any(|it| it.seems_empty()) && !evidence().any(|it| it.shows_work())
+    }
+
+    /// The share of recent time that may be under the wrong span, and all the time that was split with no sample.
+    pub(crate) fn split_quality(&self) -> (f64, Duration) {
+        (self.outputs.sums.split_error(), Duration::from_nanos(self.outputs.sums.unsampled_ns()))
     }
 
     pub(crate) fn last_error(&self) -> Option<DriverError> {
@@ -278,33 +257,91 @@ impl Tracker {
     }
 
     pub(crate) fn flight_recorder(&self) -> Option<&FlightRecorder> {
-        self.entries.outputs.flight.as_ref()
+        self.outputs.flight.as_ref()
     }
 
-    pub(crate) fn collectors(&mut self) -> &mut Vec<Collector> {
-        &mut self.entries.outputs.collectors
+    pub(crate) fn start_collecting(&mut self, id: CollectorId, is_scheduled: bool) {
+        let (limit, entered) = (self.shared.settings.recording_limit, self.totals().entered);
+        self.outputs.collectors.push(Collector::new(id, is_scheduled, clock::now(), entered, limit));
+        self.update_recording();
     }
 
-    pub(crate) fn collector(&self, id: CollectorId) -> Option<&Collector> {
-        self.entries.outputs.collectors.iter().find(|collector| collector.id == id)
+    /// Leaves out the entries that exit from now on.
+    pub(crate) fn stop_collecting(&mut self, id: CollectorId) {
+        let (open, entered) = (self.open_for(id), self.entered_for(id));
+        if let Some(collector) = self.outputs.collectors.iter_mut().find(|collector| collector.id == id) {
+            collector.stop(clock::now(), open, entered);
+        }
+        self.update_recording();
     }
 
-    /// The entries that `collector` is still waiting for the GPU to finish.
-    pub(crate) fn pending_for(&self, collector: &Collector) -> impl Iterator<Item = &Entry> {
-        let wanted = self.exited().filter(|exited| collector.wants_exited(exited.kept, &exited.entry));
-        wanted.map(|exited| &exited.entry)
+    /// Tells launching threads whether anything wants their entries. A recording that is full does not.
+    fn update_recording(&self) {
+        let running = || self.outputs.collectors.iter().filter(|collector| collector.is_running());
+        self.shared.set_recording(running().any(|collector| !collector.is_scheduled && !collector.is_full()));
+        if running().any(|collector| collector.is_scheduled && collector.is_full()) {
+            self.shared.schedule.is_full.store(true, Relaxed);
+        }
     }
 
+    fn collector(&self, id: CollectorId) -> Option<&Collector> {
+        self.outputs.collectors.iter().find(|collector| collector.id == id)
+    }
+
+    /// The count that a full recording's losses are worked out from.
+    fn entered_for(&self, id: CollectorId) -> u64 {
+        match self.collector(id) {
+            Some(collector) if collector.is_scheduled => self.shared.schedule.dropped.load(Relaxed),
+            _ => self.totals().entered,
+        }
+    }
+
+    /// Whether the recording is still waiting for the GPU to finish an entry.
+    pub(crate) fn is_waiting_for(&self, id: CollectorId) -> bool {
+        let mut exited = self.timelines.values().flat_map(Timeline::exited);
+        self.collector(id)
+            .is_some_and(|it| exited.any(|e| it.wants_exited(e.entry.kept, e.entry.host_ns, e.host_ns)))
+    }
+
+    /// Whether no entry of the scheduled recording is open.
     #[cfg(feature = "cupti")]
-    pub(crate) fn has_whole_schedule(&mut self) -> bool {
-        let id =
-            self.collectors().iter().find(|collector| collector.is_scheduled).map(|collector| collector.id);
-        id.and_then(|id| self.collector(id)).is_some_and(|collector| self.open_for(collector) == 0)
+    pub(super) fn has_whole_schedule(&self) -> bool {
+        self.outputs
+            .collectors
+            .iter()
+            .any(|collector| collector.is_scheduled && self.open_for(collector.id) == 0)
     }
 
-    /// How many entries that `collector` wants have not exited.
-    pub(crate) fn open_for(&self, collector: &Collector) -> u64 {
+    /// How many entries that the recording wants have not exited.
+    pub(crate) fn open_for(&self, id: CollectorId) -> u64 {
         let open = self.readers.iter().flat_map(|reader| &reader.open);
-        open.filter(|opened| collector.wants(opened.kept, opened.host_ns)).count() as u64
+        self.collector(id)
+            .map_or(0, |it| open.filter(|(entry, _)| it.wants(entry.kept, entry.host_ns)).count() as u64)
+    }
+
+    /// What the recording has so far, with the entries that the GPU has not finished as pending.
+    pub(crate) fn snapshot(&self, id: CollectorId) -> Option<Collected> {
+        Some(self.complete(self.collector(id)?.clone()))
+    }
+
+    /// The same, and the recording keeps nothing more.
+    pub(crate) fn take_collected(&mut self, id: CollectorId) -> Option<Collected> {
+        self.stop_collecting(id);
+        let index = self.outputs.collectors.iter().position(|collector| collector.id == id)?;
+        let collector = self.outputs.collectors.swap_remove(index);
+        Some(self.complete(collector))
+    }
+
+    fn complete(&self, mut collector: Collector) -> Collected {
+        collector.stop(u64::MAX - 1, self.open_for(collector.id), self.entered_for(collector.id));
+        for timeline in self.timelines.values() {
+            for exited in timeline.exited() {
+                if collector.wants_exited(exited.entry.kept, exited.entry.host_ns, exited.host_ns) {
+                    let reason = exited.entry.untimed.unwrap_or(Untimed::Pending);
+                    collector.push(&self.outputs.entry(exited.clone(), &timeline.thread, Err(reason)));
+                }
+            }
+        }
+        collector.finish()
     }
 }

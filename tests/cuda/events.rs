@@ -167,6 +167,7 @@ fn another_process_sees_the_event_through_its_handle() {
 #[test]
 fn opening_a_handle_creates_no_context_and_shows_the_drivers_refusal() {
     let sim = Sim::start();
+    sim.allow_misuse();
     let _gpu = sim.gpu(0);
     // SAFETY: it fails, so there is no event to use.
     let open = |index| unsafe { Event::from_ipc_handle(Device::new(index), IpcHandle::from([0; 64])) };

@@ -31,7 +31,7 @@ mod model {
     pub use tracing_cuda::{Batch, IncidentKind, Sample, Sink, Untimed, Value};
 }
 
-mod link {
+mod shared {
     pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
         mutex.lock().unwrap()
     }

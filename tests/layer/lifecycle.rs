@@ -81,6 +81,8 @@ fn a_stream_lives_until_its_last_entry_exits_and_its_times_outlive_it() {
 #[test]
 fn a_destroyed_context_is_no_incident_and_the_next_one_is_timed() {
     let sim = Sim::start();
+    // The program breaks the rule for contexts that are not primary: it destroys one without a flush.
+    sim.allow_misuse();
     let (layer, _bound) = (Installed::new(tracing_cuda::builder()), Stream::per_thread().bind());
     let first = layer.record(|| {
         let gpu = Gpu::with_own_context(0);

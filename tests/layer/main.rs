@@ -1,5 +1,6 @@
 //! The layer through its public API, on the simulated driver.
 
+mod busy_gpu;
 mod capture;
 mod hangs;
 mod hot_path;

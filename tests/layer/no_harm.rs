@@ -38,7 +38,9 @@ fn a_program_on_device_1_gets_no_context_on_device_0() {
     let profile = layer.record(|| info_span!("work").in_scope(|| gpu.spin(&gpu.per_thread(), ms(1))));
     let device = tracing_cuda::Device::new(1).properties().unwrap();
     assert_eq!(only(&profile, "work").device_id(), Some(device.uuid.as_str()));
-    assert_eq!((sim.counters().contexts_created, sim.counters().primary_retains), ([0, 1], [0, 1]));
+    assert_eq!((sim.counters().contexts_created, sim.counters().primary_retains[0]), ([0, 1], 0));
+    // The worker holds the context only while it polls.
+    eventually(|| sim.counters().primary_references == 1);
 }
 
 #[test]

@@ -132,17 +132,6 @@ fn a_step_that_detailed_timing_slowed_stays_out_of_the_distribution() {
 }
 
 #[test]
-fn the_children_of_a_span_that_stays_entered_become_the_steps() {
-    let rig = Rig::new();
-    let (_serve, batch) = (info_span!("serve").entered(), info_span!("batch"));
-    eventually(|| {
-        batch.in_scope(|| ());
-        rig.flushed().samples.last().is_some_and(|sample| sample.entry().is_step())
-    });
-    assert!(!rig.seen().samples[0].entry().is_step());
-}
-
-#[test]
 fn named_steps_are_steps_wherever_they_are() {
     let rig = Rig::with(tracing_cuda::builder().steps(["decode"]));
     let profile = rig.record(|| {

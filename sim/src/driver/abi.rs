@@ -101,15 +101,14 @@ exports! { d;
     cuDeviceGetPCIBusId(out: Out<u8>, capacity: i32, dev: i32) =>
         write_text(out, capacity, &device::pci_bus_id(dev)?);
     cuDeviceGetUuid(out: Out<[u8; 16]>, dev: i32) => out.set(device::uuid(dev)?);
-    cuDeviceGetUuid_v2(out: Out<[u8; 16]>, dev: i32) => out.set(device::uuid(dev)?);
+    cuDeviceGetUuid_v2(out: Out<[u8; 16]>, dev: i32) =>
+        out.set(device::uuid(dev)?.map(|byte| if d.is_mig { !byte } else { byte }));
     cuDeviceGetAttribute(out: Out<i32>, attribute: u32, dev: i32) => out.set(device::attribute(attribute, dev)?);
     cuDeviceTotalMem_v2(out: Out<usize>, dev: i32) => device::check(dev).and_then(|_| out.set(device::MEMORY));
 
     cuDevicePrimaryCtxRetain(out: Out<Handle>, dev: i32) => out.set(d.retain_primary(dev)?);
     cuDevicePrimaryCtxRelease_v2(dev: i32) => d.release_primary(dev);
     cuDevicePrimaryCtxReset_v2(dev: i32) => d.reset_primary(dev);
-    cuDevicePrimaryCtxGetState(dev: i32, flags: Out<u32>, active: Out<i32>) =>
-        active.set(d.primary(dev)?.is_some().into()).and(flags.set(0));
     cuCtxCreate_v2(out: Out<Handle>, _flags: u32, dev: i32) => out.set(d.create_context(dev)?);
     cuCtxCreate_v3(out: Out<Handle>, _affinity: *const c_void, _count: i32, _flags: u32, dev: i32) =>
         out.set(d.create_context(dev)?);
@@ -219,6 +218,8 @@ exports! { d;
 
     @look_ups
     cuCtxGetCurrent(out: Out<Handle>) for Handle::NULL => Ok(d.current_handle().0), |handle| out.set(Handle(handle));
+    cuDevicePrimaryCtxGetState(dev: i32, flags: Out<u32>, active: Out<i32>) for Handle(dev as u64) =>
+        Ok(d.primary(dev)?.is_some().into()), |is_active| active.set(is_active as i32).and(flags.set(0));
     cuCtxGetId(context: Handle, out: Out<u64>) for context => Ok(d.context(context)?.id), |id| out.set(id);
     cuStreamIsCapturing(stream: Handle, out: Out<u32>) for stream =>
         d.capture_status(stream).map(u64::from), |status| out.set(status as u32);

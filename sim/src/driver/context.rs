@@ -28,6 +28,17 @@ pub struct Context {
     pub faults: Vec<(Moment, Stop)>,
 }
 
+impl Context {
+    pub fn references(&self) -> u64 {
+        self.id.map_or(0, |_| self.retains)
+    }
+}
+
+thread_local! {
+    /// The session in which this thread last retained a primary context.
+    static RETAINED_IN: std::cell::Cell<Option<u16>> = const { std::cell::Cell::new(None) };
+}
+
 impl Driver {
     pub fn is_alive(&self, owner: Owner) -> bool {
         self.contexts.get(owner.handle).is_some_and(|context| context.id == Some(owner.id))
@@ -147,6 +158,7 @@ impl Driver {
     pub fn retain_primary(&mut self, device: i32) -> Answer<Handle> {
         let handle = self.primary(device)?.unwrap_or_else(|| self.make_context(device as usize, true));
         self.contexts[handle].retains += 1;
+        RETAINED_IN.set(Some(self.session));
         self.counters.primary_retains[device as usize] += 1;
         Ok(handle)
     }
@@ -154,7 +166,9 @@ impl Driver {
     pub fn release_primary(&mut self, device: i32) -> Answer {
         // A release names only the device. cudarc makes its context current first, which shows whose it is.
         let current = self.current_handle();
-        if self.is_stale(current) {
+        let is_from_old_session =
+            current == Handle::NULL && RETAINED_IN.get().is_some_and(|it| it != self.session);
+        if self.is_stale(current) || is_from_old_session {
             return Err(Stop::Stale);
         }
         let handle = self.primary(device)?.ok_or(INVALID_CONTEXT)?;

@@ -18,6 +18,8 @@ pub struct Control {
     pub start_session: fn(),
     pub set_costs: fn(bool),
     pub set_queue_depth: fn(usize),
+    pub set_mig: fn(),
+    pub reverse_times: fn(bool),
     pub close_gate: fn(stream: u64) -> Option<u64>,
     pub open_gate: fn(gate: u64),
     pub block: fn(spare_caller: bool),
@@ -48,6 +50,8 @@ static CUDA_SIM_CONTROL: Control = Control {
     },
     set_costs: |measured| cuda_sim_set_costs(measured),
     set_queue_depth: |depth| lock().queue_depth = depth,
+    set_mig: || lock().is_mig = true,
+    reverse_times: |on| lock().has_reversed_times = on,
     close_gate: |stream| lock().close_gate(Handle(stream)).ok().map(|gate| gate.0),
     open_gate: |gate| lock().open_gate(Handle(gate)),
     block: |spare_caller| {
@@ -94,5 +98,11 @@ fn counters() -> Counters {
     let driver = lock();
     let events = driver.events.values().filter(|event| driver.is_alive(event.context));
     let streams = driver.streams.values().filter(|stream| stream.created && driver.is_alive(stream.context));
-    Counters { live_events: events.count() as u64, live_streams: streams.count() as u64, ..driver.counters }
+    let primary_references = driver.contexts.values().map(|context| context.references()).sum();
+    Counters {
+        primary_references,
+        live_events: events.count() as u64,
+        live_streams: streams.count() as u64,
+        ..driver.counters
+    }
 }

@@ -128,6 +128,13 @@ fn attempt(call: Call, body: &mut dyn FnMut(&mut Driver) -> Answer) -> (Answer, 
         if !retrying && answer != Err(Stop::Stale) {
             driver.thread().calls.by_symbol[call as usize] += 1;
         }
+        if let Err(Stop::Error(code)) = answer
+            && is_misuse(call, answer)
+            && driver.failing[call as usize].is_none()
+        {
+            driver.counters.misuses += 1;
+            driver.counters.first_misuse.get_or_insert((call as usize, code));
+        }
         let epilogue = std::mem::take(&mut driver.epilogue);
         if answer != Err(Stop::Retry) {
             return (answer, epilogue);
@@ -135,6 +142,16 @@ fn attempt(call: Call, body: &mut dyn FnMut(&mut Driver) -> Answer) -> (Answer, 
         drop(driver);
         retrying = true;
         std::thread::sleep(POLL);
+    }
+}
+
+/// Whether compute-sanitizer would blame the caller for this answer. It reports every failed call but a query of
+/// unfinished work; those that only pass on a kernel's fault, or the lack of a context, are no misuse.
+fn is_misuse(call: Call, answer: Answer) -> bool {
+    match answer {
+        Err(NOT_READY) => !matches!(call, Call::cuEventQuery | Call::cuStreamQuery),
+        Err(CONTEXT_IS_DESTROYED | INVALID_HANDLE | INVALID_VALUE) => true,
+        _ => false,
     }
 }
 

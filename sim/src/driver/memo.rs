@@ -17,7 +17,7 @@ static EPOCH: AtomicU64 = AtomicU64::new(1);
 
 thread_local! {
     /// For each look-up: the epoch, the argument and the answer.
-    static LAST: [Cell<(u64, Handle, u64)>; 3] = const { [const { Cell::new((0, Handle::NULL, 0)) }; 3] };
+    static LAST: [Cell<(u64, Handle, u64)>; 4] = const { [const { Cell::new((0, Handle::NULL, 0)) }; 4] };
 }
 
 pub fn forget() {
@@ -30,6 +30,8 @@ pub fn is_harmless(call: Call) -> bool {
         call,
         cuCtxGetCurrent
             | cuCtxGetId
+            | cuDeviceGet
+            | cuDevicePrimaryCtxGetState
             | cuStreamIsCapturing
             | cuEventRecord
             | cuEventQuery
@@ -50,7 +52,7 @@ pub fn is_harmless(call: Call) -> bool {
     )
 }
 
-/// Makes one of the three look-ups, and gives its `CUresult`.
+/// Makes one of the look-ups, and gives its `CUresult`.
 #[inline]
 pub fn look_up(
     call: Call,
@@ -61,7 +63,8 @@ pub fn look_up(
     let slot = match call {
         cuCtxGetCurrent => 0,
         cuCtxGetId => 1,
-        _ => 2,
+        cuDevicePrimaryCtxGetState => 2,
+        _ => 3,
     };
     let (epoch, asked, answer) = LAST.with(|last| last[slot].get());
     let may_recall = MEASURED_COSTS.load(Relaxed) && BLOCK_ALL_BUT.load(Relaxed) == 0;

@@ -32,7 +32,7 @@ use table::{Handle, Kind, Table};
 use timeline::{Moment, Timeline};
 
 /// How many unfinished commands a stream holds before the next one blocks the host.
-const QUEUE_DEPTH: usize = 1_020;
+const QUEUE_DEPTH: usize = 1_021;
 
 struct Driver {
     // These outlive a session.
@@ -45,6 +45,8 @@ struct Driver {
     timeline: Timeline,
     stream_costs: costs::StreamCosts,
     queue_depth: usize,
+    is_mig: bool,
+    has_reversed_times: bool,
     contexts: Table<context::Context>,
     streams: Table<stream::Stream>,
     events: Table<event::Event>,
@@ -74,6 +76,8 @@ impl Driver {
             timeline: Timeline::default(),
             stream_costs: Default::default(),
             queue_depth: QUEUE_DEPTH,
+            is_mig: false,
+            has_reversed_times: false,
             contexts: Table::new(Kind::Context, session),
             streams: Table::new(Kind::Stream, session),
             events: Table::new(Kind::Event, session),

@@ -42,6 +42,13 @@ impl Driver {
             let (graph, is_on_branch) = (capture.graph, capture.origin != stream);
             return self.add_node(graph, Node { command, is_on_branch }).map(drop);
         }
+        // Untimed events, and waits for them, take no place in the queue.
+        let is_untimed = |event: &Handle| self.events.get(*event).is_some_and(|event| !event.timed);
+        if matches!(&command, Command::Record(event) if is_untimed(event))
+            || matches!(command, Command::Wait(_))
+        {
+            return self.execute(stream, &command, self.timeline.now(), None).map(drop);
+        }
         let now = self.wait_for_room(stream)?;
         let timed_event = self.execute(stream, &command, now, None)?;
         self.occupy(stream, timed_event);

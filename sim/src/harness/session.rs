@@ -1,5 +1,7 @@
 //! A test's exclusive use of the simulated driver.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -7,7 +9,7 @@ use cudarc::driver::{CudaContext, CudaStream};
 
 use super::gpu::{Gpu, nanos};
 use super::library;
-use crate::driver::abi::versions_of;
+use crate::driver::abi::{SYMBOLS, versions_of};
 use crate::driver::control::Control;
 use crate::{CUresult, Calls, Counters, CuptiCounters, CuptiStaging};
 
@@ -15,11 +17,27 @@ static TURN: Mutex<()> = Mutex::new(());
 
 /// A session with the simulated driver. Other tests in the process wait for it to end.
 ///
+/// It fails the test at its end if any call [misused](Counters::misuses) the driver.
+///
 /// It starts with no contexts, faults, counts or costs. Calls with an earlier session's handles, as from a thread
 /// that outlived its test, give `CONTEXT_IS_DESTROYED` and are not counted.
 pub struct Sim {
     control: &'static Control,
+    allows_misuse: AtomicBool,
     _turn: MutexGuard<'static, ()>,
+}
+
+impl Drop for Sim {
+    fn drop(&mut self) {
+        let Counters { misuses, first_misuse, .. } = self.counters();
+        if let Some((symbol, code)) = first_misuse.filter(|_| !self.allows_misuse.load(Relaxed)) {
+            let first = SYMBOLS[symbol];
+            assert!(
+                std::thread::panicking(),
+                "{misuses} calls misused the driver; the first, {first}, gave {code}"
+            );
+        }
+    }
 }
 
 impl Sim {
@@ -28,7 +46,24 @@ impl Sim {
         let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
         let control = library::load();
         (control.start_session)();
-        Self { control, _turn: turn }
+        Self { control, allows_misuse: false.into(), _turn: turn }
+    }
+
+    /// For a test that makes [such calls](Counters::misuses) on purpose.
+    pub fn allow_misuse(&self) {
+        self.allows_misuse.store(true, Relaxed);
+    }
+
+    /// Makes every device a MIG instance, whose UUID is not its GPU's.
+    pub fn set_mig(&self) {
+        (self.control.set_mig)();
+    }
+
+    /// Makes elapsed times negative, as they can be under confidential computing, until the guard is dropped.
+    pub fn reverse_times(&self) -> Undo {
+        let reverse = self.control.reverse_times;
+        reverse(true);
+        Undo(Box::new(move || reverse(false)))
     }
 
     /// Opens device 0 or 1, and makes its primary context current on this thread.
@@ -57,7 +92,7 @@ impl Sim {
         Gate::close(stream)
     }
 
-    /// Changes how many unfinished commands a stream holds, for a test that queues more than 1,020 behind a gate.
+    /// Changes how many unfinished commands a stream holds, for a test that queues more than 1,021 behind a gate.
     pub fn set_queue_depth(&self, commands: usize) {
         (self.control.set_queue_depth)(commands);
     }

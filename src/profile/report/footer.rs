@@ -170,6 +170,7 @@ impl Profile {
         coverage.lost.iter().for_each(|(reason, count)| say("Entirely dropped", count, &reason));
         say("Entirely dropped", coverage.over_limit, &"the recording had reached its memory limit");
         say("Still open", coverage.open, &"not exited when the profile ended, so left out");
+        caveats.extend(self.seem_streams_empty().then(|| crate::model::EMPTY_STREAM.into()));
         caveats.extend(coverage.notes.iter().map(|note| Printable(note).to_string()));
         caveats
     }

@@ -13,8 +13,8 @@ use reqwest::blocking::Client;
 use reqwest::dns::{Name, Resolve, Resolving};
 
 use super::config::Config;
-use crate::link::lock;
 use crate::setup::variables::refuse;
+use crate::shared::lock;
 use crate::{Error, ErrorKind, Result, text};
 
 const MAX_REPLY_BYTES: u64 = 1 << 20;

@@ -20,8 +20,8 @@ use self::client::Sender;
 use self::config::{Config, Endpoint};
 use super::variables::{Variables, items};
 use crate::export::Delivery;
-use crate::link::lock;
 use crate::profile::Process;
+use crate::shared::lock;
 use crate::{Batch, Error, ErrorKind, Handle, Result};
 
 pub(super) struct Exporter {

@@ -8,7 +8,7 @@ use std::thread::JoinHandle;
 
 use super::http::{self, Request, Response};
 use super::routes::Routes;
-use crate::link::lock;
+use crate::shared::lock;
 
 const MAX_CLIENTS: usize = 32;
 

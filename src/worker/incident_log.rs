@@ -4,8 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use tracing::dispatcher::{self, WeakDispatch};
 
-use super::{Batch, Sink};
-use crate::IncidentKind;
+use crate::model::{Batch, IncidentKind, Sink};
 
 /// Logs to the subscriber that holds the layer, which need not be the global one.
 pub(crate) struct IncidentLog(pub(crate) Arc<OnceLock<WeakDispatch>>);

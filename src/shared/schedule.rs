@@ -54,6 +54,9 @@ impl Schedule {
 #[derive(Debug, Default)]
 pub(crate) struct RunningSchedule {
     running: AtomicBool,
+    /// Its recording has reached its memory limit, so its entries are only counted.
+    pub(crate) is_full: AtomicBool,
+    pub(crate) dropped: AtomicU64,
     parts: [AtomicU32; 4],
     steps: AtomicU64,
     /// The active steps that the worker has been told of.
@@ -66,6 +69,8 @@ impl RunningSchedule {
         for (part, value) in self.parts.iter().zip([wait, warmup, active, repeat]) {
             part.store(value, Relaxed);
         }
+        self.is_full.store(false, Relaxed);
+        self.dropped.store(0, Relaxed);
         self.steps.store(0, Relaxed);
         self.active_steps.store(0, Relaxed);
         self.running.store(true, Release);
@@ -84,6 +89,15 @@ impl RunningSchedule {
     pub(crate) fn is_over(&self) -> bool {
         let Schedule { active, repeat, .. } = self.schedule();
         repeat > 0 && self.active_steps.load(Acquire) >= u64::from(active) * u64::from(repeat)
+    }
+
+    /// Whether the latest step or the next one is kept. A step's span is made before it is entered.
+    pub(crate) fn is_near_active_step(&self) -> bool {
+        let is_active = |step| self.schedule().phase(step) == Phase::Active;
+        self.is_running() && !self.is_full.load(Relaxed) && {
+            let next = self.steps.load(Relaxed);
+            is_active(next) || next.checked_sub(1).is_some_and(is_active)
+        }
     }
 
     pub(crate) fn note_active_step(&self) {

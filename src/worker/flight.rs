@@ -4,17 +4,17 @@ use std::collections::VecDeque;
 
 use foldhash::HashMap;
 
-use super::collector::size_of_entry;
-use crate::profile::{Coverage, Entry, EntryId, Profile};
+use super::collector::{Collected, size_of_entry};
+use crate::model::{Entry, EntryId};
 
 const MAX_BYTES: usize = 32 << 20;
 /// So that one huge step leaves room for the others.
 const MAX_BYTES_PER_STEP: usize = MAX_BYTES / 8;
-pub(crate) const MAX_STEPS: usize = 4096;
+const MAX_STEPS: usize = 4096;
 
 #[derive(Default)]
 struct Step {
-    entries: Vec<Entry>,
+    entries: VecDeque<Entry>,
     bytes: usize,
     over_limit: u64,
     /// How many of the two lists it is on. Zero until it has finished.
@@ -32,7 +32,7 @@ pub(crate) struct FlightRecorder {
 }
 
 impl FlightRecorder {
-    pub(crate) fn new((last, slowest): (usize, usize)) -> Self {
+    pub(super) fn new((last, slowest): (usize, usize)) -> Self {
         Self {
             keep_last: last.min(MAX_STEPS),
             keep_slowest: slowest.min(MAX_STEPS),
@@ -43,23 +43,26 @@ impl FlightRecorder {
         }
     }
 
-    pub(crate) fn begin(&mut self, step: EntryId) {
+    pub(super) fn begin(&mut self, step: EntryId) {
         self.steps.insert(step, Step::default());
     }
 
     /// `net_ns` leaves out the cost of events, so that being timed in full does not make a step the slowest.
-    pub(crate) fn push(&mut self, step_id: EntryId, entry: &Entry, net_ns: Option<u64>) {
+    pub(super) fn push(&mut self, step_id: EntryId, entry: &Entry, net_ns: Option<u64>) {
         let Some(step) = self.steps.get_mut(&step_id) else { return };
         let size = size_of_entry(entry);
-        let is_the_step = entry.id == step_id;
-        if is_the_step || (step.bytes + size <= MAX_BYTES_PER_STEP && self.bytes + size <= MAX_BYTES) {
-            step.entries.push(entry.clone());
-            step.bytes += size;
-            self.bytes += size;
-        } else {
+        // The oldest entries go, so that a step that never ends, such as a server's loop, shows its latest.
+        while (step.bytes + size > MAX_BYTES_PER_STEP || self.bytes + size > MAX_BYTES)
+            && let Some(oldest) = step.entries.pop_front()
+        {
+            step.bytes -= size_of_entry(&oldest);
+            self.bytes -= size_of_entry(&oldest);
             step.over_limit += 1;
         }
-        if !is_the_step {
+        step.entries.push_back(entry.clone());
+        step.bytes += size;
+        self.bytes += size;
+        if entry.id != step_id {
             return;
         }
 
@@ -71,7 +74,9 @@ impl FlightRecorder {
         }
         let too_old = (self.last.len() > self.keep_last).then(|| self.last.pop_front()).flatten();
         let too_fast = (self.slowest.len() > self.keep_slowest).then(|| self.slowest.pop()).flatten();
-        too_old.into_iter().chain(too_fast.map(|(_, id)| id)).for_each(|id| self.unlist(id));
+        for id in too_old.into_iter().chain(too_fast.map(|(_, id)| id)) {
+            self.unlist(id);
+        }
     }
 
     fn unlist(&mut self, id: EntryId) {
@@ -83,10 +88,13 @@ impl FlightRecorder {
         }
     }
 
-    pub(crate) fn profile(&self, notes: Vec<String>) -> Profile {
-        let finished = || self.steps.values().filter(|step| step.listed > 0);
-        let over_limit = finished().map(|step| step.over_limit).sum();
-        let entries = finished().flat_map(|step| &step.entries).cloned().collect();
-        Profile::recorded(entries, Coverage { over_limit, notes, ..Coverage::default() })
+    pub(crate) fn collected(&self) -> Collected {
+        let steps = || self.steps.values().filter(|step| !step.entries.is_empty());
+        Collected {
+            entries: steps().flat_map(|step| &step.entries).cloned().collect(),
+            open: steps().filter(|step| step.listed == 0).count() as u64,
+            over_limit: steps().map(|step| step.over_limit).sum(),
+            counts_lost: false,
+        }
     }
 }

@@ -1,0 +1,337 @@
+//! Finds the stream that a thread is launching on, and gives span boundaries their events.
+
+use std::ops::{Index, IndexMut};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::thread_stream::{Failure, Room, ThreadStream};
+use crate::clock::{self, SECOND};
+use crate::cuda::{self, Alive, Binding, Context, DriverError, Life, Slot, Stream};
+use crate::model::Untimed;
+use crate::shared::{FIRST_GUESS_AT_COST_NS, Shared, SharedStream, SharedThread, lock};
+
+/// The cheapest launch takes over 800 ns to queue, so none was made between two boundaries this close.
+const SHARING_WINDOW_NS: u64 = 600;
+/// How long after its record an event can be shared by a chain of such boundaries.
+const LONGEST_SHARING_NS: u64 = 2000;
+/// Beyond this, the idle stream that was bound longest ago is closed.
+const MAX_STREAMS: usize = 64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct StreamId(u16);
+
+/// A boundary's event.
+#[derive(Clone, Copy)]
+pub(super) struct Recorded {
+    /// `None` if the last event is shared.
+    pub(super) slot: Option<Slot>,
+    /// The host's time at the event, and how long the record took from then.
+    pub(super) host_ns: u64,
+    pub(super) took_ns: u32,
+}
+
+/// The last answer of [`Streams::current`], and what it depends on.
+#[derive(Clone, Copy)]
+struct Found {
+    binding: Option<Binding>,
+    /// Set if the answer holds only while this context is current.
+    context: Option<Context>,
+    expires_at: u64,
+    stream: Result<StreamId, Untimed>,
+}
+
+/// The thread's last record.
+#[derive(Clone, Copy)]
+struct Last {
+    stream: StreamId,
+    barriers: u64,
+    host_ns: u64,
+    returned_at: u64,
+    /// The time of the last boundary that shared it, or of the record's return.
+    used_at: u64,
+}
+
+pub(super) struct Streams {
+    shared: Arc<Shared>,
+    thread: Arc<SharedThread>,
+    all: Vec<ThreadStream>,
+    turns: u64,
+    found: Option<Found>,
+    last: Option<Last>,
+    host_cost_ns: f64,
+}
+
+impl Streams {
+    pub(super) fn new(shared: Arc<Shared>, thread: Arc<SharedThread>) -> Self {
+        let host_cost_ns = FIRST_GUESS_AT_COST_NS.into();
+        Self { shared, thread, all: Vec::new(), turns: 0, found: None, last: None, host_cost_ns }
+    }
+
+    #[inline]
+    pub(super) fn event_cost_ns(&self, id: StreamId) -> f64 {
+        self[id].event_cost_ns(self.host_cost_ns)
+    }
+
+    /// The stream that is bound, or the default one. It is held until [`Self::release`]. `about_now` may be old.
+    #[inline]
+    pub(super) fn current(&mut self, binding: Option<Binding>, about_now: u64) -> Result<StreamId, Untimed> {
+        if binding.is_none() && self.shared.settings.default_stream.is_none() {
+            return Err(Untimed::Unbound);
+        }
+        let id = match self.found {
+            Some(found)
+                if found.binding == binding
+                    && about_now < found.expires_at
+                    && found.context.is_none_or(|context| Context::current() == Ok(context)) =>
+            {
+                found.stream?
+            }
+            _ => self.find(binding, about_now)?,
+        };
+        if self[id].stream.is_none() {
+            self[id].stream = Some(self.bound()?.pinned_to(&self[id].shared.location));
+        }
+        Ok(id)
+    }
+
+    /// Call when the stream has no open entry left, so that the layer does not keep it alive.
+    #[inline]
+    pub(super) fn release(&mut self, id: StreamId) {
+        self[id].stream = None;
+        if self[id].is_oversized() && !self.shared.is_recording() && !self.shared.schedule.is_running() {
+            let old = &self[id].shared;
+            let new = SharedStream::new(old.location, old.weak.clone());
+            (self[id], self.last) = (ThreadStream::new(new), None);
+        }
+    }
+
+    /// Whether the stream's context is dead. The next [`Self::current`] then looks for one that has taken its handle.
+    #[inline]
+    pub(super) fn is_lost(&mut self, id: StreamId) -> bool {
+        let own = &self[id];
+        if own.shared.failure.get().is_none() {
+            match own.stream.as_ref().map(|stream| stream.check(own.shared.location.life)) {
+                Some(Err(error)) => {
+                    self.fail_in(id, error.into());
+                }
+                _ => return false,
+            }
+        }
+        self.found = None;
+        true
+    }
+
+    fn bound(&self) -> Result<Stream, Untimed> {
+        Stream::bound().or_else(|| self.shared.settings.default_stream.clone()).ok_or(Untimed::Unbound)
+    }
+
+    #[cold]
+    fn find(&mut self, binding: Option<Binding>, about_now: u64) -> Result<StreamId, Untimed> {
+        let bound = self.bound()?;
+        let context = match binding {
+            // The default stream is only for threads that have a context.
+            None => Some(Context::current().map_err(|_| Untimed::Unbound)?),
+            Some(_) if bound.follows_context() => Context::current().ok(),
+            Some(_) => None,
+        };
+        let stream = self.locate(&bound);
+        let expires_at = match stream {
+            Ok(_) => u64::MAX,
+            // A context can be made at any moment, under the handle of a dead one too.
+            Err(Untimed::Capturing | Untimed::NoContext | Untimed::ContextLost) => 0,
+            Err(_) => about_now + SECOND,
+        };
+        self.found = Some(Found { binding, context, expires_at, stream });
+        stream
+    }
+
+    fn locate(&mut self, bound: &Stream) -> Result<StreamId, Untimed> {
+        let life = bound
+            .context()
+            .and_then(|context| self.life_of(context))
+            .map_err(|error| self.fail(error, None))?;
+        let in_context = |own: &ThreadStream| own.shared.location.life == life;
+        if self.all.iter().any(|own| in_context(own) && own.shared.failure.get().is_some()) {
+            return Err(Untimed::ContextLost);
+        }
+        // Asking a capturing stream anything else could ruin the capture.
+        if bound.is_capturing().map_err(|error| self.fail(error, Some(life)))? {
+            return Err(Untimed::Capturing);
+        }
+        let location = bound.locate(life).map_err(|error| self.fail(error, Some(life)))?;
+        let is_it =
+            |own: &ThreadStream| in_context(own) && own.shared.location.stream_id == location.stream_id;
+        let index = match self.all.iter().position(is_it) {
+            Some(index) => index,
+            None => self.open(ThreadStream::new(SharedStream::new(location, bound.downgrade()))),
+        };
+        self.turns += 1;
+        self.all[index].bound_in_turn = self.turns;
+        Ok(StreamId(index as u16))
+    }
+
+    /// A life that is already known is quicker to check than to find.
+    fn life_of(&self, context: Context) -> Result<Life, DriverError> {
+        let lives = self.all.iter().map(|own| (own.bound_in_turn, own.shared.location.life));
+        let latest = lives.filter(|(_, life)| life.context == context).max_by_key(|(turn, _)| *turn);
+        latest
+            .filter(|(_, life)| life.check().is_ok())
+            .map_or_else(|| Life::of(context), |(_, life)| Ok(life))
+    }
+
+    fn open(&mut self, new: ThreadStream) -> usize {
+        self.shared.is_bound.store(true, Relaxed);
+        self.last = None;
+        let idle = self.all.iter().enumerate().filter(|(_, own)| own.stream.is_none());
+        match idle.min_by_key(|(_, own)| own.bound_in_turn) {
+            Some((index, _)) if self.all.len() >= MAX_STREAMS => {
+                self.all[index] = new;
+                index
+            }
+            // Streams with open entries are bounded by the depth of the stack.
+            _ => {
+                self.all.push(new);
+                self.all.len() - 1
+            }
+        }
+    }
+
+    /// Notes a driver error, and says what it means for the entry that met it.
+    #[cold]
+    fn fail(&mut self, error: DriverError, life: Option<Life>) -> Untimed {
+        self.found = None;
+        if error.is_no_context() {
+            return Untimed::NoContext;
+        }
+        lock(&self.thread.inbox).error = Some(error);
+        if !error.kills_context() {
+            return if error.is_no_driver() { Untimed::NoDriver } else { Untimed::DriverError };
+        }
+        for own in self.all.iter().filter(|own| Some(own.shared.location.life) == life) {
+            if own.shared.failure.set(error).is_ok() {
+                self.shared.wake_worker();
+            }
+        }
+        Untimed::ContextLost
+    }
+
+    #[cold]
+    fn fail_in(&mut self, id: StreamId, failure: Failure) -> Untimed {
+        self.last = None;
+        match failure {
+            Failure::Untimed(reason) => reason,
+            Failure::Driver(error) => self.fail(error, Some(self[id].shared.location.life)),
+        }
+    }
+
+    /// Whether the stream's queue has room for this many more events.
+    pub(super) fn has_room(&mut self, id: StreamId, events: u32, room: Room) -> bool {
+        self[id].fits(events, room) || {
+            let checked = self[id].check().and_then(|alive| self.make_room(id, events, room, alive));
+            checked.map_err(|failure| self.fail_in(id, failure)).is_ok()
+        }
+    }
+
+    #[inline]
+    fn make_room(&mut self, id: StreamId, events: u32, room: Room, alive: Alive) -> Result<(), Failure> {
+        let own = &mut self[id];
+        if !own.fits(events, room) {
+            own.check_progress(alive)?;
+            if !own.fits(events, room) {
+                return Err(Failure::Untimed(Untimed::QueueFull));
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives the boundary at `now` an event. It never shares event number `own_start`, or an entry would read zero.
+    #[inline(always)]
+    pub(super) fn event(
+        &mut self,
+        id: StreamId,
+        room: Room,
+        now: u64,
+        own_start: u64,
+    ) -> Result<Recorded, Untimed> {
+        self.try_event(id, room, now, own_start).map_err(|failure| self.fail_in(id, failure))
+    }
+
+    #[inline(always)]
+    fn try_event(&mut self, id: StreamId, room: Room, now: u64, own_start: u64) -> Result<Recorded, Failure> {
+        let alive = self[id].check()?;
+        let recorded = self[id].recorded;
+        if let Some(last) = &mut self.last
+            && last.stream == id
+            && now <= (last.used_at + SHARING_WINDOW_NS).min(last.returned_at + LONGEST_SHARING_NS)
+            && last.barriers == cuda::barriers()
+            && own_start != recorded
+        {
+            last.used_at = now;
+            return Ok(Recorded { slot: None, host_ns: last.host_ns, took_ns: 0 });
+        }
+        self.make_room(id, 1, room, alive)?;
+        let slot = self[id].record(room, alive)?;
+        let returned_at = clock::now();
+        self.last = self.shared.settings.share_events.then(|| Last {
+            stream: id,
+            barriers: cuda::barriers(),
+            host_ns: now,
+            returned_at,
+            used_at: returned_at,
+        });
+        let took_ns = returned_at.saturating_sub(now);
+        self.note_cost(id, took_ns as f64);
+        Ok(Recorded { slot: Some(slot), host_ns: now, took_ns: took_ns.try_into().unwrap_or(u32::MAX) })
+    }
+
+    /// Follows a low quantile. A record that blocks on a full queue, or loses its core, is no sign of what events cost.
+    #[inline]
+    fn note_cost(&mut self, id: StreamId, took_ns: f64) {
+        let cost_ns = self.host_cost_ns;
+        self.host_cost_ns = if took_ns < cost_ns {
+            cost_ns + (took_ns - cost_ns) / 8.0
+        } else {
+            took_ns.min(1.005 * cost_ns + 1.0)
+        };
+        // Seldom, since the worker reads that cache line too.
+        let own = &self[id];
+        if own.recorded < 64 || own.recorded.is_multiple_of(64) {
+            own.shared.host_cost_ns.store(self.host_cost_ns as u32, Relaxed);
+        }
+    }
+
+    /// A shared boundary takes its event's host time, which must not precede that of a record sent in between.
+    #[inline]
+    pub(super) fn end_sharing(&mut self) {
+        self.last = None;
+    }
+
+    /// The debug mode's wait: the one place where the layer waits for the GPU.
+    #[cold]
+    pub(super) fn synchronize(&mut self, id: StreamId) {
+        let own = &self[id];
+        let _relaxed = cuda::Relaxed::enter();
+        match own.stream.as_ref().map_or(Ok(()), Stream::wait_until_idle) {
+            Ok(()) => own.shared.note_finished(own.recorded),
+            Err(error) => {
+                self.fail_in(id, error.into());
+            }
+        }
+    }
+}
+
+impl Index<StreamId> for Streams {
+    type Output = ThreadStream;
+
+    #[inline]
+    fn index(&self, id: StreamId) -> &ThreadStream {
+        &self.all[usize::from(id.0)]
+    }
+}
+
+impl IndexMut<StreamId> for Streams {
+    #[inline]
+    fn index_mut(&mut self, id: StreamId) -> &mut ThreadStream {
+        &mut self.all[usize::from(id.0)]
+    }
+}

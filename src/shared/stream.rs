@@ -1,0 +1,110 @@
+//! One thread's use of one stream. Its events are numbered from 1, and finish in that order.
+
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+
+use crate::cuda::{DriverError, EventPool, Location, WeakStream};
+
+/// Unfinished events on each stream, over all threads and layers.
+///
+/// Indexing by stream id needs no lock. Two streams that share a slot share their limit, which is safe.
+static QUEUED: [AtomicU32; 4096] = [const { AtomicU32::new(0) }; 4096];
+
+/// What an event costs the host, until that has been measured.
+pub(crate) const FIRST_GUESS_AT_COST_NS: u32 = 1000;
+
+#[derive(Debug)]
+pub(crate) struct SharedStream {
+    /// No other has it.
+    pub(crate) key: u64,
+    pub(crate) location: Location,
+    pub(crate) pool: EventPool,
+    pub(crate) weak: Option<WeakStream>,
+    /// What one event costs the launching thread, as that measures it.
+    pub(crate) host_cost_ns: AtomicU32,
+    /// What one event costs the stream, as the worker measures it.
+    pub(crate) stream_cost_ns: AtomicU32,
+    /// What killed the context.
+    pub(crate) failure: OnceLock<DriverError>,
+    /// How many events the GPU is known to have reached.
+    finished: AtomicU64,
+    /// How many events the worker no longer needs, so that they can be recorded again.
+    released: AtomicU64,
+    /// How many events were recorded, stored on closing.
+    recorded: AtomicU64,
+    closed: AtomicBool,
+}
+
+impl SharedStream {
+    pub(crate) fn new(location: Location, weak: Option<WeakStream>) -> Self {
+        static NEXT_KEY: AtomicU64 = AtomicU64::new(0);
+        Self {
+            key: NEXT_KEY.fetch_add(1, Relaxed),
+            location,
+            pool: EventPool::new(location.life),
+            weak,
+            host_cost_ns: FIRST_GUESS_AT_COST_NS.into(),
+            stream_cost_ns: 0.into(),
+            failure: OnceLock::new(),
+            finished: 0.into(),
+            released: 0.into(),
+            recorded: 0.into(),
+            closed: false.into(),
+        }
+    }
+
+    #[inline]
+    fn counter(&self) -> &'static AtomicU32 {
+        // Ids are consecutive; the factor puts neighbours on different cache lines.
+        &QUEUED[(self.location.stream_id as usize).wrapping_mul(17) % QUEUED.len()]
+    }
+
+    /// Our events that may still be in the driver's queue for this stream.
+    #[inline]
+    pub(crate) fn queued(&self) -> u32 {
+        self.counter().load(Relaxed)
+    }
+
+    #[inline]
+    pub(crate) fn note_recorded(&self) {
+        self.counter().fetch_add(1, Relaxed);
+    }
+
+    #[inline]
+    pub(crate) fn finished(&self) -> u64 {
+        self.finished.load(Relaxed)
+    }
+
+    /// Either side may learn of progress first. Whichever moves the count frees the room, exactly once.
+    pub(crate) fn note_finished(&self, events: u64) {
+        let before = self.finished.fetch_max(events, Relaxed);
+        self.counter().fetch_sub(events.saturating_sub(before) as u32, Relaxed);
+    }
+
+    #[inline]
+    pub(crate) fn released(&self) -> u64 {
+        self.released.load(Acquire)
+    }
+
+    pub(crate) fn release(&self, events: u64) {
+        self.released.store(events, Release);
+    }
+
+    /// The thread will send nothing more about this stream.
+    pub(crate) fn close(&self, recorded: u64) {
+        self.recorded.store(recorded, Relaxed);
+        self.closed.store(true, Release);
+    }
+
+    pub(crate) fn is_closed(&self) -> bool {
+        self.closed.load(Acquire)
+    }
+}
+
+impl Drop for SharedStream {
+    fn drop(&mut self) {
+        // Nobody will see the remaining events finish.
+        self.note_finished(self.recorded.load(Relaxed));
+    }
+}

@@ -1,0 +1,238 @@
+//! Turns finished events into times. With the GPU's clock, this is all of the worker that calls the driver.
+//!
+//! Each event is measured from the one before it, so CUDA's `f32` milliseconds never span more than one gap. A primary
+//! context is held for the length of one poll. Any other is touched only while it has unread events, since only then
+//! does the program have to keep it alive.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use foldhash::HashMap;
+
+use super::gpu_clock::{GpuClock, Placed};
+use crate::clock::{self, MILLISECOND, SECOND};
+use crate::cuda::process::DriverAccess;
+use crate::cuda::{self, Alive, DriverError, Life, Slot};
+use crate::model::Untimed;
+use crate::shared::SharedStream;
+
+/// After a gap this long, rounding could misplace an event, so it is placed anew.
+const LONG_GAP_NS: f64 = (100 * MILLISECOND) as f64;
+const KEEP_UNUSED_CLOCK: u64 = 60 * SECOND;
+/// Beyond this, contexts with no stream in use are forgotten, and keep their events until they are destroyed.
+const MAX_CONTEXTS: usize = 256;
+
+/// What the GPU says of one event.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Reading {
+    /// Since the event before. An error for a stream's first event, and on either side of one that could not be read.
+    pub(super) elapsed_ns: Result<f64, Untimed>,
+    /// `None` if the event follows from the one before, and `Some(None)` if the clocks could not be tied together.
+    pub(super) placed: Option<Option<Placed>>,
+}
+
+pub(super) struct Polled {
+    shared: Arc<SharedStream>,
+    previous: Option<Slot>,
+    pub(super) waiting: VecDeque<Slot>,
+    pub(super) readings: Vec<Reading>,
+    /// The last poll found an event unfinished.
+    pub(super) is_behind: bool,
+    read: u64,
+}
+
+#[derive(Default)]
+struct Context {
+    streams: HashMap<u64, Polled>,
+    /// Streams whose events are still to be destroyed, which cannot be done under the tracker's lock.
+    retired: Vec<Arc<SharedStream>>,
+    clock: Option<GpuClock>,
+    used_at: u64,
+    failure: Option<DriverError>,
+}
+
+#[derive(Default)]
+pub(super) struct Poller {
+    contexts: HashMap<Life, Context>,
+    pub(super) error: Option<DriverError>,
+}
+
+impl Poller {
+    pub(super) fn stream(&mut self, shared: &Arc<SharedStream>) -> &mut Polled {
+        let context = self.contexts.entry(shared.location.life).or_default();
+        context.streams.entry(shared.key).or_insert_with(|| Polled {
+            shared: Arc::clone(shared),
+            previous: None,
+            waiting: VecDeque::new(),
+            readings: Vec::new(),
+            is_behind: false,
+            read: 0,
+        })
+    }
+
+    pub(super) fn retire(&mut self, shared: &SharedStream) {
+        if let Some(context) = self.contexts.get_mut(&shared.location.life) {
+            context.retired.extend(context.streams.remove(&shared.key).map(|polled| polled.shared));
+        }
+    }
+
+    pub(super) fn is_waiting(&self) -> bool {
+        self.contexts.values().any(Context::is_waiting)
+    }
+
+    /// Reads every event that has finished.
+    pub(super) fn poll(&mut self, look_for_faults: bool) {
+        let now = clock::now();
+        for (&life, context) in &mut self.contexts {
+            let is_unused = context.clock.is_some() && now > context.used_at + KEEP_UNUSED_CLOCK;
+            let has_chores = look_for_faults || is_unused || !context.retired.is_empty();
+            if context.is_waiting() || (life.is_primary && has_chores) {
+                context.visit(life, &mut self.error, |context, alive, error| {
+                    context.poll(life, now, alive, error)
+                });
+            }
+        }
+        let is_crowded = self.contexts.len() > MAX_CONTEXTS;
+        self.contexts.retain(|_, context| {
+            let has_leftovers =
+                context.failure.is_none() && (context.clock.is_some() || !context.retired.is_empty());
+            !context.streams.is_empty() || (has_leftovers && !is_crowded)
+        });
+    }
+
+    /// Whether the program's stream is known to have unfinished work.
+    pub(super) fn is_busy(stream: &SharedStream) -> bool {
+        let Some((_access, weak)) = DriverAccess::acquire().zip(stream.weak.as_ref()) else { return false };
+        let _relaxed = cuda::Relaxed::enter();
+        weak.is_busy()
+    }
+
+    /// Destroys what can be. Call once the layer is gone, so that no thread records any more.
+    pub(super) fn close(self) {
+        for (life, mut context) in self.contexts.into_iter().filter(|(life, _)| life.is_primary) {
+            context.visit(life, &mut None, |context, alive, _| {
+                context.retired.extend(context.streams.drain().map(|(_, polled)| polled.shared));
+                context.clean_up(true, alive);
+                Ok(())
+            });
+        }
+    }
+}
+
+impl Context {
+    fn is_waiting(&self) -> bool {
+        self.streams.values().any(|stream| !stream.waiting.is_empty())
+    }
+
+    /// Runs `work` while the context is sure to be alive. After an error that kills it, it is never called again.
+    fn visit(
+        &mut self,
+        life: Life,
+        last_error: &mut Option<DriverError>,
+        work: impl FnOnce(&mut Self, Alive, &mut Option<DriverError>) -> Result<(), DriverError>,
+    ) {
+        let streams = self.streams.values().map(|polled| &polled.shared).chain(&self.retired);
+        self.failure = self.failure.or(streams.filter_map(|stream| stream.failure.get().copied()).next());
+        if let Some(_access) = self.failure.is_none().then(DriverAccess::acquire).flatten() {
+            let _relaxed = cuda::Relaxed::enter();
+            self.failure = life.hold().and_then(|(_held, alive)| work(self, alive, last_error)).err();
+            *last_error = self.failure.or(*last_error);
+        }
+        if let Some(error) = self.failure {
+            self.retired.clear();
+            for stream in self.streams.values_mut() {
+                stream.shared.failure.get_or_init(|| error);
+                stream.waiting.clear();
+            }
+        }
+    }
+
+    fn poll(
+        &mut self,
+        life: Life,
+        now: u64,
+        alive: Alive,
+        last_error: &mut Option<DriverError>,
+    ) -> Result<(), DriverError> {
+        if self.is_waiting() {
+            self.used_at = now;
+        } else if let Some(clock) = &self.clock {
+            survive(clock.check_context(alive), last_error)?;
+        }
+        for stream in self.streams.values_mut() {
+            stream.read(life, &mut self.clock, alive, last_error)?;
+        }
+        self.clean_up(now > self.used_at + KEEP_UNUSED_CLOCK, alive);
+        Ok(())
+    }
+
+    fn clean_up(&mut self, with_clock: bool, alive: Alive) {
+        for stream in self.retired.drain(..) {
+            stream.pool.destroy(alive);
+        }
+        if let Some(clock) = self.clock.take_if(|_| with_clock) {
+            clock.destroy(alive);
+        }
+    }
+}
+
+/// Passes on an error that kills the context. Any other is left in `last_error`, and gives `None`.
+fn survive<T>(
+    result: Result<T, DriverError>,
+    last_error: &mut Option<DriverError>,
+) -> Result<Option<T>, DriverError> {
+    match result {
+        Err(error) if !error.kills_context() => {
+            *last_error = Some(error);
+            Ok(None)
+        }
+        result => result.map(Some),
+    }
+}
+
+impl Polled {
+    fn read(
+        &mut self,
+        life: Life,
+        clock: &mut Option<GpuClock>,
+        alive: Alive,
+        last_error: &mut Option<DriverError>,
+    ) -> Result<(), DriverError> {
+        let pool = &self.shared.pool;
+        let finished =
+            survive(pool.count_finished(self.waiting.len(), |index| self.waiting[index], alive), last_error)?;
+        // Events that cannot even be queried are given up, or they would be pending for ever.
+        let count = finished.unwrap_or(self.waiting.len());
+        for slot in self.waiting.drain(..count) {
+            let previous = std::mem::replace(&mut self.previous, finished.map(|_| slot));
+            let elapsed =
+                previous.filter(|_| finished.is_some()).map(|it| pool.elapsed_ns(slot, pool, it, alive));
+            let elapsed_ns = match survive(elapsed.transpose(), last_error)?.flatten() {
+                Some(ns) if ns < 0.0 => Err(Untimed::NegativeTime),
+                ns => ns.ok_or(Untimed::DriverError),
+            };
+            let is_placed_anew = self.readings.is_empty() || !elapsed_ns.is_ok_and(|ns| ns <= LONG_GAP_NS);
+            let mut placed = None;
+            if is_placed_anew && finished.is_some() {
+                let clock = match clock {
+                    Some(clock) => Ok(clock),
+                    None => GpuClock::new(life, alive).map(|new| clock.insert(new)),
+                };
+                let place = |clock: &mut GpuClock| {
+                    let placed = clock.place(pool, slot, alive);
+                    self.shared.stream_cost_ns.store(clock.event_cost_ns.unwrap_or(0), Relaxed);
+                    placed
+                };
+                placed = Some(survive(clock.and_then(place), last_error)?.flatten());
+            }
+            self.readings.push(Reading { elapsed_ns, placed });
+            self.read += 1;
+        }
+        self.is_behind = !self.waiting.is_empty();
+        self.shared.note_finished(self.read);
+        // The last one is the start of the next measurement.
+        self.shared.release(self.read.saturating_sub(1));
+        Ok(())
+    }
+}
