@@ -9,7 +9,7 @@ use tracing::trace_span;
 use tracing_cuda::{Budget, Stream, Untimed, builder};
 
 use crate::peers::Peer;
-use crate::{median, thread_cpu_time};
+use crate::{mean, thread_cpu_time};
 
 /// A step and the entries in it.
 const STEP: usize = 100;
@@ -35,8 +35,9 @@ pub fn untimed(gpu: &Gpu) {
     });
     for (row, peer) in peers.iter().enumerate() {
         let cost = |round: &[f64; 4]| if row == 0 { round[0] } else { round[row] - round[0] };
-        let cells =
-            columns.iter().map(|rounds| format!("{:10.1}", median(rounds.iter().map(cost).collect())));
+        let cells = columns
+            .iter()
+            .map(|rounds| format!("{:10.1}", mean(&rounds.iter().map(cost).collect::<Vec<_>>())));
         println!("{:28}{}", peer.name, cells.collect::<String>());
     }
 }
@@ -57,7 +58,7 @@ fn nanoseconds_each(gpu: &Gpu, peer: &Peer, threads: usize) -> f64 {
     };
     std::thread::scope(|scope| {
         let running: Vec<_> = (0..threads).map(|_| scope.spawn(|| peer.run(thread))).collect();
-        median(running.into_iter().map(|thread| thread.join().expect("it does not panic")).collect())
+        mean(&running.into_iter().map(|thread| thread.join().expect("it does not panic")).collect::<Vec<_>>())
     })
 }
 
@@ -98,12 +99,9 @@ pub fn timed(gpu: &Gpu, sim: Option<&Sim>) {
     let (direct, layer): (Vec<_>, Vec<_>) = (0..3001).map(round).unzip();
     let status = ours.handle().expect("it is ours").status();
     assert_eq!(status.timed(), status.entered(), "{status}");
-    let (direct, layer) = (median(direct), median(layer));
+    let (direct, layer) = (mean(&direct), mean(&layer));
     println!(
         "A timed entry with two events of its own: {:.0} ns over the bare registry and the same calls",
         layer - direct
     );
-    let start = Instant::now();
-    (0..1_000_000).for_each(|_| _ = std::hint::black_box(Instant::now()));
-    println!("  That includes 4 readings of the clock, at {} ns each", start.elapsed().as_millis());
 }

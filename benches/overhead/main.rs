@@ -6,6 +6,7 @@ mod entries;
 mod models;
 mod peers;
 mod soak;
+mod sums;
 mod worker;
 
 use std::time::Duration;
@@ -13,7 +14,7 @@ use std::time::Duration;
 use sim::{Gpu, Sim};
 
 /// The soak comes first, so that the memory it reports is its own.
-const PARTS: [&str; 6] = ["soak", "entries", "timed", "worker", "models", "scaling"];
+const PARTS: [&str; 6] = ["soak", "entries", "timed", "worker", "models", "sums"];
 
 fn main() {
     let wanted: Vec<_> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
@@ -36,14 +37,14 @@ fn main() {
             "timed" => entries::timed(&gpu, sim.as_ref()),
             "worker" => worker::run(&gpu),
             "models" => models::overhead(&gpu),
-            _ => models::scaling(&gpu),
+            _ => sums::run(&gpu),
         }
     }
 }
 
-fn median(mut values: Vec<f64>) -> f64 {
-    values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
+/// A median would hide the few steps that have a window.
+fn mean(values: &[f64]) -> f64 {
+    values.iter().sum::<f64>() / values.len() as f64
 }
 
 /// The calling thread's time on a core, which does not grow when there are more threads than cores.

@@ -1,124 +1,75 @@
-//! Replays of three candle models.
+//! What each subscriber adds to replays of three candle models.
 
-use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use sim::{Event, Gpu, Replay, Workload};
+use sim::{Gpu, Replay, Workload};
 use tracing::Span;
-use tracing_cuda::{Batch, Budget, Sample, Stream, builder};
+use tracing_cuda::{Budget, Stream, builder};
 
-use crate::median;
+use crate::mean;
 use crate::peers::Peer;
 
-const ROUNDS: usize = 41;
-const BLOCK: Duration = Duration::from_millis(200);
+const ROUNDS: usize = 30;
+/// Long enough for several windows, and short enough that the machine's speed drifts little within a round.
+const TURN: Duration = Duration::from_millis(200);
 
-fn spans(workload: &Workload, peer: &Peer) -> Vec<Span> {
+pub fn spans(workload: &Workload, peer: &Peer) -> Vec<Span> {
     peer.run(|| workload.spans().iter().map(|site| sim::recorded_span!(site.name)).collect())
 }
 
-fn median_step(replay: &mut Replay, spans: &[Span], time: Duration) -> f64 {
-    let (start, mut steps) = (Instant::now(), Vec::with_capacity(4096));
-    while start.elapsed() < time {
-        let began = Instant::now();
+fn mean_step(replay: &mut Replay, spans: &[Span]) -> f64 {
+    let (start, mut steps) = (Instant::now(), 0);
+    while start.elapsed() < TURN {
         replay.step(|site| spans[site].enter());
-        steps.push(began.elapsed().as_secs_f64());
+        steps += 1;
     }
-    median(steps)
+    start.elapsed().as_secs_f64() / f64::from(steps)
 }
 
 pub fn overhead(gpu: &Gpu) {
-    const DEFAULT: usize = 1;
-    const EVERYTHING: usize = 2;
     let stream = gpu.per_thread();
-    let _bound = Stream::per_thread().bind();
+    let _bound = Stream::from(&stream).bind();
     println!(
-        "Added to the median step, over the bare registry: the median of {ROUNDS} rounds, and its quartiles"
+        "Added to the mean step, over no subscriber: the mean of {ROUNDS} rounds, and its standard error"
     );
     for workload in Workload::all() {
         let mut replay = workload.on(&stream);
         let peers = [
+            Peer::none(),
             Peer::bare(),
             Peer::ours("default mode", builder()),
             Peer::ours("timing everything", builder().budget(Budget::UNLIMITED)),
             Peer::pooled_pairs(&stream),
             Peer::synchronizing(&stream),
-            Peer::chrome(),
         ];
         let spans = peers.each_ref().map(|peer| spans(&workload, peer));
-        let mut block =
-            |index: usize, time| peers[index].run(|| median_step(&mut replay, &spans[index], time));
-        let status =
-            |index: usize| (peers[index].flush(), peers[index].handle().expect("it is ours").status()).1;
-
-        // The budget is a share of wall-clock time, so how much it times is taken from a run with no pauses, once
-        // the starting allowance is spent.
-        while status(DEFAULT).events() < 5000 {
-            block(DEFAULT, BLOCK);
-        }
-        let (before, _, after) = (status(DEFAULT), block(DEFAULT, 25 * BLOCK), status(DEFAULT));
-        let timed_share =
-            (after.timed() - before.timed()) as f64 / (after.entered() - before.entered()) as f64;
-
-        let rounds: Vec<[f64; 6]> =
-            (0..ROUNDS).map(|_| std::array::from_fn(|index| block(index, BLOCK))).collect();
-        let added = |index: usize| {
-            let mut added: Vec<_> =
-                rounds.iter().map(|round| 100.0 * (round[index] / round[0] - 1.0)).collect();
-            added.sort_by(f64::total_cmp);
-            [1, 2, 3].map(|quartile| added[quartile * ROUNDS / 4])
+        let mut round = |_| -> [f64; 6] {
+            std::array::from_fn(|index| {
+                let step = peers[index].run(|| mean_step(&mut replay, &spans[index]));
+                peers[index].flush();
+                step
+            })
         };
+        // These use up the events that are free at start-up.
+        (0..4).map(&mut round).for_each(drop);
+        let statuses = || peers.each_ref().map(|peer| peer.handle().map(|handle| handle.status()));
+        let (before, rounds, after) = (statuses(), (0..ROUNDS).map(round).collect::<Vec<_>>(), statuses());
+
         println!(
             "{}: {:.2} ms",
             workload.name(),
-            1e3 * median(rounds.iter().map(|round| round[0]).collect())
+            1e3 * mean(&rounds.iter().map(|it| it[0]).collect::<Vec<_>>())
         );
         for (index, peer) in peers.iter().enumerate().skip(1) {
-            let [low, middle, high] = added(index);
-            print!("  {:26}{middle:+7.2}%  ({low:+.2} to {high:+.2})", peer.name);
-            match index {
-                // A median leaves out the few steps that are timed in full.
-                DEFAULT => {
-                    let all = middle + timed_share * (added(EVERYTHING)[1] - middle).max(0.0);
-                    println!("  {all:+.2}% with the {:.1}% of entries that it times", 100.0 * timed_share);
-                }
-                EVERYTHING => {
-                    let status = status(index);
-                    println!("  {:.2} events an entry", status.events() as f64 / status.timed() as f64);
-                }
-                _ => println!(),
+            let added: Vec<_> = rounds.iter().map(|round| 100.0 * (round[index] / round[0] - 1.0)).collect();
+            let squares: Vec<_> = added.iter().map(|one| (one - mean(&added)).powi(2)).collect();
+            let error = (mean(&squares) / (ROUNDS - 1) as f64).sqrt();
+            print!("  {:26}{:+7.2}% ± {error:.2}", peer.name, mean(&added));
+            if let Some((before, after)) = before[index].as_ref().zip(after[index].as_ref()) {
+                let events = (after.events() - before.events()) as f64;
+                print!("  {:.3} events an entry", events / (after.entered() - before.entered()) as f64);
             }
+            println!();
         }
-    }
-}
-
-/// Sets the layer's scaled sum beside a pair of events of our own around every step.
-pub fn scaling(gpu: &Gpu) {
-    let stream = gpu.per_thread();
-    let _bound = Stream::per_thread().bind();
-    println!("gpu.span.time in default mode, summed over spans, against the same steps timed at their ends");
-    for (workload, steps) in
-        [(Workload::minilm(), 10_000), (Workload::llama(), 10_000), (Workload::bert(), 500)]
-    {
-        let scaled = Arc::new(Mutex::new(Duration::ZERO));
-        let for_sink = Arc::clone(&scaled);
-        let sink = move |batch: &Batch| {
-            *for_sink.lock().unwrap() +=
-                batch.samples().iter().map(Sample::scaled_self_time).sum::<Duration>();
-        };
-        let peer = Peer::ours("", builder().sink(sink));
-        let (spans, mut replay) = (spans(&workload, &peer), workload.on(&stream));
-        let mut step = |_| {
-            let start = Event::recorded(&stream);
-            replay.step(|site| spans[site].enter());
-            let end = Event::recorded(&stream);
-            end.synchronize().and_then(|()| end.millis_since(&start)).map(f64::from).expect("both finish")
-                / 1e3
-        };
-        let truth: f64 = peer.run(|| (0..steps).map(&mut step).sum());
-        peer.flush();
-        let scaled = scaled.lock().unwrap().as_secs_f64();
-        let error = 100.0 * (scaled / truth - 1.0);
-        println!("  {:8}{steps:6} steps: {scaled:.2} s against {truth:.2} s, {error:+.2}%", workload.name());
     }
 }

@@ -27,6 +27,10 @@ impl Peer {
         Self { name, dispatch: subscriber.into(), handle: None, _keep: Box::new(()) }
     }
 
+    pub fn none() -> Self {
+        Self::new("no subscriber", Dispatch::none())
+    }
+
     pub fn bare() -> Self {
         Self::new("bare registry", registry())
     }

@@ -57,9 +57,10 @@ pub use harness::gpu::{CaptureMode, Gpu};
 pub use harness::graph::Graph;
 pub use harness::library::{library_path, real_gpu_present};
 pub use harness::recorded_graph::RecordedGraph;
-pub use harness::session::{Gate, Sim, Undo};
+pub use harness::replay::Replay;
+pub use harness::session::{Gate, Sim, Undo, allow_misuse};
 pub use harness::subprocess::{Driver, Outcome, Subprocess};
-pub use harness::workload::{Replay, SpanSite, SpanTotals, Workload};
+pub use harness::workload::{SpanSite, SpanTotals, Workload};
 
 /// How many devices the simulated driver has.
 pub const DEVICES: usize = 2;

@@ -104,3 +104,26 @@ fn calls_are_counted_for_the_thread_that_made_them() {
     assert_eq!((mine.of("cuLaunchKernel"), theirs.of("cuLaunchKernel")), (1, 0));
     assert_eq!(sim.calls().total(), mine.total() + theirs.total());
 }
+
+#[test]
+#[should_panic(expected = "1 calls misused the driver; the first, cuEventElapsedTime")]
+fn a_call_that_compute_sanitizer_would_report_fails_the_session() {
+    let sim = Sim::start();
+    let stream = sim.gpu(0).stream();
+    let _gate = sim.gate(&stream);
+    let (start, end) = (Event::recorded(&stream), Event::recorded(&stream));
+    assert!(end.query().is_err() && end.millis_since(&start).is_err());
+}
+
+#[test]
+fn an_untimed_event_takes_no_place_in_the_queue() {
+    let sim = Sim::start();
+    let gpu = sim.gpu(0);
+    let (stream, untimed) = (gpu.stream(), gpu.context().new_event(None).unwrap());
+    let _gate = sim.gate(&stream);
+    for _ in 0..1_021 {
+        gpu.spin(&stream, std::time::Duration::ZERO);
+        untimed.record(&stream).unwrap();
+    }
+    assert_eq!(sim.counters().full_queue_blocks, 0);
+}

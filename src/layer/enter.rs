@@ -44,7 +44,7 @@ impl Stack {
             place,
             size: 0,
         };
-        let (children, row) = self.rows(key, || spans.fields(span));
+        let (children, row, work) = self.rows(key, || spans.fields(span));
 
         let (is_step, phase, is_counted_step) = self.place_in_step(row, parent, stream);
         let (timing, kept) = (self.timing(phase), self.kept(phase));
@@ -55,6 +55,9 @@ impl Stack {
         self.counts[row].shared.entered_at.set(now);
 
         let boundary = stream.map(|stream| self.boundary(stream, timing, now, time_before_tick.is_some()));
+        if let Some(outermost) = boundary.as_ref().ok().filter(|boundary| boundary.owner.is_none()) {
+            self.streams[outermost.stream].work = work.unwrap_or(0.0) as f32;
+        }
         let start = match &boundary {
             Ok(boundary) => self.start(&mut frame, boundary, is_step, time_before_tick),
             Err(reason) => Start { host_ns: now, event: None, untimed: Some(*reason), plan: None },
@@ -101,18 +104,19 @@ impl Stack {
         self.streams.current(binding, self.about_now)
     }
 
-    /// What the entry's children are found by, and the entry's own row. They depend on its listed fields.
+    /// What the entry's children are found by, the entry's own row, and its work. They depend on its listed fields.
     #[inline]
-    fn rows(&mut self, key: PathKey, read_fields: impl FnOnce() -> Fields) -> (Parent, RowId) {
+    fn rows(&mut self, key: PathKey, read_fields: impl FnOnce() -> Fields) -> (Parent, RowId, Option<f64>) {
         let mut row = self.counts.find(key, &self.shared, &self.thread);
         let (has_work, has_attributes) =
             (self.counts[row].path().has_work, self.counts[row].path().has_attributes);
         if !has_work && !has_attributes {
             self.counts[row].refresh();
-            return (Parent::new(Some(self.counts[row].path), key.place), row);
+            return (Parent::new(Some(self.counts[row].path), key.place), row, None);
         }
         let fields = read_fields();
-        if let Some(work) = fields::work(&fields, &self.shared.settings) {
+        let work = fields::work(&fields, &self.shared.settings);
+        if let Some(work) = work {
             let size = (work as u64).checked_ilog(4).map_or(0, |size| size as u8 + 1);
             row = self.counts.find(PathKey { size, ..key }, &self.shared, &self.thread);
         }
@@ -121,7 +125,7 @@ impl Stack {
             row = self.counts.with_values(row, &fields, &self.shared, &self.thread);
         }
         *lock(&self.counts[row].shared.fields) = fields;
-        (children, row)
+        (children, row, work)
     }
 
     /// Whether the entry is a step, its phase in the running schedule, and whether it has just used up a step of that.

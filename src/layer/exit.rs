@@ -73,7 +73,7 @@ impl Stack {
         }
         let counts = &self.counts[frame.row].shared;
         if let Some(work) = fields::work(&fields, &self.shared.settings) {
-            counts.add_work(work);
+            counts.work.add(work);
         }
         if frame.start > 0 { &counts.timed } else { &counts.untimed }.add(1);
         fields

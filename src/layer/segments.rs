@@ -272,7 +272,10 @@ impl Stack {
             });
         } else {
             own.lacks_counts |= is_measured;
-            self.counts.take_segments(|row, count| row.shared.skipped_segments.add(count.into()));
+            self.counts.take_segments(|row, count| {
+                row.shared.skipped_work.add(f64::from(count) * f64::from(own.work));
+                row.shared.skipped_segments.add(count.into());
+            });
         }
     }
 
@@ -310,7 +313,8 @@ impl Stack {
         let (frame, stream) = (&self.frames[depth], boundary.stream);
         let Some(id) = frame.id else { return };
         let is_sampled = matches!(boundary.timing, Timing::Sampled | Timing::Free);
-        let measure = Record::Measure(Measure { id, weight: plan.weight, is_sampled });
+        let measure =
+            Record::Measure(Measure { id, weight: plan.weight, work: self.streams[stream].work, is_sampled });
         self.outbox.send(measure, Some(&self.streams[stream].shared), &self.shared);
         let (row, began_at) = (frame.row, self.boundaries);
         self.measured.push(Measured { id, stream, row, plan, began_at, block: None, is_in_window: false });

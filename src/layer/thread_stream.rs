@@ -64,6 +64,8 @@ pub(super) struct ThreadStream {
     pub(super) lacks_counts: bool,
     /// When the outermost entry began or last had a checkpoint.
     pub(super) checkpoint_at: u64,
+    /// That entry's work field, or zero.
+    pub(super) work: f32,
     /// The stream's turn among the thread's, to find the one that was bound longest ago.
     pub(super) bound_in_turn: u64,
 }
@@ -80,6 +82,7 @@ impl ThreadStream {
             is_after_event: false,
             lacks_counts: false,
             checkpoint_at: 0,
+            work: 0.0,
             bound_in_turn: 0,
         }
     }

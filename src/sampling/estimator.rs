@@ -6,12 +6,11 @@
 use foldhash::HashMap;
 
 use super::means::Means;
+use super::skipped::{Observed, Rate, Skipped};
 use super::{Key, row};
 
 /// Means over all kinds. Beyond this they are forgotten and learnt again.
 const MAX_MEANS: usize = 64 * 1024;
-/// Steps that were not measured are estimated from about this many that were.
-const RATE_MEMORY: f64 = 16.0;
 /// The reported error is that of about this much of the latest GPU time.
 const ERROR_MEMORY_NS: f64 = 5e9;
 
@@ -38,6 +37,8 @@ pub(crate) struct Piece {
     pub(crate) key: Key,
     /// How many entries that were not measured it stands for.
     pub(crate) weight: f64,
+    /// The work field of the outermost entry around it, or zero.
+    pub(crate) work: f64,
     /// Whether pieces like it have untimed segments, so that means are needed.
     pub(crate) is_sampled: bool,
     pub(crate) timed: Vec<Segment>,
@@ -70,12 +71,7 @@ struct Kind {
 struct Path {
     /// Its mean in whichever kind sampled it last, for kinds that have not sampled it.
     pooled_ns: Option<f64>,
-    /// Its time per segment in the last piece that had it.
-    latest_ns: Option<f64>,
-    /// Its time and segments in the steps that are not measured, fading, and the mean weight of the samples.
-    skipped_ns: f64,
-    skipped_segments: f64,
-    weight: f64,
+    rate: Rate,
 }
 
 #[derive(Default)]
@@ -111,7 +107,7 @@ impl Estimator {
             let kind = Kind { key: piece.key, segment_size: segment_ns.max(1).ilog(4) };
             self.learn(kind, piece, length_ns);
             error_ns = self.estimate(kind, piece);
-            self.note_rates(piece.weight);
+            self.note_rates(piece);
         }
         self.note_error(length_ns, error_ns);
         &self.shares
@@ -201,32 +197,22 @@ impl Estimator {
     }
 
     /// Learns what a segment of each path takes in the entries that are not measured.
-    fn note_rates(&mut self, weight: f64) {
+    fn note_rates(&mut self, piece: &Piece) {
         for share in self.shares.iter().filter(|share| share.segments > 0) {
             let (ns, segments) = (share.timed_ns + share.estimated_ns, f64::from(share.segments));
-            let path = row(&mut self.paths, share.key);
-            path.latest_ns = Some(ns / segments);
-            if weight > 0.0 {
-                // A sample fades with the skipped entries that it is used for, and not with the number of later
-                // samples. So each gets its weight, even if a long step changes how many are skipped after it.
-                let is_first = path.weight == 0.0;
-                path.weight += (weight - path.weight) / if is_first { 1.0 } else { 4.0 * RATE_MEMORY };
-                let change = if is_first { 1.0 } else { (weight / (RATE_MEMORY * path.weight)).min(1.0) };
-                path.skipped_ns += (ns - path.skipped_ns) * change;
-                path.skipped_segments += (segments - path.skipped_segments) * change;
-            }
+            let observed = Observed { ns, segments, work: segments * piece.work };
+            row(&mut self.paths, share.key).rate.learn(observed, piece.weight);
         }
     }
 
     /// The time of segments in entries that were not measured. `None` until the path has been in one that was.
-    pub(crate) fn skipped(&mut self, key: Key, segments: u64) -> Option<f64> {
-        let path = self.paths.get(key as usize)?;
-        if path.weight > 0.0 {
-            return Some(segments as f64 * path.skipped_ns / path.skipped_segments);
+    pub(crate) fn skipped(&mut self, key: Key, skipped: Skipped) -> Option<f64> {
+        let rate = &self.paths.get(key as usize)?.rate;
+        let ns = rate.estimate(skipped)?;
+        if !rate.is_sampled() {
+            self.unsampled_ns += ns;
+            self.note_error(ns, ns);
         }
-        let ns = segments as f64 * path.latest_ns?;
-        self.unsampled_ns += ns;
-        self.note_error(ns, ns);
         Some(ns)
     }
 

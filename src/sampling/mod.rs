@@ -9,6 +9,7 @@ mod budget;
 mod estimator;
 mod means;
 mod sampler;
+mod skipped;
 #[cfg(test)]
 mod tests;
 mod thinning;
@@ -19,6 +20,7 @@ pub(crate) use budget::Limiter;
 pub(crate) use budget::RateLimiter;
 pub(crate) use estimator::{Estimator, Pause, Piece, Segment};
 pub(crate) use sampler::{BLOCK, Plan, Sampler, Window};
+pub(crate) use skipped::Skipped;
 pub(crate) use thinning::Thinning;
 
 /// Names a call path. Keys are dense, so that they can index a table.

@@ -111,7 +111,8 @@ impl Run {
             let times = row(&mut self.times, key);
             times[0] += ns * factor;
             if plan.is_none() {
-                times[1] += self.estimator.skipped(key, count.into()).unwrap_or(0.0);
+                times[1] +=
+                    self.estimator.skipped(key, Skipped { segments: count.into(), work: 0.0 }).unwrap_or(0.0);
             }
         }
         if let Some(plan) = plan {
@@ -262,6 +263,21 @@ fn a_long_step_hidden_among_sampled_ones_is_not_lost_on_average() {
     }
     let [truth, estimate] = run.times[1];
     assert!((estimate / truth - 1.0).abs() < 0.02, "{estimate} for {truth}");
+}
+
+#[test]
+fn skipped_steps_follow_their_work_as_the_measured_ones_do() {
+    let (mut rng, mut estimator) = (Rng::with_seed(9), Estimator::default());
+    let time_ns = |work: f64| 2e5 + 1e4 * work;
+    for _ in 0..5 {
+        let work = rng.u32(16..64).into();
+        let timed = vec![Segment { key: 0, block: 0, ns: time_ns(work) }];
+        estimator.split(&mut Piece { weight: 100.0, work, is_sampled: true, timed, ..Piece::default() });
+    }
+    for work in [16.0, 63.0] {
+        let estimate = estimator.skipped(0, Skipped { segments: 100, work: 100.0 * work }).unwrap();
+        assert!((estimate / (100.0 * time_ns(work)) - 1.0).abs() < 1e-6, "{estimate}");
+    }
 }
 
 #[test]

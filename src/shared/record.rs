@@ -57,6 +57,8 @@ pub(crate) struct Measure {
     pub(crate) id: EntryId,
     /// How many entries that are not measured it stands for.
     pub(crate) weight: f32,
+    /// The work field of the outermost entry on its stream, or zero.
+    pub(crate) work: f32,
     /// Whether it is expected to have untimed segments.
     pub(crate) is_sampled: bool,
 }

@@ -30,6 +30,22 @@ impl Counter {
     }
 }
 
+/// The same for a fraction.
+#[derive(Debug, Default)]
+pub(crate) struct Sum(Counter);
+
+impl Sum {
+    #[inline]
+    pub(crate) fn add(&self, amount: f64) {
+        self.0.set((self.get() + amount).to_bits());
+    }
+
+    #[inline]
+    pub(crate) fn get(&self) -> f64 {
+        f64::from_bits(self.0.get())
+    }
+}
+
 /// One thread's entries of one path.
 pub(crate) struct PathCounts {
     /// Exits of entries that were not started on the GPU, and of those that were.
@@ -37,10 +53,10 @@ pub(crate) struct PathCounts {
     pub(crate) timed: Counter,
     /// About when the path was last entered.
     pub(crate) entered_at: Counter,
-    /// Segments in steps that were not measured.
+    pub(crate) work: Sum,
+    /// Segments in steps that were not measured, and the same, each times its step's work.
     pub(crate) skipped_segments: Counter,
-    /// The bits of an `f64`.
-    work: Counter,
+    pub(crate) skipped_work: Sum,
     pub(crate) path: Arc<Path>,
     /// Those of the latest entry, if the span has a listed field. A hang report shows them.
     pub(crate) fields: Mutex<Fields>,
@@ -48,16 +64,9 @@ pub(crate) struct PathCounts {
 
 impl PathCounts {
     pub(crate) fn new(path: Arc<Path>) -> Self {
-        let [untimed, timed, entered_at, skipped_segments, work] = Default::default();
-        Self { untimed, timed, entered_at, skipped_segments, work, path, fields: Mutex::default() }
-    }
-
-    pub(crate) fn work(&self) -> f64 {
-        f64::from_bits(self.work.get())
-    }
-
-    pub(crate) fn add_work(&self, amount: f64) {
-        self.work.set((self.work() + amount).to_bits());
+        let [untimed, timed, entered_at, skipped_segments] = Default::default();
+        let (work, skipped_work, fields) = Default::default();
+        Self { untimed, timed, entered_at, work, skipped_segments, skipped_work, path, fields }
     }
 }
 

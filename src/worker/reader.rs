@@ -8,6 +8,7 @@ use super::outputs::{Exited, Opened, Outputs};
 use super::timeline::{Op, Timeline};
 use crate::cuda::DriverError;
 use crate::model::{Calls, Fields, Thread, Untimed, UntimedCounts};
+use crate::sampling::Skipped;
 use crate::shared::{Enter, Exit, PathCounts, PathId, Position, Record, Shared, SharedThread, lock};
 
 /// By the keys of their streams.
@@ -41,8 +42,13 @@ struct Told {
     counts: Arc<PathCounts>,
     timed: u64,
     untimed: u64,
-    skipped_segments: u64,
+    skipped: Skipped,
     work: f64,
+}
+
+/// How much a counter has risen since it was last told.
+fn since<T: Copy + std::ops::Sub<Output = T>>(told: &mut T, now: T) -> T {
+    now - std::mem::replace(told, now)
 }
 
 pub(super) struct Reader {
@@ -97,7 +103,7 @@ impl Reader {
             (self.moved_at, self.is_position_judged, self.has_new_counts) = (now, false, true);
         }
         let mut inbox = lock(&self.shared.inbox);
-        let told = |counts| Told { counts, timed: 0, untimed: 0, skipped_segments: 0, work: 0.0 };
+        let told = |counts| Told { counts, timed: 0, untimed: 0, skipped: Skipped::default(), work: 0.0 };
         let (known, error) = (self.paths.len(), inbox.error.take());
         self.paths.extend(inbox.paths.drain(..).map(told));
         let mut next_ring = self.ring.take().or_else(|| inbox.ring.take());
@@ -199,14 +205,14 @@ impl Reader {
         }
         for told in self.paths.iter_mut().filter(|told| told.counts.path.key.place.is_bound()) {
             let (counts, path) = (&told.counts, &told.counts.path);
-            let since = |told: &mut u64, now: u64| now - std::mem::replace(told, now);
-            let (timed, untimed) =
-                (since(&mut told.timed, counts.timed.get()), since(&mut told.untimed, counts.untimed.get()));
-            let all_work = counts.work();
-            let work = all_work - std::mem::replace(&mut told.work, all_work);
-            outputs
-                .sums
-                .add_skipped(path.id, since(&mut told.skipped_segments, counts.skipped_segments.get()));
+            let timed = since(&mut told.timed, counts.timed.get());
+            let untimed = since(&mut told.untimed, counts.untimed.get());
+            let work = since(&mut told.work, counts.work.get());
+            let skipped = Skipped {
+                segments: since(&mut told.skipped.segments, counts.skipped_segments.get()),
+                work: since(&mut told.skipped.work, counts.skipped_work.get()),
+            };
+            outputs.sums.add_skipped(path.id, skipped);
             if timed + untimed > 0 || work > 0.0 {
                 outputs.sums.add_calls(path, timed, untimed);
                 calls.push(Calls {

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crate::clock::MILLISECOND;
 use crate::model::{Batch, Sample, SpanTime};
-use crate::sampling::{Estimator, Piece, Thinning, row};
+use crate::sampling::{Estimator, Piece, Skipped, Thinning, row};
 use crate::shared::{Path, PathId, TICK_NS};
 
 /// Events at the ends of entries this long cost under 0.1% of them.
@@ -23,7 +23,7 @@ struct Sum {
     extra_ns: f64,
     extra_calls: f64,
     /// Segments of skipped steps that wait for the path's first time.
-    skipped_segments: u64,
+    skipped: Skipped,
     mean_total_ns: Option<f64>,
 }
 
@@ -76,12 +76,13 @@ impl Sums {
         }
     }
 
-    pub(super) fn add_skipped(&mut self, path: PathId, segments: u64) {
+    pub(super) fn add_skipped(&mut self, path: PathId, skipped: Skipped) {
         let sum = row(&mut self.sums, path);
-        if sum.skipped_segments == 0 && segments > 0 {
+        if sum.skipped.segments == 0 && skipped.segments > 0 {
             self.skipped.push(path);
         }
-        sum.skipped_segments += segments;
+        sum.skipped.segments += skipped.segments;
+        sum.skipped.work += skipped.work;
     }
 
     pub(super) fn add_calls(&mut self, path: &Path, timed: u64, untimed: u64) {
@@ -121,9 +122,9 @@ impl Sums {
     pub(super) fn fill(&mut self, batch: &mut Batch, paths: &[Arc<Path>], now: u64) {
         self.skipped.retain(|&path| {
             let sum = &mut self.sums[path as usize];
-            let Some(ns) = self.estimator.skipped(path, sum.skipped_segments) else { return true };
+            let Some(ns) = self.estimator.skipped(path, sum.skipped) else { return true };
             add_time(sum, path, ns, &mut self.changed);
-            (sum.extra_ns, sum.skipped_segments) = (sum.extra_ns + ns, 0);
+            (sum.extra_ns, sum.skipped) = (sum.extra_ns + ns, Skipped::default());
             false
         });
         for path in self.changed.drain(..) {

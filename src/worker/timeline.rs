@@ -11,7 +11,7 @@ use super::poller::Reading;
 use super::position::Position;
 use crate::cuda::Slot;
 use crate::model::{Evidence, GpuTime, Interval, Thread, Track, Untimed};
-use crate::sampling::{Pause, Piece, Segment};
+use crate::sampling::{Pause, Piece, Segment, Skipped};
 use crate::shared::{Event, Measure, PathId, SharedStream, TICK_NS};
 
 /// A long entry reports at the first checkpoint after this much time.
@@ -226,7 +226,13 @@ impl Timeline {
         };
         running.first_segment = 0;
         let (key, weight, is_sampled) = (running.entry.path, entry.weight.into(), entry.is_sampled);
-        let piece = Piece { key, weight, is_sampled, ..self.spare.pop().unwrap_or_default() };
+        let piece = Piece {
+            key,
+            weight,
+            work: entry.work.into(),
+            is_sampled,
+            ..self.spare.pop().unwrap_or_default()
+        };
         self.measuring.push(Measuring { entry, piece, began_at: self.position.ns, is_broken: false });
     }
 
@@ -304,7 +310,10 @@ impl Timeline {
                 }
                 None => {
                     for (path, count) in piece.counts.drain(..) {
-                        outputs.sums.add_skipped(path, count.into());
+                        outputs.sums.add_skipped(
+                            path,
+                            Skipped { segments: count.into(), work: f64::from(count) * piece.work },
+                        );
                     }
                 }
             }

@@ -25,12 +25,25 @@ struct Service {
     sim: Sim,
 }
 
+/// Ways to hold the layer that keep it from being told its subscriber.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Wrapper {
+    None,
+    Boxed,
+    Shared,
+    Reload,
+}
+
 impl Service {
     fn new(builder: Builder) -> Self {
         Self::sampling(builder, Sampler::AlwaysOn)
     }
 
     fn sampling(builder: Builder, sampler: Sampler) -> Self {
+        Self::wrapped(builder, sampler, Wrapper::None)
+    }
+
+    fn wrapped(builder: Builder, sampler: Sampler, wrapper: Wrapper) -> Self {
         let (sim, exporter) = (Sim::start(), InMemorySpanExporter::default());
         let provider = |sampler| {
             SdkTracerProvider::builder().with_sampler(sampler).with_simple_exporter(exporter.clone()).build()
@@ -39,10 +52,22 @@ impl Service {
         let tracer = provider(Sampler::AlwaysOn).tracer("gpu");
         let (layer, handle) = builder.budget(Budget::UNLIMITED).gpu_spans(tracer).build();
         let traces = tracing_opentelemetry::layer().with_tracer(provider(sampler).tracer("host"));
+        let (traces, registry) = (traces.with_filter(LevelFilter::INFO), tracing_subscriber::registry());
+        let (swappable, swapper) = tracing_subscriber::reload::Layer::new(None::<tracing_cuda::CudaLayer>);
+        let mut layer = Some(layer);
         let subscriber =
-            tracing_subscriber::registry().with(layer).with(traces.with_filter(LevelFilter::INFO));
+            registry.with(swappable).with(layer.take_if(|_| wrapper != Wrapper::Reload)).with(traces);
+        let dispatch = match wrapper {
+            Wrapper::Boxed => Dispatch::new(Box::new(subscriber)),
+            Wrapper::Shared => Dispatch::new(Arc::new(subscriber)),
+            Wrapper::None | Wrapper::Reload => Dispatch::new(subscriber),
+        };
+        if layer.is_some() {
+            // A reload asks the current subscriber anew which callsites it wants.
+            dispatcher::with_default(&dispatch, || swapper.reload(layer).unwrap());
+        }
         let gpu = sim.gpu(0);
-        Self { dispatch: Dispatch::new(subscriber), handle, exporter, stream: gpu.stream(), gpu, sim }
+        Self { dispatch, handle, exporter, stream: gpu.stream(), gpu, sim }
     }
 
     /// The GPU starts only once `work` has returned, and every span in it has closed.
@@ -240,4 +265,13 @@ fn only_listed_fields_reach_the_trace() {
     let spans = service.spans();
     let fields = ["phase", "tokens", "prompt"].map(|key| attribute(named(&spans, "layer (GPU)"), key));
     assert_eq!(fields, [Some("prefill".into()), Some("7".into()), None]);
+}
+
+#[test]
+fn a_boxed_or_shared_subscriber_and_a_layer_that_is_swapped_in_get_gpu_spans() {
+    for wrapper in [Wrapper::Boxed, Wrapper::Shared, Wrapper::Reload] {
+        let service = Service::wrapped(builder(), Sampler::AlwaysOn, wrapper);
+        service.run(|| service.spin(&info_span!("request"), 1));
+        assert!(service.spans().iter().any(|span| span.name == "request (GPU)"), "{wrapper:?}");
+    }
 }

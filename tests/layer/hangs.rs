@@ -190,3 +190,99 @@ fn an_incident_reaches_the_callback_and_the_log() {
     assert_eq!(log.matches("ERROR\u{1b}").count() + log.matches(" ERROR ").count(), 1, "{log}");
     assert!(log.contains("CUDA_ERROR_LAUNCH_FAILED") && log.contains("\"guilty\""), "{log}");
 }
+
+/// Runs `block` three spans deep on a named thread, after many steps in which those spans were only counted.
+fn hang_three_spans_deep(
+    rig: &Rig,
+    outermost: impl Fn() -> Option<tracing::span::EnteredSpan> + Sync,
+) -> Incident {
+    let (gpu, handle, gates) = (&rig.gpu, &rig.handle, Mutex::new(None));
+    let step = |stream: &Arc<_>, tokens: u32, hangs: bool| {
+        let _step = info_span!("decode", tokens, secret = 1).entered();
+        for layer in 0..50 {
+            let (_block, _attn) =
+                (info_span!("block").entered(), info_span!("attn", layer = layer % 2).entered());
+            if hangs && layer == 31 {
+                *gates.lock().unwrap() = Some(sim::Gate::close(stream));
+                gpu.readback(stream);
+            }
+        }
+    };
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            eventually(|| handle.status().last_incident().is_some());
+            gates.lock().unwrap().take();
+        });
+        rig.on_threads(1, |_| {
+            let stream = gpu.per_thread();
+            let (_bound, _outermost, start) =
+                (Stream::from(&stream).bind(), outermost(), std::time::Instant::now());
+            while start.elapsed() < ms(1200) {
+                step(&stream, 1, false);
+            }
+            step(&stream, 7, true);
+        });
+    });
+    first_incident(rig)
+}
+
+#[test]
+fn a_hang_long_after_start_up_names_the_span_its_listed_fields_and_its_thread() {
+    for (is_in_long_step, path) in [(false, "decode/block/attn"), (true, "epoch/decode/block/attn")] {
+        let builder = tracing_cuda::builder().attributes(["layer"]).work_field("tokens");
+        let rig = Rig::with(builder.stall_timeout(ms(800)));
+        let incident = hang_three_spans_deep(&rig, || is_in_long_step.then(|| info_span!("epoch").entered()));
+        let (text, innermost) = (incident.to_string(), incident.suspects().next().unwrap());
+        assert_eq!(innermost.path(), path, "{text}");
+        assert_eq!(innermost.fields().collect::<Vec<_>>(), [("layer", &tracing_cuda::Value::Int(1))]);
+        assert!(text.contains(&format!("\"launcher-0\" is in \"{path}\" layer=1")), "{text}");
+        assert!(text.contains("decode\" tokens=7") && !text.contains("secret"), "{text}");
+    }
+}
+
+#[test]
+fn a_long_step_that_makes_progress_is_no_stall_and_the_flight_recorder_keeps_it_whole() {
+    let rig = Rig::with(tracing_cuda::builder().stall_timeout(ms(700)).flight_recorder(4, 0));
+    rig.pass_start_up();
+    info_span!("epoch").in_scope(|| {
+        for _ in 0..200 {
+            info_span!("batch").in_scope(|| rig.spin(ms(10)));
+            rig.gpu.readback(&rig.stream);
+        }
+    });
+    assert!(rig.flushed().incidents.is_empty());
+    let profile = rig.handle.flight_record();
+    let (epoch, batches) = (only(&profile, "epoch"), named(&profile, "batch"));
+    assert!(epoch.is_step() && epoch.gpu_time() >= Some(ms(2000)) && batches.len() > 150, "{profile}");
+    assert!(batches.iter().all(|batch| !batch.is_step() && batch.parent_id() == Some(epoch.id())));
+}
+
+#[test]
+fn a_sink_that_blocks_makes_up_no_stall() {
+    let mut is_first = true;
+    let slow = move |_: &tracing_cuda::Batch| {
+        std::thread::sleep(ms(if std::mem::take(&mut is_first) { 1500 } else { 0 }))
+    };
+    let rig = Rig::with(tracing_cuda::builder().stall_timeout(ms(700)).sink(slow));
+    let _step = info_span!("step").entered();
+    for _ in 0..200 {
+        info_span!("work").in_scope(|| rig.spin(ms(10)));
+        rig.gpu.readback(&rig.stream);
+    }
+    assert!(rig.flushed().incidents.is_empty());
+}
+
+#[test]
+fn a_loop_span_with_no_requests_is_no_stall_unless_its_stream_is_stuck() {
+    for is_stuck in [false, true] {
+        let rig = Rig::with(tracing_cuda::builder().stall_timeout(ms(200)));
+        let _serving = info_span!("serve").entered();
+        let _gate = is_stuck.then(|| rig.sim.gate(&rig.stream));
+        if is_stuck {
+            assert_eq!(suspects(&first_incident(&rig)), ["serve"]);
+        } else {
+            std::thread::sleep(ms(1000));
+            assert!(rig.flushed().incidents.is_empty());
+        }
+    }
+}

@@ -8,7 +8,10 @@ use tracing_cuda::{Budget, Stream, Untimed};
 
 use crate::rig::*;
 
-thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
+thread_local! {
+    static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
+    static BYTES: Cell<usize> = const { Cell::new(0) };
+}
 
 struct Counting;
 
@@ -16,6 +19,7 @@ struct Counting;
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        BYTES.set(BYTES.get() + layout.size());
         // SAFETY: the caller's promises are the same.
         unsafe { System.alloc(layout) }
     }
@@ -115,4 +119,21 @@ fn neighbours_share_an_event_but_no_entry_shares_with_itself_or_across_a_launch(
     let profile =
         rig.record_gated(|| (0..200).for_each(|_| (work.in_scope(|| rig.spin(us(5))), rig.spin(us(7))).0));
     profile.entries().iter().for_each(|entry| assert_time(entry.gpu_time(), us(5)));
+}
+
+#[test]
+fn pool_threads_that_bind_for_one_request_at_a_time_take_under_128_kib_each() {
+    let rig = Rig::new();
+    let (stream, handle, spans) = (&rig.stream, &rig.handle, [info_span!("request"), info_span!("layer")]);
+    rig.on_threads(64, |_| {
+        // The registry's own memory for a thread is not the layer's.
+        drop(tracing::Span::current());
+        let before = BYTES.get();
+        for _ in 0..5 {
+            let _bound = Stream::from(stream).bind();
+            spans[0].in_scope(|| (0..20).for_each(|_| spans[1].in_scope(|| ())));
+            assert!(handle.flush(PATIENCE));
+        }
+        assert!(BYTES.get() - before <= 128 << 10, "{} bytes", BYTES.get() - before);
+    });
 }

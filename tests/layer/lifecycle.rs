@@ -173,3 +173,60 @@ fn samples_go_on_after_the_handle_is_dropped_and_the_worker_ends_with_the_layer(
     drop(subscriber);
     assert_eq!(names.recv_timeout(PATIENCE), Err(mpsc::RecvTimeoutError::Disconnected));
 }
+
+#[test]
+fn the_first_entry_in_a_context_that_has_a_dead_ones_handle_is_timed() {
+    for faults in [false, true] {
+        let sim = Sim::start();
+        let (layer, _bound) = (Installed::new(tracing_cuda::builder()), Stream::per_thread().bind());
+        let old = sim.gpu(0);
+        let handle = old.context().cu_ctx();
+        info_span!("old").in_scope(|| {
+            if faults {
+                old.trap(&old.per_thread())
+            }
+        });
+        eventually(|| layer.flushed().incidents.len() == usize::from(faults));
+        drop(old);
+        eventually(|| sim.counters().primary_references == 0);
+
+        let new = sim.gpu(0);
+        assert_eq!(new.context().cu_ctx(), handle);
+        let gate = sim.gate(&new.per_thread());
+        info_span!("first").in_scope(|| new.spin(&new.per_thread(), ms(1)));
+        gate.open();
+        let seen = layer.flushed();
+        let first = seen.samples.iter().find(|sample| sample.entry().name() == "first");
+        assert_time(first.and_then(|sample| sample.entry().gpu_time()), ms(1));
+    }
+}
+
+#[test]
+fn a_primary_context_may_be_dropped_with_entries_pending_and_is_not_kept_or_made_again() {
+    let sim = Sim::start();
+    let (layer, _bound) = (Installed::new(tracing_cuda::builder()), Stream::per_thread().bind());
+    let gpu = sim.gpu(0);
+    let blocked = sim.block_other_threads();
+    (0..100).for_each(|_| info_span!("lost").in_scope(|| gpu.spin(&gpu.per_thread(), us(1))));
+    drop((gpu, blocked));
+    assert!(layer.flushed().incidents.is_empty());
+    info_span!("after").in_scope(|| ());
+    assert_eq!(layer.untimed(Untimed::ContextLost), 101);
+    assert_eq!((sim.counters().primary_references, sim.counters().contexts_created), (0, [1, 0]));
+}
+
+#[test]
+fn a_context_that_is_not_primary_is_never_touched_after_a_flush() {
+    let sim = Sim::start();
+    let layer = Installed::new(tracing_cuda::builder());
+    let handle = &layer.handle;
+    layer.on_threads(1, |_| {
+        let (gpu, _bound) = (Gpu::with_own_context(0), Stream::per_thread().bind());
+        (0..5000).for_each(|_| info_span!("work").in_scope(|| gpu.spin(&gpu.per_thread(), us(1))));
+        assert!(handle.flush(PATIENCE));
+    });
+    (0..3).for_each(|_| drop(layer.flushed()));
+    drop(layer);
+    std::thread::sleep(ms(100));
+    assert_eq!(sim.counters().calls_on_dead_contexts, 0);
+}

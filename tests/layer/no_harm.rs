@@ -213,3 +213,61 @@ fn threads_and_streams_that_come_and_go_leave_no_events_behind() {
     eventually(|| rig.sim.counters().live_events <= 2);
     assert_eq!((rig.sim.counters().live_streams, rig.sim.counters().uses_of_destroyed_handles), (2, 0));
 }
+
+#[test]
+fn host_work_behind_a_long_kernel_and_600_small_ones_never_blocks() {
+    for (is_start_up, is_in_step) in [(true, true), (true, false), (false, true), (false, false)] {
+        let rig = Rig::new();
+        if !is_start_up {
+            rig.pass_start_up();
+        }
+        let _step = is_in_step.then(|| info_span!("step").entered());
+        info_span!("launch").in_scope(|| {
+            rig.spin(ms(2000));
+            (0..600).for_each(|_| rig.spin(us(1)));
+        });
+        (0..2000).for_each(|_| info_span!("host").in_scope(|| ()));
+        assert_eq!(rig.sim.counters().full_queue_blocks, 0, "{is_start_up} {is_in_step}");
+    }
+}
+
+#[test]
+fn a_recording_that_had_to_wait_says_so() {
+    let rig = Rig::new();
+    let record = |ahead| {
+        rig.record(|| {
+            rig.spin(ahead);
+            (0..2000).for_each(|_| info_span!("host").in_scope(|| ()));
+        })
+    };
+    assert!(!record(us(1)).to_string().contains("wait for the GPU, and"));
+    assert!(record(ms(1500)).to_string().contains("the host may have had to wait for the GPU, and"));
+    assert!(rig.sim.counters().full_queue_blocks > 0);
+}
+
+#[test]
+fn guards_that_are_dropped_on_other_threads_keep_no_room_on_the_stream() {
+    let rig = Rig::new();
+    let (stream, span, keep_alive) = (&rig.stream, info_span!("moved"), std::sync::Barrier::new(2));
+    rig.on_threads(2, |index| {
+        let _bound = Stream::from(stream).bind();
+        if index == 0 {
+            (0..600).for_each(|_| std::mem::forget(span.enter()));
+        }
+        keep_alive.wait();
+        if index == 1 {
+            (0..600).for_each(|_| _ = span.with_subscriber(|(id, subscriber)| subscriber.exit(id)));
+            info_span!("fine").in_scope(|| ());
+        }
+        keep_alive.wait();
+    });
+    assert!(rig.flushed().samples.iter().any(|sample| sample.entry().name() == "fine"));
+}
+
+#[test]
+fn entries_with_no_place_on_the_stack_are_in_the_calls() {
+    let rig = Rig::new();
+    let span = info_span!("deep");
+    drop((0..5000).map(|_| span.enter()).collect::<Vec<_>>());
+    assert_eq!(rig.flushed().calls, 5000);
+}

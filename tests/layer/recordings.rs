@@ -172,3 +172,33 @@ fn fields_keep_their_types_and_long_text_is_cut_between_characters() {
     let cut = field("long").to_string();
     assert!((1000..1100).contains(&cut.len()) && long.starts_with(cut.trim_end_matches('…')), "{cut}");
 }
+
+#[test]
+fn a_recording_that_is_full_stops_timing_everything_and_still_counts_what_it_drops() {
+    for schedule in [None, Some(Schedule::new(0, 0, 30_000))] {
+        let rig = Rig::with(tracing_cuda::builder().recording_limit(10_000));
+        rig.pass_start_up();
+        let recording =
+            schedule.map_or_else(|| rig.handle.record(), |it| rig.handle.record_on_schedule(it).unwrap());
+        (0..200).for_each(|n| step(&rig, n, 0));
+        drop(rig.flushed());
+        let timed = rig.handle.status().timed();
+        (0..10_000).for_each(|n| step(&rig, n, 0));
+        drop(rig.flushed());
+        assert!(rig.handle.status().timed() - timed < 5000, "{}", rig.handle.status());
+        let profile = recording.finish();
+        assert_eq!(profile.entries().len() as u64 + profile.dropped(), 20_400);
+    }
+}
+
+#[test]
+fn a_schedule_that_starts_inside_a_servers_loop_counts_the_loops_children() {
+    let rig = Rig::new();
+    let _serve = info_span!("serve").entered();
+    let recording = rig.handle.record_on_schedule(Schedule::new(1, 0, 2)).unwrap();
+    eventually(|| {
+        step(&rig, 0, 1);
+        recording.is_complete()
+    });
+    assert_eq!(paths(&recording.finish()), ["step", "step/inner", "step", "step/inner"]);
+}

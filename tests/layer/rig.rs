@@ -121,6 +121,15 @@ impl Rig {
         self.gpu.spin(&self.stream, time);
     }
 
+    /// Runs empty spans until the events that are free at start-up are used up.
+    pub fn pass_start_up(&self) {
+        let span = tracing::info_span!("start_up");
+        while self.untimed(Untimed::SampledOut) == 0 {
+            (0..100).for_each(|_| span.in_scope(|| ()));
+        }
+        *self.flushed() = Seen::default();
+    }
+
     /// Holds the stream back during `work`, so that its times do not depend on the host's speed.
     pub fn gated(&self, work: impl FnOnce()) {
         let _gate = self.sim.gate(&self.stream);

@@ -1,9 +1,10 @@
 //! Under a budget, every entry is counted and what is timed scales up to the truth.
 
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use tracing::{Span, info_span};
-use tracing_cuda::{Budget, Builder, Sample, Stream, Untimed};
+use tracing_cuda::{Batch, Budget, Builder, Calls, Sample, Sink, SpanTime, Stream, Untimed};
 
 use crate::rig::*;
 
@@ -29,6 +30,24 @@ fn work(rig: &Rig, time: Duration) {
 fn scaled(samples: &[Sample], name: Option<&str>) -> Duration {
     let wanted = samples.iter().filter(|sample| name.is_none_or(|name| sample.entry().name() == name));
     wanted.map(Sample::scaled_self_time).sum()
+}
+
+/// What a sink is told of all spans together.
+#[derive(Default)]
+struct Sums {
+    time: Duration,
+    work: f64,
+}
+
+impl Sums {
+    fn with_sink() -> (Arc<Mutex<Self>>, impl Sink) {
+        let sums = Arc::<Mutex<Self>>::default();
+        (Arc::clone(&sums), move |batch: &Batch| {
+            let mut sums = sums.lock().unwrap();
+            sums.time += batch.times().iter().map(SpanTime::time).sum::<Duration>();
+            sums.work += batch.calls().iter().filter_map(Calls::work).sum::<f64>();
+        })
+    }
 }
 
 #[track_caller]
@@ -74,7 +93,7 @@ fn after_the_allowance_the_cost_stays_within_the_budget_over_all_threads() {
 
 #[test]
 fn scaled_times_are_true_when_two_kinds_of_step_alternate() {
-    let rig = Rig::with(with_budget(0.05));
+    let rig = Rig::with(with_budget(0.03));
     rig.sim.set_measured_costs(true);
     let [step, short, long] = [info_span!("step"), info_span!("short"), info_span!("long")];
     run(&rig, |n| {
@@ -84,14 +103,14 @@ fn scaled_times_are_true_when_two_kinds_of_step_alternate() {
     let seen = rig.flushed();
     assert!(seen.samples.len() < 25_000, "it did not sample");
     assert_within(scaled(&seen.samples, None), us(160) * STEPS, 0.05);
-    assert_within(scaled(&seen.samples, Some("long")), us(120) * STEPS, 0.15);
-    assert_within(scaled(&seen.samples, Some("short")), us(40) * STEPS, 0.3);
+    assert_within(scaled(&seen.samples, Some("long")), us(120) * STEPS, 0.05);
+    assert_within(scaled(&seen.samples, Some("short")), us(40) * STEPS, 0.05);
     assert_eq!(seen.calls, u64::from(5 * STEPS));
 }
 
 #[test]
 fn it_needs_no_span_around_the_model() {
-    let rig = Rig::with(with_budget(0.05));
+    let rig = Rig::with(with_budget(0.03));
     rig.sim.set_measured_costs(true);
     let [embed, block, linear] = [info_span!("embed"), info_span!("block"), info_span!("linear")];
     run(&rig, |_| {
@@ -100,26 +119,25 @@ fn it_needs_no_span_around_the_model() {
     });
     let seen = rig.flushed();
     assert!(seen.samples.len() < 25_000, "it did not sample");
-    assert_within(scaled(&seen.samples, Some("embed")), us(40) * STEPS, 0.1);
-    assert_within(scaled(&seen.samples, Some("linear")), us(120) * STEPS, 0.1);
+    assert_within(scaled(&seen.samples, Some("embed")), us(40) * STEPS, 0.05);
+    assert_within(scaled(&seen.samples, Some("linear")), us(120) * STEPS, 0.05);
 }
 
 #[test]
 fn a_span_around_sampled_steps_does_not_count_their_time_again() {
-    let rig = Rig::with(with_budget(0.08).steps(["decode"]));
+    let rig = Rig::with(with_budget(0.05).steps(["decode"]));
     rig.sim.set_measured_costs(true);
     let (request, decode) = (info_span!("request"), info_span!("decode"));
     run(&rig, |_| request.in_scope(|| decode.in_scope(|| work(&rig, us(100)))));
     let seen = rig.flushed();
     assert!(seen.samples.len() < 14_000, "it did not sample");
     assert_within(scaled(&seen.samples, Some("decode")), us(100) * STEPS, 0.05);
-    // Counted again, it would be nearly double. What is left is the noise of a short run.
-    assert_within(scaled(&seen.samples, None), us(100) * STEPS, 0.5);
+    assert_within(scaled(&seen.samples, None), us(100) * STEPS, 0.1);
 }
 
 #[test]
 fn a_step_that_detailed_timing_slowed_stays_out_of_the_distribution() {
-    let rig = Rig::with(with_budget(0.15));
+    let rig = Rig::with(with_budget(0.1));
     rig.sim.set_measured_costs(true);
     let (step, inner) = (info_span!("step"), info_span!("inner"));
     run(&rig, |_| step.in_scope(|| (0..10).for_each(|_| inner.in_scope(|| work(&rig, us(5))))));
@@ -129,6 +147,88 @@ fn a_step_that_detailed_timing_slowed_stays_out_of_the_distribution() {
 
     let typical: Vec<_> = late.iter().filter_map(|step| step.typical_time()).collect();
     assert!(typical.len() > 100 && typical.iter().all(|&time| time < us(60)), "{:?}", typical.iter().max());
+}
+
+#[test]
+fn steps_of_50_us_from_8_threads_have_exact_calls_and_work_and_keep_the_budget() {
+    let (sums, for_sink) = Sums::with_sink();
+    let rig = Rig::with(tracing_cuda::builder().work_field("tokens").sink(for_sink));
+    rig.sim.set_measured_costs(true);
+    let (gpu, start) = (&rig.gpu, Instant::now());
+    rig.on_threads(8, |_| {
+        let stream = gpu.stream();
+        let _bound = Stream::from(&stream).bind();
+        for _ in 0..STEPS / 100 {
+            let gate = sim::Gate::close(&stream);
+            for _ in 0..100 {
+                let _step = info_span!("step", tokens = 3).entered();
+                info_span!("inner").in_scope(|| gpu.spin(&stream, us(50) - Duration::from_nanos(1400)));
+            }
+            gate.open();
+            stream.synchronize().unwrap();
+        }
+    });
+    let (status, elapsed) = (rig.handle.status(), start.elapsed());
+    assert_eq!(rig.flushed().calls, u64::from(16 * STEPS));
+    let sums = sums.lock().unwrap();
+    assert_eq!(sums.work, f64::from(24 * STEPS));
+    assert_within(sums.time, us(400) * STEPS, 0.05);
+    let free = status.overhead().mul_f64(4096.0 / status.events() as f64);
+    assert!(status.overhead() <= free + elapsed / 100, "in {elapsed:?}: {status}");
+}
+
+#[test]
+fn weights_add_up_to_the_calls_for_a_parent_that_is_never_whole_in_a_window() {
+    let rig = Rig::with(with_budget(0.03));
+    let [step, encoder, linear] = [info_span!("step"), info_span!("encoder"), info_span!("linear")];
+    let run = || {
+        let (_gate, _step, _encoder) = (rig.sim.gate(&rig.stream), step.enter(), encoder.enter());
+        rig.spin(us(1000));
+        (0..150).for_each(|_| linear.in_scope(|| rig.spin(us(20))));
+        rig.sim.skip(ms(4));
+    };
+    (0..499).for_each(|_| run());
+    // Entries after a span's last sample wait for its next one.
+    drop(rig.flushed());
+    rig.record(run);
+    let seen = rig.flushed();
+    assert!(seen.samples.len() < 40_000, "it did not sample");
+    for (name, calls, each) in [("encoder", 500, us(1000)), ("linear", 75_000, us(20))] {
+        let samples = || seen.samples.iter().filter(|sample| sample.entry().name() == name);
+        let weight: f64 = samples().map(Sample::weight).sum();
+        assert!((weight / f64::from(calls) - 1.0).abs() < 0.05, "{name}: {weight}");
+        assert_within(scaled(&seen.samples, Some(name)), each * calls, 0.05);
+        let weighted =
+            samples().map(|sample| sample.entry().self_gpu_time().unwrap().mul_f64(sample.weight()));
+        assert_within(weighted.sum(), each * calls, 0.05);
+    }
+}
+
+#[test]
+fn after_a_busy_start_a_named_step_every_second_and_a_half_is_always_timed() {
+    let rig = Rig::with(tracing_cuda::builder().steps(["decode"]));
+    let step = |n: i32| info_span!("request").in_scope(|| info_span!("decode", n).in_scope(|| ()));
+    (0..50_000).for_each(|_| step(0));
+    for n in 1..=3 {
+        std::thread::sleep(ms(1500));
+        step(n);
+    }
+    let numbers =
+        |seen: &Seen| seen.samples.iter().filter_map(|it| it.entry().field("n")?.as_f64()).sum::<f64>();
+    assert_eq!(numbers(&rig.flushed()), 6.0);
+}
+
+#[test]
+fn a_span_that_stays_entered_reports_as_it_goes() {
+    let (sums, for_sink) = Sums::with_sink();
+    let rig = Rig::with(tracing_cuda::builder().sink(for_sink));
+    let (_serve, batch, start) = (info_span!("serve").entered(), info_span!("batch"), Instant::now());
+    eventually(|| {
+        batch.in_scope(|| ());
+        sums.lock().unwrap().time > ms(1000)
+    });
+    assert!(sums.lock().unwrap().time <= start.elapsed());
+    assert!(rig.seen().samples.iter().all(|sample| !sample.entry().is_step()));
 }
 
 #[test]

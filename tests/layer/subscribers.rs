@@ -218,6 +218,10 @@ fn a_debug_field_that_nobody_reads_is_not_formatted() {
     info_span!("work", tensor = ?Costly(&formatted), listed = ?Costly(&formatted)).in_scope(|| ());
     assert_eq!(formatted.load(Relaxed), 1);
 
+    let waiting = Installed::new(tracing_cuda::builder());
+    let _recording = waiting.handle.record_on_schedule(tracing_cuda::Schedule::new(5, 0, 1)).unwrap();
+    info_span!("waits", tensor = ?Costly(&formatted)).in_scope(|| ());
+
     let hiding =
         Installed::new(tracing_cuda::builder().filter(Targets::new().with_default(LevelFilter::INFO)));
     hiding.record(|| trace_span!("hidden", tensor = ?Costly(&formatted)).in_scope(|| ()));

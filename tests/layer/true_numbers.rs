@@ -257,3 +257,74 @@ fn tiny_spans_on_drifting_clocks_nest_and_never_start_before_their_entry() {
         assert_slices_nest(events);
     }
 }
+
+/// Twenty steps of ten small spans, each with a kernel on `stream`.
+fn small_steps(rig: &Rig, stream: &cudarc::driver::CudaStream, kernel: Duration) -> tracing_cuda::Profile {
+    rig.sim.set_measured_costs(true);
+    rig.record(|| {
+        for _ in 0..20 {
+            let _step = info_span!("step").entered();
+            for _ in 0..10 {
+                info_span!("op").in_scope(|| rig.gpu.spin(stream, kernel));
+                let start = std::time::Instant::now();
+                while start.elapsed() < us(40) {}
+            }
+        }
+    })
+}
+
+#[test]
+fn a_bind_to_the_wrong_stream_gets_no_verdict_and_says_to_check_the_bind() {
+    let rig = Rig::new();
+    let profile = small_steps(&rig, &rig.gpu.stream(), us(500));
+    assert!(profile.verdicts().all(|(_, verdict)| verdict == Verdict::CannotTell), "{profile}");
+    assert!(rig.flushed().samples.iter().all(|sample| sample.verdict() != Some(Verdict::HostBound)));
+    for text in [profile.to_string(), rig.handle.status().to_string()] {
+        assert!(text.contains("Nothing seems to run on the bound stream: check the bind"), "{text}");
+    }
+}
+
+#[test]
+fn small_kernels_on_the_bound_stream_are_host_bound_and_large_ones_gpu_bound() {
+    for (kernel, expected) in [(us(10), Verdict::HostBound), (us(2000), Verdict::GpuBound)] {
+        let rig = Rig::new();
+        let profile = small_steps(&rig, &rig.stream, kernel);
+        let live = rig.flushed().samples.iter().filter_map(|sample| sample.verdict()).collect();
+        for mut verdicts in [profile.verdicts().map(|(_, verdict)| verdict).collect::<Vec<_>>(), live] {
+            // A step in which the host lost its core shows nothing.
+            verdicts.retain(|verdict| *verdict != Verdict::CannotTell);
+            verdicts.dedup();
+            assert_eq!(verdicts, [expected], "{profile}");
+        }
+        assert_eq!(rig.handle.status().problems(), [""; 0]);
+    }
+}
+
+#[test]
+fn events_that_read_negative_give_no_time_and_a_reason() {
+    let rig = Rig::new();
+    let _reversed = rig.sim.reverse_times();
+    let profile = rig.record(|| info_span!("work").in_scope(|| rig.spin(ms(1))));
+    assert_eq!(only(&profile, "work").untimed(), Some(Untimed::NegativeTime));
+    assert!(rig.flushed().samples.is_empty() && profile.to_string().contains("negative time"), "{profile}");
+}
+
+#[test]
+fn time_spent_blocked_in_a_record_is_not_taken_for_the_cost_of_events() {
+    let rig = Rig::new();
+    rig.sim.set_queue_depth(4);
+    rig.record(|| (0..200).for_each(|_| info_span!("work").in_scope(|| rig.spin(ms(2)))));
+    let status = rig.handle.status();
+    assert!(rig.sim.counters().full_queue_blocks > 100);
+    assert!(status.overhead() < us(50) * status.events() as u32, "{status}");
+}
+
+#[test]
+fn a_mig_instance_has_the_id_that_nvidia_smi_lists() {
+    sim::Subprocess::new().run(|| {
+        let rig = Rig::new();
+        rig.sim.set_mig();
+        let profile = rig.record(|| info_span!("work").in_scope(|| ()));
+        assert_eq!(only(&profile, "work").device_id(), Some("MIG-ae1f3f25-fedc-ba98-7654-3210ffffffff"));
+    });
+}

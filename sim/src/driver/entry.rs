@@ -141,7 +141,8 @@ fn attempt(call: Call, body: &mut dyn FnMut(&mut Driver) -> Answer) -> (Answer, 
         }
         drop(driver);
         retrying = true;
-        std::thread::sleep(POLL);
+        // A full queue lasts for milliseconds, and a thread that woke for every free place would take a whole core.
+        std::thread::sleep(20 * POLL);
     }
 }
 

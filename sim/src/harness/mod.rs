@@ -6,6 +6,7 @@ pub mod gpu;
 pub mod graph;
 pub mod library;
 pub mod recorded_graph;
+pub mod replay;
 pub mod session;
 pub mod subprocess;
 pub mod workload;

@@ -14,6 +14,12 @@ use crate::driver::control::Control;
 use crate::{CUresult, Calls, Counters, CuptiCounters, CuptiStaging};
 
 static TURN: Mutex<()> = Mutex::new(());
+static ALLOWS_MISUSE: AtomicBool = AtomicBool::new(false);
+
+/// [`Sim::allow_misuse`], for a test that does not have the session at hand.
+pub fn allow_misuse() {
+    ALLOWS_MISUSE.store(true, Relaxed);
+}
 
 /// A session with the simulated driver. Other tests in the process wait for it to end.
 ///
@@ -23,14 +29,13 @@ static TURN: Mutex<()> = Mutex::new(());
 /// that outlived its test, give `CONTEXT_IS_DESTROYED` and are not counted.
 pub struct Sim {
     control: &'static Control,
-    allows_misuse: AtomicBool,
     _turn: MutexGuard<'static, ()>,
 }
 
 impl Drop for Sim {
     fn drop(&mut self) {
         let Counters { misuses, first_misuse, .. } = self.counters();
-        if let Some((symbol, code)) = first_misuse.filter(|_| !self.allows_misuse.load(Relaxed)) {
+        if let Some((symbol, code)) = first_misuse.filter(|_| !ALLOWS_MISUSE.load(Relaxed)) {
             let first = SYMBOLS[symbol];
             assert!(
                 std::thread::panicking(),
@@ -46,12 +51,13 @@ impl Sim {
         let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
         let control = library::load();
         (control.start_session)();
-        Self { control, allows_misuse: false.into(), _turn: turn }
+        ALLOWS_MISUSE.store(false, Relaxed);
+        Self { control, _turn: turn }
     }
 
     /// For a test that makes [such calls](Counters::misuses) on purpose.
     pub fn allow_misuse(&self) {
-        self.allows_misuse.store(true, Relaxed);
+        allow_misuse();
     }
 
     /// Makes every device a MIG instance, whose UUID is not its GPU's.

@@ -1,20 +1,10 @@
-//! Replays one recorded step of a real model through real driver calls.
+//! One recorded step of a real model.
 
 use std::collections::HashMap;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
-
-use cudarc::driver::{CudaSlice, CudaStream, DevicePtr, DriverError, result};
-
-use super::gpu::{Kernel, nanos};
-use super::library;
-use crate::driver::costs;
-
-/// How much longer than its usual cost a driver call may take and still count as part of the recorded gap.
-const SLACK: u64 = 400;
+use std::time::Duration;
 
 #[derive(Clone, Copy, PartialEq)]
-enum Op {
+pub(super) enum Op {
     Enter { span: usize },
     Exit,
     Kernel { name: usize },
@@ -27,12 +17,12 @@ enum Op {
 }
 
 #[derive(Clone, Copy)]
-struct Row {
+pub(super) struct Row {
     /// Host time since the row before.
-    gap: Duration,
-    op: Op,
-    gpu: Duration,
-    bytes: usize,
+    pub(super) gap: Duration,
+    pub(super) op: Op,
+    pub(super) gpu: Duration,
+    pub(super) bytes: usize,
 }
 
 /// One place in a step where a span is entered, like one stored span of one module of the model.
@@ -75,9 +65,9 @@ pub struct SpanTotals {
 pub struct Workload {
     name: &'static str,
     step_time: Duration,
-    rows: Vec<Row>,
+    pub(super) rows: Vec<Row>,
     spans: Vec<SpanSite>,
-    kernels: Vec<&'static str>,
+    pub(super) kernels: Vec<&'static str>,
     totals: Vec<SpanTotals>,
 }
 
@@ -226,95 +216,5 @@ impl Workload {
     /// The recorded totals for each span name.
     pub fn totals(&self) -> &[SpanTotals] {
         &self.totals
-    }
-
-    /// Gets ready to replay on `stream`. Each kernel is `spin` under its recorded name.
-    pub fn on(&self, stream: &Arc<CudaStream>) -> Replay {
-        stream.context().bind_to_thread().expect("the context is alive");
-        let copies = self.rows.iter().filter(|row| !matches!(row.op, Op::Alloc { .. } | Op::Free { .. }));
-        let largest = copies.map(|row| row.bytes).max().unwrap_or(0);
-        Replay {
-            rows: self.rows.clone(),
-            kernels: Kernel::spins(&self.kernels),
-            // SAFETY: the contents are only ever copied as bytes.
-            device: unsafe { stream.alloc(2 * largest) }.expect("cuMemAlloc"),
-            host: vec![0; largest],
-            allocations: vec![0; self.rows.len()],
-            stream: stream.clone(),
-        }
-    }
-}
-
-/// A [`Workload`] that is ready to run on a stream.
-pub struct Replay {
-    rows: Vec<Row>,
-    kernels: Vec<Kernel>,
-    stream: Arc<CudaStream>,
-    /// Both ends of every copy.
-    device: CudaSlice<u8>,
-    host: Vec<u8>,
-    /// By the row that made each.
-    allocations: Vec<u64>,
-}
-
-impl Replay {
-    /// Runs one step, which ends with a readback. At each entry `enter` gets an index into [`Workload::spans`], and
-    /// what it returns is dropped at the exit.
-    ///
-    /// Recorded gaps are busy-waited. The time that spans take, and any that the driver takes beyond its usual
-    /// cost, is added to the step.
-    pub fn step<Guard>(&mut self, mut enter: impl FnMut(usize) -> Guard) {
-        self.stream.context().bind_to_thread().expect("the context is alive");
-        let scratch = self.device.device_ptr(&self.stream).0;
-        let mut open = Vec::with_capacity(16);
-        let mut due = Instant::now();
-        for index in 0..self.rows.len() {
-            let row = self.rows[index];
-            due += row.gap;
-            let began = std::iter::repeat_with(Instant::now).find(|&now| now >= due).expect("time passes");
-            let usual_cost = match row.op {
-                Op::Enter { span } => {
-                    open.push(enter(span));
-                    0
-                }
-                Op::Exit => {
-                    open.pop();
-                    0
-                }
-                _ => self.call_driver(row, scratch).expect("the recorded call succeeds") + SLACK,
-            };
-            due += began.elapsed().saturating_sub(Duration::from_nanos(usual_cost));
-        }
-    }
-
-    /// Gives the call's usual cost.
-    fn call_driver(&mut self, Row { op, gpu, bytes, .. }: Row, scratch: u64) -> Result<u64, DriverError> {
-        let stream = self.stream.cu_stream();
-        if let (Op::ToDevice | Op::ToHost | Op::OnDevice | Op::Fill, Some(control)) = (op, library::loaded())
-        {
-            (control.next_transfer_takes)(nanos(gpu));
-        }
-        // SAFETY: `host` holds the largest copy, and `scratch` twice that. `host` is pageable, so the driver is done
-        // with it when a call returns. Each free follows its allocation.
-        unsafe {
-            match op {
-                Op::Kernel { name } => {
-                    self.kernels[name].launch(&self.stream, nanos(gpu)).map(|()| costs::KERNEL_LAUNCH)
-                }
-                Op::ToDevice => {
-                    result::memcpy_htod_async(scratch, &self.host[..bytes], stream).map(|()| costs::COPY)
-                }
-                Op::ToHost => result::memcpy_dtoh_async(&mut self.host[..bytes], scratch, stream).map(|()| 0),
-                Op::OnDevice => result::memcpy_dtod_async(scratch + bytes as u64, scratch, bytes, stream)
-                    .map(|()| costs::COPY),
-                Op::Fill => result::memset_d8_async(scratch, 0, bytes, stream).map(|()| costs::FILL),
-                Op::Alloc { slot } => {
-                    self.allocations[slot] = result::malloc_async(stream, bytes)?;
-                    Ok(0)
-                }
-                Op::Free { slot } => result::free_async(self.allocations[slot], stream).map(|()| 0),
-                Op::Enter { .. } | Op::Exit => unreachable!("spans make no driver call"),
-            }
-        }
     }
 }

@@ -11,7 +11,22 @@ mod streams;
 use std::time::Duration;
 
 use cudarc::driver::CudaStream;
-use tracing_cuda_sim::{CUresult, Event, Gpu, on_each_driver, on_each_gpu};
+use tracing_cuda_sim::{CUresult, Event, Gpu, allow_misuse};
+
+/// Many facts are about what the driver answers to a wrong call.
+fn on_each_driver(fact: impl Fn()) {
+    tracing_cuda_sim::on_each_driver(|| {
+        allow_misuse();
+        fact();
+    });
+}
+
+fn on_each_gpu(fact: impl Fn(&Gpu)) {
+    tracing_cuda_sim::on_each_gpu(|gpu| {
+        allow_misuse();
+        fact(gpu);
+    });
+}
 
 /// A kernel this long is still running whenever a test looks. It ends with the process.
 const FOREVER: Duration = Duration::from_secs(100);
