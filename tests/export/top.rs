@@ -57,6 +57,7 @@ fn top_shows_each_span_of_a_running_program() {
         |column: usize, unit| row(&screen, "mlp")[column].strip_suffix(unit).expect(&screen).parse::<f64>();
     assert!((65.0..80.0).contains(&figure(1, "%").unwrap()), "{screen}");
     assert!((2.7..3.2).contains(&figure(3, "ms").unwrap()), "{screen}");
+    assert!(row(&screen, "decode").contains(&"GPU-bound"), "{screen}");
     assert!(screen.contains(r#"a"} 9\n\u{1b}[2J"#) && !screen.contains('\u{1b}'), "{screen}");
 }
 
