@@ -19,6 +19,7 @@ DASHBOARDS = Path("dashboards").resolve()
 DASHBOARD = json.loads((DASHBOARDS / "grafana.json").read_text())
 WINDOW = 10  # Seconds that stand for the five minutes of the rules.
 TOKEN_MICROS = 1000
+CHOSEN = {"job": ".*", "instance": ".*", "span": "mlp", "__rate_interval": f"{WINDOW}s", "__range": f"{WINDOW}s"}
 RELEASE = "f2fd8d0"
 failures, passes = [], 0
 
@@ -53,8 +54,7 @@ def check_selectors(database, expression, at):
 
 
 def check_dashboard(database, at, answers):
-    chosen = {"job": ".*", "instance": ".*", "span": "mlp", "__rate_interval": f"{WINDOW}s", "__range": f"{WINDOW}s"}
-    fill = lambda text: grafana.fill(text, chosen)
+    fill = lambda text: grafana.fill(text, CHOSEN)
     for panel in DASHBOARD["panels"]:
         for target, answer in zip(panel.get("targets", []), answers.get(panel["title"], []), strict=True):
             compare(database, panel["title"], fill(target["expr"]), at, answer)
@@ -240,7 +240,28 @@ def run(program, folder, cleanup):
     check("the log's level", " INFO " in log and "attention" not in log, log[:1000])
 
 
-with tempfile.TemporaryDirectory() as folder, ExitStack() as cleanup:
-    run(sys.argv[1], Path(folder), cleanup)
+def run_sampled(program, folder, cleanup):
+    """The batches above are long enough to time nearly every span. These are so short that most are sampled out."""
+    token_micros = 100
+    server = Server(program, "--max-batch=1", f"--token-micros={token_micros}", CUDA_VISIBLE_DEVICES="", RUST_LOG="warn")
+    cleanup.callback(server.process.kill)
+    prometheus = Prometheus(folder, DASHBOARDS, [{"targets": [server.admin], "labels": {"instance": "fast"}}])
+    cleanup.callback(prometheus.stop)
+    prometheus.start()
+    load = Load(server, clients=4, tokens=expected.BATCH_TOKENS)
+    # Prometheus takes 5 seconds to find a target.
+    time.sleep(7 + WINDOW)
+    at = time.time() - 1
+    rank = expected.Rank(token_micros / 1e6, *load.rates(at - WINDOW, at))
+    load.stop()
+    answers = expected.sampled_panels(rank)
+    for panel in (panel for panel in DASHBOARD["panels"] if panel["title"] in answers):
+        for target, answer in zip(panel["targets"], answers[panel["title"]], strict=True):
+            compare(prometheus, f"{panel['title']}, sampled", grafana.fill(target["expr"], CHOSEN), at, answer)
+
+
+for scenario in (run, run_sampled):
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as cleanup:
+        scenario(sys.argv[1], Path(folder), cleanup)
 print(*sorted(failures), f"{passes} checks passed, {len(failures)} failed", sep="\n")
 sys.exit(bool(failures))

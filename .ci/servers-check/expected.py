@@ -103,6 +103,20 @@ def panels(ranks, with_kernels, window, stalled_for):
     }
 
 
+def sampled_panels(rank):
+    """By title, the answers for one rank whose spans are mostly sampled out."""
+    mlp = rank.batch_time * SHARES["mlp"] / LAYERS
+    return {
+        "GPU time by span": [by_span(rank.busy)],
+        "GPU time per unit of work": [by_span(rank.token_time)],
+        "Work per second": [{"": near(rank.tokens_per_second)}],
+        "GPU time quantiles": [{"mlp": near(mlp, 0.15, 0.15)}, {"mlp": (mlp * 0.85, rank.batch_time)}],
+        "Calls per second": [{"mlp": near(rank.batches_per_second * LAYERS)}],
+        "Overhead": [{"fast": (0.001, 0.011)}],
+        "Entries timed": [{"fast": (0.001, 0.5)}],
+    }
+
+
 def rules(ranks, earlier):
     """By name, the answer to each rule, after a deployment that replaced one of the `earlier` ranks by a slow one."""
     cost = lambda ranks: sum(r.busy for r in ranks.values()) / sum(r.tokens_per_second for r in ranks.values())
