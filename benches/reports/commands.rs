@@ -22,48 +22,65 @@ pub fn run(command: &str, path: &str) -> Cost {
     cost
 }
 
+const COMMANDS: [&str; 4] = ["table", "summary", "diff", "merge"];
+const RUNS: usize = 7;
+
+/// All jobs take turns and each keeps its fastest run, so that other load on the machine touches them alike.
 pub fn compare(bytes: usize) {
     let folder = tempfile::tempdir().unwrap();
-    let file = folder.path().join("trace.json");
-    let path = file.to_str().unwrap();
+    let files = ["small.json", "large.json"].map(|name| folder.path().join(name));
+    let [small, large] = files.each_ref().map(|file| file.to_str().unwrap());
     for kind in ["a torch.profiler trace", "a recording"] {
-        let [small, large] = [bytes / 10, bytes].map(|bytes| {
+        for (path, bytes) in [(small, bytes / 10), (large, bytes)] {
             if kind == "a recording" {
                 Cost::of_child(&["save", &(bytes / traces::TIMED_ENTRY_BYTES).to_string(), "timed", path], 1);
             } else {
-                traces::write_torch(&file, bytes);
+                traces::write_torch(path.as_ref(), bytes);
             }
-            ["table", "summary", "diff", "merge"]
-                .map(|command| (command, Cost::of_child(&["run", command, path], 5)))
-        });
-        println!("On {kind} of {} MB", file.metadata().unwrap().len() / 1_000_000);
-        let (_, table) = &large[0];
-        for ((command, large), (_, small)) in large.iter().zip(&small) {
+        }
+        let mut costs = COMMANDS.map(|_| [Vec::new(), Vec::new()]);
+        let mut other_seconds = f64::INFINITY;
+        for _ in 0..RUNS {
+            for (command, costs) in COMMANDS.into_iter().zip(&mut costs) {
+                for (path, costs) in [small, large].into_iter().zip(costs) {
+                    costs.push(Cost::of_child(&["run", command, path], 1));
+                }
+            }
+            if let Some(other) = env::var_os("OTHER_RELEASE") {
+                other_seconds =
+                    other_seconds.min(command_seconds(Command::new(other).args(["table", large])));
+            }
+        }
+
+        let fastest =
+            |runs: Vec<Cost>| runs.into_iter().min_by(|a, b| a.seconds.total_cmp(&b.seconds)).unwrap();
+        let costs = costs.map(|sizes| sizes.map(fastest));
+        let table_seconds = costs[0][1].seconds;
+        println!("On {kind} of {} MB", files[1].metadata().unwrap().len() / 1_000_000);
+        for (command, [small, large]) in COMMANDS.into_iter().zip(&costs) {
             println!(
-                "{command:>9}: {:.2} s, {:.0} MiB; {:.2} times table; {:.1} times the time and {:.1} times the memory of a tenth",
+                "{command:>9}: {:.2} s, {:.0} MiB; {:.2} times table; {:.1} times the time and {:.1} times the \
+                 memory of a tenth",
                 large.seconds,
                 large.mebibytes(),
-                large.seconds / table.seconds,
+                large.seconds / table_seconds,
                 large.seconds / small.seconds,
                 large.peak_bytes / small.peak_bytes,
             );
         }
-        if let Some(other) = env::var_os("OTHER_RELEASE") {
-            let seconds = command_seconds(Command::new(other).args(["table", path]));
-            println!("    table takes {:.2} times as long as in the other release", table.seconds / seconds);
+        if other_seconds.is_finite() {
+            println!(
+                "    table takes {:.2} times as long as in the other release",
+                table_seconds / other_seconds
+            );
         }
     }
 }
 
-/// The median CPU time of five runs.
 fn command_seconds(command: &mut Command) -> f64 {
-    let mut seconds = [0.0; 5].map(|_| {
-        let before = Cost::used_by(libc::RUSAGE_CHILDREN).seconds;
-        assert!(command.stdout(Stdio::null()).status().unwrap().success());
-        Cost::used_by(libc::RUSAGE_CHILDREN).seconds - before
-    });
-    seconds.sort_by(f64::total_cmp);
-    seconds[2]
+    let before = Cost::used_by(libc::RUSAGE_CHILDREN).seconds;
+    assert!(command.stdout(Stdio::null()).status().unwrap().success());
+    Cost::used_by(libc::RUSAGE_CHILDREN).seconds - before
 }
 
 /// Prints both sides' times and figures for a trace from torch.profiler.

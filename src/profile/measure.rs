@@ -165,16 +165,22 @@ impl<'a> Tree<'a> {
             Measure::Host | Measure::Kernel => Some((group(index), Default::default())),
         };
         let mut repeats = vec![false; self.parents.len()];
-        let mut open = foldhash::HashSet::default();
-        let mut path: Vec<(usize, Option<_>)> = Vec::new();
+        // Whether an entry of each group is on the current path, by a number given when the group is first seen.
+        let (mut numbers, mut is_open) = (HashMap::default(), Vec::new());
+        let mut path: Vec<(usize, Option<usize>)> = Vec::new();
         for index in self.depth_first() {
             while let Some((_, closed)) = path.pop_if(|(top, _)| Some(*top) != self.parent(index)) {
                 if let Some(closed) = closed {
-                    open.remove(&closed);
+                    is_open[closed] = false;
                 }
             }
-            let own = group(index);
-            repeats[index] = own.is_some_and(|own| !open.insert(own));
+            let own = group(index).map(|own| {
+                *numbers.entry(own).or_insert_with(|| {
+                    is_open.push(false);
+                    is_open.len() - 1
+                })
+            });
+            repeats[index] = own.is_some_and(|own| std::mem::replace(&mut is_open[own], true));
             path.push((index, own.filter(|_| !repeats[index])));
         }
         repeats

@@ -107,8 +107,8 @@ impl<'a> Json<'a> {
     fn time_ns(self, key: &str) -> Result<i64, String> {
         let text = self.present().ok_or_else(|| format!("the event has no `{key}`"))?.unquoted();
         let exact = || {
-            let mut parts = text.splitn(2, |&byte| byte == b'.');
-            let (whole, fraction) = (digits(parts.next()?)?, parts.next().unwrap_or_default());
+            let point = text.iter().rposition(|&byte| byte == b'.').unwrap_or(text.len());
+            let (whole, fraction) = (digits(&text[..point])?, text.get(point + 1..).unwrap_or_default());
             let digit =
                 |place: usize| fraction.get(place).map_or(0, |byte| u64::from(byte.wrapping_sub(b'0')));
             let ns = digit(0) * 100 + digit(1) * 10 + digit(2) + u64::from(digit(3) >= 5);
@@ -121,9 +121,21 @@ impl<'a> Json<'a> {
     }
 }
 
+#[inline]
 fn digits(text: &[u8]) -> Option<u64> {
-    let push = |sum: u64, byte: &u8| sum.checked_mul(10)?.checked_add(char::from(*byte).to_digit(10)?.into());
-    text.iter().try_fold(0, push).filter(|_| !text.is_empty())
+    // Nineteen digits cannot overflow, which spares a check for each.
+    if text.is_empty() || text.len() > 19 {
+        return str::from_utf8(text).ok()?.parse().ok();
+    }
+    let mut sum = 0;
+    for byte in text {
+        let digit = byte.wrapping_sub(b'0');
+        if digit > 9 {
+            return None;
+        }
+        sum = sum * 10 + u64::from(digit);
+    }
+    Some(sum)
 }
 
 #[derive(Default)]
@@ -144,21 +156,25 @@ pub(super) struct Event<'a> {
 impl<'a> Event<'a> {
     /// Returns whether the event had quotes that were not escaped.
     pub(super) fn read(&mut self, skimmer: &mut Skimmer<'a>) -> Result<bool, Flaw> {
-        skimmer.loose_object(Place::Event, |key, value| {
-            *match key {
-                b"ph" => &mut self.ph,
-                b"cat" => &mut self.cat,
-                b"name" => &mut self.name,
-                b"pid" => &mut self.pid,
-                b"tid" => &mut self.tid,
-                b"ts" => &mut self.ts,
-                b"dur" => &mut self.dur,
-                b"args" => &mut self.args,
-                b"entry" => &mut self.entry,
-                b"activity" => &mut self.activity,
-                _ => return,
-            } = Json(value);
-        })
+        skimmer.loose_object(
+            Place::Event,
+            #[inline(always)]
+            |key, value| {
+                *match key {
+                    b"ph" => &mut self.ph,
+                    b"cat" => &mut self.cat,
+                    b"name" => &mut self.name,
+                    b"pid" => &mut self.pid,
+                    b"tid" => &mut self.tid,
+                    b"ts" => &mut self.ts,
+                    b"dur" => &mut self.dur,
+                    b"args" => &mut self.args,
+                    b"entry" => &mut self.entry,
+                    b"activity" => &mut self.activity,
+                    _ => return,
+                } = Json(value);
+            },
+        )
     }
 
     pub(super) fn start_ns(&self) -> Result<i64, String> {

@@ -10,6 +10,16 @@ const MAX_DEPTH: u32 = 128;
 /// The longest object in which bare quotes are looked past.
 const MAX_LOOSE_BYTES: usize = 1 << 20;
 
+/// The bytes that a number, `true` or `null` is made of. A table is faster than comparing.
+const IN_WORD: [bool; 256] = {
+    let (mut table, mut byte) = ([false; 256], 0u8);
+    while byte.is_ascii() {
+        table[byte as usize] = byte.is_ascii_alphanumeric() || matches!(byte, b'.' | b'-' | b'+' | b'_');
+        byte += 1;
+    }
+    table
+};
+
 #[derive(Clone, Copy)]
 pub(super) enum Flaw {
     /// The text ends inside the value.
@@ -23,15 +33,13 @@ pub(super) struct Skimmer<'a> {
     pub(super) position: usize,
     /// Whether the file goes on after `text`.
     has_more: bool,
-    /// Whether strings may hold quotes that are not escaped.
-    lenient: bool,
-    /// The keys so far of the outermost object, while lenient.
+    /// The keys so far of the outermost object, while `LENIENT`.
     keys: Vec<&'a [u8]>,
 }
 
 impl<'a> Skimmer<'a> {
     pub(super) fn new(text: &'a [u8], has_more: bool) -> Self {
-        Self { text, position: 0, has_more, lenient: false, keys: Vec::new() }
+        Self { text, position: 0, has_more, keys: Vec::new() }
     }
 
     /// Passes an object as JSON, and if that fails, again with bare quotes let into its
@@ -45,13 +53,13 @@ impl<'a> Skimmer<'a> {
         mut member: impl FnMut(&'a [u8], &'a [u8]),
     ) -> Result<bool, Flaw> {
         let start = self.position;
-        let flaw = match self.object_at(0, place, &mut member) {
+        let flaw = match self.object_at::<false>(0, place, &mut member) {
             Ok(()) => return Ok(false),
             Err(Flaw::Unfinished) => return Err(Flaw::Unfinished),
             Err(flaw) => flaw,
         };
-        let mut again = Self { position: start, lenient: true, ..Self::new(self.text, self.has_more) };
-        match again.object_at(0, place, &mut member) {
+        let mut again = Self { position: start, ..Self::new(self.text, self.has_more) };
+        match again.object_at::<true>(0, place, &mut member) {
             Ok(()) => {
                 self.position = again.position;
                 Ok(true)
@@ -66,33 +74,34 @@ impl<'a> Skimmer<'a> {
 
     /// The text of the next value.
     pub(super) fn value(&mut self) -> Result<&'a [u8], Flaw> {
-        self.value_at(0, Place::Object)
+        self.value_at::<false>(0, Place::Object)
     }
 
+    /// With `LENIENT`, strings may hold quotes that are not escaped.
     #[inline(always)]
-    fn value_at(&mut self, depth: u32, place: Place) -> Result<&'a [u8], Flaw> {
+    fn value_at<const LENIENT: bool>(&mut self, depth: u32, place: Place) -> Result<&'a [u8], Flaw> {
         let (first, start) = (self.peek()?, self.position);
         match first {
-            b'"' if self.lenient => self.loose_string(place)?,
+            b'"' if LENIENT => self.loose_string(place)?,
             b'"' => self.string()?,
             // torch.profiler leaves out some empty values.
             b',' | b'}' | b']' => {}
-            b'{' | b'[' => self.nested(first, depth + 1)?,
+            b'{' | b'[' => self.nested::<LENIENT>(first, depth + 1)?,
             _ => self.word()?,
         }
         Ok(&self.text[start..self.position])
     }
 
-    fn nested(&mut self, first: u8, depth: u32) -> Result<(), Flaw> {
+    fn nested<const LENIENT: bool>(&mut self, first: u8, depth: u32) -> Result<(), Flaw> {
         if depth > MAX_DEPTH {
             return Err(Flaw::Syntax("values are nested more than 128 deep"));
         }
         if first == b'{' {
-            return self.object_at(depth, Place::Object, &mut |_, _| {});
+            return self.object_at::<LENIENT>(depth, Place::Object, &mut |_, _| {});
         }
         self.position += 1;
         while !self.skip(b']')? {
-            self.value_at(depth, Place::Array)?;
+            self.value_at::<LENIENT>(depth, Place::Array)?;
             if !self.skip(b',')? {
                 return self.expect(b']', "expected `,` or `]`");
             }
@@ -100,7 +109,7 @@ impl<'a> Skimmer<'a> {
         Ok(())
     }
 
-    fn object_at(
+    fn object_at<const LENIENT: bool>(
         &mut self,
         depth: u32,
         place: Place,
@@ -112,10 +121,10 @@ impl<'a> Skimmer<'a> {
             self.string()?;
             let key = &self.text[start + 1..self.position - 1];
             self.expect(b':', "expected `:`")?;
-            if self.lenient && depth == 0 {
+            if LENIENT && depth == 0 {
                 self.keys.push(key);
             }
-            member(key, self.value_at(depth, place)?);
+            member(key, self.value_at::<LENIENT>(depth, place)?);
             if !self.skip(b',')? {
                 return self.expect(b'}', "expected `,` or `}`");
             }
@@ -163,8 +172,7 @@ impl<'a> Skimmer<'a> {
     /// A number, `true`, `null` and the like.
     #[inline(always)]
     fn word(&mut self) -> Result<(), Flaw> {
-        let ends =
-            |&byte: &u8| !matches!(byte, b'0'..=b'9' | b'.' | b'-' | b'+' | b'_' | b'a'..=b'z' | b'A'..=b'Z');
+        let ends = |&byte: &u8| !IN_WORD[usize::from(byte)];
         let length = self.text[self.position..].iter().position(ends).ok_or(Flaw::Unfinished)?;
         self.position += length;
         if length == 0 { Err(Flaw::Syntax("expected a value")) } else { Ok(()) }
@@ -175,6 +183,7 @@ impl<'a> Skimmer<'a> {
     fn peek(&mut self) -> Result<u8, Flaw> {
         loop {
             match *self.text.get(self.position).ok_or(Flaw::Unfinished)? {
+                byte @ b'!'.. => return Ok(byte),
                 b' ' | b'\t' | b'\r' | b'\n' => self.position += 1,
                 byte => return Ok(byte),
             }
