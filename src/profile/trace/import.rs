@@ -73,7 +73,7 @@ impl Importer {
 
     /// Whether there are both kernels and the ids that they refer to, as in a whole trace of one process.
     pub(super) fn has_launches(&self) -> bool {
-        !self.found.activities.is_empty() && self.found.launching_tracks().next().is_some()
+        !self.found.activities.is_empty() && self.tracks.iter().any(|track| track.has_launch_ids)
     }
 
     fn complete(&mut self, event: &Event<'_>) -> Result<(), String> {
@@ -126,12 +126,17 @@ impl Importer {
         match role {
             Role::Operator => {
                 let args = TorchArgs::of(event)?;
+                self.tracks[track].has_launch_ids |= args.operator.is_some();
                 self.found.operators.extend(args.operator.map(|operator| (operator, id)));
                 if let Some(shapes) = args.shapes.present() {
                     fields = self.fields.get(shapes.0, || Ok(shapes_field(shapes)))?;
                 }
             }
-            Role::ApiCall => self.found.calls.extend(TorchArgs::of(event)?.call.map(|call| (call, id))),
+            Role::ApiCall => {
+                let call = TorchArgs::of(event)?.call;
+                self.tracks[track].has_launch_ids |= call.is_some();
+                self.found.calls.extend(call.map(|call| (call, id)));
+            }
             Role::Overhead => {}
             _ => fields = event.fields(&mut self.fields)?,
         }
@@ -221,7 +226,7 @@ impl Importer {
             (self.tracks.len(), event.pid.id().text().into_owned(), bounded(event.tid.id().text()));
         let name = (event.tid.id().present().is_some() && tid.parse::<u64>().is_err()).then(|| tid.clone());
         let thread = Arc::new(Thread { id: position as u64, name: None });
-        self.tracks.push(FileTrack { pid, tid, name, thread, stream: None });
+        self.tracks.push(FileTrack { pid, tid, name, thread, stream: None, has_launch_ids: false });
         self.open.push(Vec::new());
         self.track_positions.insert(self.key.clone(), position);
         position

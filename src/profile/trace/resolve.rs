@@ -57,11 +57,6 @@ impl Unresolved {
         Some(unmoved.or_else(search)?.thread.id as usize)
     }
 
-    /// The track of each slice that has an id for kernels to refer to.
-    pub(super) fn launching_tracks(&self) -> impl Iterator<Item = usize> {
-        self.operators.iter().chain(&self.calls).filter_map(|&(_, entry)| self.track_of(entry))
-    }
-
     /// `threads` has a thread for each track.
     pub(super) fn resolve(mut self, threads: &[Arc<Thread>]) -> Profile {
         self.entries.sort_unstable_by_key(|entry| (entry.host_start_ns, Reverse(entry.host_ns), entry.id));
@@ -183,9 +178,9 @@ fn waits(profile: &Profile) -> Vec<Wait> {
     let pageable = profile.activities.iter().filter(|activity| is_pageable(activity));
     let pageable_launches: foldhash::HashSet<_> = pageable.filter_map(|copy| copy.launch_ns).collect();
     let mut waits: Vec<Wait> = Vec::new();
-    let mut last_call = None;
+    let (mut last_call, mut always_blocks) = (None, foldhash::HashMap::default());
     for call in profile.entries.iter().filter(|entry| is_api_call(entry)) {
-        let blocks = is_waiting_call(call.name())
+        let blocks = *always_blocks.entry(call.name()).or_insert_with(|| is_waiting_call(call.name()))
             || pageable_launches.contains(&call.host_start_ns) && call.name().contains("Memcpy");
         // A runtime call and the driver call inside it are one wait.
         if blocks && (call.parent.is_none() || call.parent != last_call) {

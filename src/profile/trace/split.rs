@@ -20,7 +20,7 @@ pub(super) struct Part {
 
 /// Gives one part unless the trace is of several ranks.
 pub(super) fn split(found: Unresolved, tracks: &[FileTrack]) -> Vec<Part> {
-    let Some((mut parts, of_pid)) = by_label(&found, tracks).or_else(|| by_ids(&found, tracks)) else {
+    let Some((mut parts, of_pid)) = by_label(tracks).or_else(|| by_ids(&found, tracks)) else {
         return vec![Part { found, ..Part::default() }];
     };
     // What belongs to no rank, such as the profiler's own work, goes with the first.
@@ -60,10 +60,9 @@ fn label(pid: &str) -> Option<&str> {
     label.contains(is_digit).then_some(label)
 }
 
-fn by_label<'a>(found: &Unresolved, tracks: &'a [FileTrack]) -> Option<Plan<'a>> {
-    let used: HashSet<_> =
-        found.launching_tracks().chain(found.launches.iter().map(|launch| launch.track)).collect();
-    let labels: BTreeSet<_> = used.into_iter().filter_map(|track| label(&tracks[track].pid)).collect();
+fn by_label(tracks: &[FileTrack]) -> Option<Plan<'_>> {
+    let used = tracks.iter().filter(|track| track.has_launch_ids || track.stream.is_some());
+    let labels: BTreeSet<_> = used.filter_map(|track| label(&track.pid)).collect();
     if labels.len() < 2 {
         return None;
     }
@@ -78,8 +77,8 @@ fn by_label<'a>(found: &Unresolved, tracks: &'a [FileTrack]) -> Option<Plan<'a>>
 
 /// Without labels, a GPU belongs to the only process that has nearly all of its kernels' ids.
 fn by_ids<'a>(found: &Unresolved, tracks: &'a [FileTrack]) -> Option<Plan<'a>> {
-    let launching: HashSet<_> = found.launching_tracks().collect();
-    let hosts: BTreeSet<_> = launching.into_iter().map(|track| &*tracks[track].pid).collect();
+    let hosts: BTreeSet<_> =
+        tracks.iter().filter(|track| track.has_launch_ids).map(|track| &*track.pid).collect();
     if hosts.len() < 2 {
         return None;
     }
@@ -87,7 +86,10 @@ fn by_ids<'a>(found: &Unresolved, tracks: &'a [FileTrack]) -> Option<Plan<'a>> {
     let has_calls = !found.calls.is_empty();
     let mut users: HashMap<NonZeroU64, BTreeSet<usize>> = HashMap::default();
     for &(id, entry) in if has_calls { &found.calls } else { &found.operators } {
-        users.entry(id).or_default().extend(found.track_of(entry).map(|track| of_pid[&*tracks[track].pid]));
+        users
+            .entry(id)
+            .or_default()
+            .extend(found.track_of(entry).and_then(|track| of_pid.get(&*tracks[track].pid)));
     }
     if users.values().all(|hosts| hosts.len() < 2) {
         return None;

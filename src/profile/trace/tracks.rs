@@ -20,6 +20,8 @@ pub(super) struct FileTrack {
     pub(super) thread: Arc<Thread>,
     /// Set once the track has a slice that its category puts on a GPU.
     pub(super) stream: Option<Arc<Track>>,
+    /// Whether it has operators or calls with ids for kernels to refer to.
+    pub(super) has_launch_ids: bool,
 }
 
 impl FileTrack {
@@ -87,7 +89,8 @@ pub(super) fn move_gpu_slices(
         .filter(|track| track.stream.is_some() || track.is_named_stream())
         .map(|track| &track.pid)
         .collect();
-    let has_launches: HashSet<_> = found.launching_tracks().map(|track| &tracks[track].pid).collect();
+    let has_launches: HashSet<_> =
+        tracks.iter().filter(|track| track.has_launch_ids).map(|track| &track.pid).collect();
     // Tracks beside the streams, such as `XLA Ops` or `stream:all`, show the same work again.
     let streams: Vec<_> = (tracks.iter())
         .map(|track| {
