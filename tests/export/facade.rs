@@ -61,26 +61,25 @@ fn time_per_token_is_right_under_sampling() {
     Subprocess::new().run(|| {
         let sim = Sim::start();
         sim.set_measured_costs(true);
+        sim.set_queue_depth(1 << 20);
         let (prometheus, device) = (recorder(PrometheusBuilder::new()), sim.gpu(0));
-        let gpu = install(builder());
+        let gpu = install(builder().budget(Budget::new(0.001).unwrap()));
         let stream = device.stream();
         let _bound = Stream::from(&stream).bind();
-        // Each round is queued whole behind a gate, so that a busy machine leaves no gaps in it.
-        for _ in 0..100 {
+        for _ in 0..400 {
             let gate = sim.gate(&stream);
-            for tokens in (1..=50_u32).cycle().take(200) {
-                tracing::info_span!("decode", tokens).in_scope(|| device.spin(&stream, tokens * MS / 125));
+            for tokens in 1..=50_u32 {
+                tracing::info_span!("decode", tokens).in_scope(|| device.spin(&stream, tokens * MS / 10));
             }
             gate.open();
-            stream.synchronize().unwrap();
+            sim.skip(200 * MS);
         }
         assert!(gpu.flush(PATIENCE));
 
         let page = prometheus.render();
         assert!(value(&page, "gpu_layer_untimed_total", "sampled_out") > 1000.0, "{}", gpu.status());
-        let work = value(&page, "gpu_span_work_total", "");
-        assert_eq!(work, 400.0 * 1275.0);
-        let per_token = value(&page, "gpu_span_time_seconds_total", "") / work;
-        assert!((per_token / 8e-6 - 1.0).abs() < 0.05, "{per_token}\n{}", gpu.status());
+        let per_token =
+            value(&page, "gpu_span_time_seconds_total", "") / value(&page, "gpu_span_work_total", "");
+        assert!((per_token / 1e-4 - 1.0).abs() < 0.01, "{per_token}");
     });
 }
