@@ -28,16 +28,20 @@ fn main() -> Result<(), Box<dyn Error>> {
     let weights: Weights = (0..512).map(|index| vec![index as f32; 64 << (index % 4)]).collect();
 
     let one_by_one = measure(&weights, |weights: &&Weights| {
-        weights.iter().try_for_each(|weight| to_device(&stream, weight).map(drop))
+        for weight in *weights {
+            to_device(&stream, weight)?;
+        }
+        Ok::<_, tracing_cuda::Error>(())
     })?;
     println!("One copy for each of {} buffers\n{}", weights.len(), one_by_one.report());
 
     let bucketed = measure(&weights, |weights: &&Weights| {
-        take_buckets(*weights, BUCKET_BYTES).iter().try_for_each(|bucket| {
+        for bucket in &take_buckets(*weights, BUCKET_BYTES) {
             let flat = flatten_dense(&stream, bucket)?;
             // A view for each buffer, to pass to kernels.
-            unflatten_dense(&flat, bucket).map(drop)
-        })
+            unflatten_dense(&flat, bucket)?;
+        }
+        Ok::<_, tracing_cuda::Error>(())
     })?;
     let buckets = take_buckets(&weights, BUCKET_BYTES);
     println!("One copy for each of {} buckets\n{}", buckets.len(), bucketed.report());

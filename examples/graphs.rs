@@ -37,7 +37,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     }
     let profile = recording.finish();
 
-    println!("{profile}");
+    println!("{}\n{profile}", profile.summary());
     if let Some(path) = std::env::args_os().nth(1) {
         profile.export_chrome_trace(path)?;
     }

@@ -33,7 +33,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     decode(&device)?;
     let profile = recording.finish();
 
-    println!("{profile}\n{}", profile.report(GroupBy::Path));
+    println!("{}\n{profile}\n{}", profile.summary(), profile.report(GroupBy::Path));
     if let Some(path) = std::env::args_os().nth(1) {
         profile.export_chrome_trace(path)?;
     }
@@ -51,12 +51,12 @@ fn decode(device: &Gpu) -> Result<(), Box<dyn Error>> {
         let mut y = main.alloc_zeros::<f32>(ELEMENTS)?;
 
         // The host takes longer over each launch than the GPU does, so the stream is mostly idle.
-        info_span!("small_ops").in_scope(|| {
-            (0..8).try_for_each(|_| {
-                std::thread::sleep(Duration::from_micros(50));
-                device.saxpy(&main, 0.5, &x, &mut y)
-            })
-        })?;
+        let small_ops = info_span!("small_ops").entered();
+        for _ in 0..8 {
+            std::thread::sleep(Duration::from_micros(50));
+            device.saxpy(&main, 0.5, &x, &mut y)?;
+        }
+        drop(small_ops);
         info_span!("matmul").in_scope(|| device.spin(&main, Duration::from_millis(2)))?;
         // A mistake: this is not the bound stream, so events see none of it.
         info_span!("update_cache").in_scope(|| device.spin(&side, Duration::from_micros(400)))?;

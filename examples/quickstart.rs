@@ -1,4 +1,6 @@
-//! Times real kernels on two streams, then prints the profile and the metrics that were exported.
+//! Times real kernels on two streams. It prints a recording of a few steps, then the sums that the default mode keeps.
+//!
+//! `cargo run -p quickstart --profile quick` is the quickest way to build it.
 
 #[path = "support/gpu.rs"]
 mod gpu;
@@ -6,10 +8,6 @@ mod gpu;
 use std::error::Error;
 use std::time::Duration;
 
-use opentelemetry::KeyValue;
-use opentelemetry::metrics::MeterProvider;
-use opentelemetry_sdk::metrics::data::{AggregatedMetrics, MetricData, ResourceMetrics};
-use opentelemetry_sdk::metrics::{InMemoryMetricExporter, SdkMeterProvider};
 use tracing::info_span;
 use tracing_cuda::Stream;
 use tracing_subscriber::prelude::*;
@@ -17,6 +15,8 @@ use tracing_subscriber::prelude::*;
 use self::gpu::{Gpu, NoGpu};
 
 const ELEMENTS: usize = 4 << 20;
+const LIVE_STEPS: usize = 500;
+const RECORDED_STEPS: usize = 20;
 
 fn main() -> Result<(), Box<dyn Error>> {
     let device = match Gpu::open() {
@@ -27,35 +27,43 @@ fn main() -> Result<(), Box<dyn Error>> {
         Some(device) => println!("{device}\n"),
         None => println!("No GPU found, and no simulated driver: only host times are shown.\n"),
     }
+    let run = |steps| match &device {
+        Some(device) => decode(device, steps),
+        None => info_span!("decode").in_scope(|| {
+            std::thread::sleep(Duration::from_millis(1));
+            Ok(())
+        }),
+    };
 
-    // A service would export to its own backend here.
-    let exporter = InMemoryMetricExporter::default();
-    let provider = SdkMeterProvider::builder().with_periodic_exporter(exporter.clone()).build();
-
-    let (layer, gpu) = tracing_cuda::builder().meter(provider.meter("quickstart")).build();
+    let (layer, gpu) = tracing_cuda::builder().prometheus().build();
     tracing::subscriber::set_global_default(tracing_subscriber::registry().with(layer))?;
 
-    let recording = gpu.record();
-    match &device {
-        Some(device) => decode(device)?,
-        None => info_span!("decode").in_scope(|| std::thread::sleep(Duration::from_millis(1))),
-    }
-    println!("{}", recording.finish());
-
+    // The default mode counts every span and times a sample. A server would add this page to its /metrics.
+    run(LIVE_STEPS)?;
     gpu.flush(Duration::from_secs(5));
-    provider.force_flush()?;
-    exporter.get_finished_metrics()?.last().into_iter().for_each(print_metrics);
+    let page = gpu.prometheus_text();
+
+    // A recording times every span.
+    let recording = gpu.record();
+    run(RECORDED_STEPS)?;
+    let profile = recording.finish();
+    println!("{}\n{profile}", profile.summary());
+
+    if device.is_some() {
+        println!("From the Prometheus page, after {LIVE_STEPS} steps in default mode:");
+        print_sums(&page);
+    }
     Ok(())
 }
 
-/// Twenty steps of a made-up model, which updates a cache on a second stream meanwhile.
-fn decode(device: &Gpu) -> Result<(), Box<dyn Error>> {
+/// Steps of a made-up model, which updates a cache on a second stream meanwhile.
+fn decode(device: &Gpu, steps: usize) -> Result<(), Box<dyn Error>> {
     let (main, side) = (device.context().new_stream()?, device.context().new_stream()?);
     let (x, mut cache) = (side.alloc_zeros::<f32>(ELEMENTS)?, side.alloc_zeros::<f32>(ELEMENTS)?);
     let logits = main.alloc_zeros::<f32>(1024)?;
 
     let _bound = Stream::from(&main).bind();
-    for _ in 0..20 {
+    for _ in 0..steps {
         let _step = info_span!("decode").entered();
         for _ in 0..4 {
             let _block = info_span!("block").entered();
@@ -65,40 +73,22 @@ fn decode(device: &Gpu) -> Result<(), Box<dyn Error>> {
         {
             let _bound = Stream::from(&side).bind();
             let _update = info_span!("update_cache").entered();
-            (0..8).try_for_each(|_| device.saxpy(&side, 0.5, &x, &mut cache))?;
+            for _ in 0..8 {
+                device.saxpy(&side, 0.5, &x, &mut cache)?;
+            }
         }
         info_span!("readback").in_scope(|| main.clone_dtoh(&logits))?;
     }
     Ok(side.synchronize()?)
 }
 
-fn print_metrics(exported: &ResourceMetrics) {
-    let mut lines = Vec::new();
-    for metric in exported.scope_metrics().flat_map(|scope| scope.metrics()) {
-        let mut add = |attributes: &mut dyn Iterator<Item = &KeyValue>, value: String| {
-            let span = attributes.filter(|attribute| attribute.key.as_str() == "span.name").last();
-            lines.extend(
-                span.map(|span| format!("{:<24} {:<13} {value}", metric.name(), span.value.as_str())),
-            );
-        };
-        match metric.data() {
-            AggregatedMetrics::U64(MetricData::Sum(sum)) => {
-                sum.data_points().for_each(|point| add(&mut point.attributes(), point.value().to_string()));
-            }
-            AggregatedMetrics::F64(MetricData::Sum(sum)) => {
-                sum.data_points()
-                    .for_each(|point| add(&mut point.attributes(), format!("{:.6} s", point.value())));
-            }
-            AggregatedMetrics::F64(MetricData::Histogram(histogram)) => {
-                for point in histogram.data_points() {
-                    let mean = point.sum() / point.count() as f64;
-                    add(&mut point.attributes(), format!("{} samples, mean {mean:.6} s", point.count()));
-                }
-            }
-            _ => {}
+/// Prints each span's calls and self time, without the label of the device.
+fn print_sums(page: &str) {
+    for line in page.lines() {
+        let Some((series, rest)) = line.split_once(",hw_id=") else { continue };
+        if series.starts_with("gpu_span_calls_total") || series.starts_with("gpu_span_time_seconds_total") {
+            let value: f64 = rest.rsplit(' ').next().and_then(|it| it.parse().ok()).unwrap_or(f64::NAN);
+            println!("{series}}} {}", (value * 1e3).round() / 1e3);
         }
     }
-    lines.sort();
-    println!("Exported through OpenTelemetry, by span:");
-    lines.iter().for_each(|line| println!("{line}"));
 }

@@ -136,12 +136,12 @@ fn real_gpu_present() -> bool {
     }
 }
 
-/// Cargo builds it, as a dependency, in the `deps` folder beside `examples` or beside a package's programs. Once it
-/// is loaded, cudarc finds it by its soname, `libcuda.so`.
+/// Cargo builds it, as a dependency, in the `deps` folder beside `examples` or beside a package's programs, and
+/// `scripts/check-gpu` copies it beside the program. Once it is loaded, cudarc finds it by its soname, `libcuda.so`.
 fn load_simulated_driver() -> Option<()> {
     let program = std::env::current_exe().ok()?;
-    let mut paths = program.ancestors().take(3).map(|folder| folder.join("deps").join(SIMULATED_DRIVER));
-    let path = paths.find(|path| path.exists())?;
+    let built = program.ancestors().take(3).map(|folder| folder.join("deps").join(SIMULATED_DRIVER));
+    let path = built.chain([program.with_file_name(SIMULATED_DRIVER)]).find(|path| path.exists())?;
     // SAFETY: it is this repository's own library, and this is the function's signature.
     unsafe {
         let library = Box::leak(Box::new(Library::new(&path).ok()?));

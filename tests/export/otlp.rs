@@ -23,11 +23,13 @@ fn aimed_at(backend: &Backend, variables: &[(&str, &str)]) -> Builder {
     let names = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());
     // SAFETY: the process runs this test alone, and its other threads read the environment only through `std`.
     unsafe {
-        names
-            .filter(|name| name.to_uppercase().starts_with("OTEL_"))
-            .for_each(|name| std::env::remove_var(name));
+        for name in names.filter(|name| name.to_uppercase().starts_with("OTEL_")) {
+            std::env::remove_var(name);
+        }
         let own = [(ENDPOINT, &*backend.url), ("NO_PROXY", "127.0.0.1")];
-        own.iter().chain(variables).for_each(|(name, value)| std::env::set_var(name, value));
+        for (name, value) in own.iter().chain(variables) {
+            std::env::set_var(name, value);
+        }
     }
     builder().budget(Budget::UNLIMITED).work_field("tokens")
 }
@@ -94,7 +96,9 @@ fn no_two_exporters_share_an_identity() {
         let base = format!("{}/otlp/", backend.url);
         let build = || aimed_at(backend, &[("RANK", "2"), (ENDPOINT, &base)]).build_with_otlp().unwrap();
         let (first, second) = (build(), build());
-        [first.1, second.1].into_iter().for_each(|guard| guard.finish(PATIENCE).unwrap());
+        for guard in [first.1, second.1] {
+            guard.finish(PATIENCE).unwrap();
+        }
         let requests = backend.requests();
         let ids = [0, 1].map(|at| requests[at].resource("service.instance.id"));
         assert!(ids[0] != ids[1] && ids[0].starts_with("rank2-"), "{ids:?}");

@@ -184,7 +184,9 @@ fn a_trace_that_is_not_sampled_gets_no_spans() {
     let service =
         Service::sampling(builder(), Sampler::ParentBased(Box::new(Sampler::TraceIdRatioBased(0.5))));
     service.run(|| {
-        (0..64).for_each(|_| info_span!("request").in_scope(|| service.spin(&trace_span!("layer"), 0)))
+        for _ in 0..64 {
+            info_span!("request").in_scope(|| service.spin(&trace_span!("layer"), 0));
+        }
     });
     let paths = service.paths();
     let sampled = paths.iter().filter(|path| *path == "request").count();

@@ -79,9 +79,12 @@ fn main() -> Result<()> {
     }
     let recording =
         if args.kernels || args.graph { gpu.record_kernels(Default::default()) } else { gpu.record() };
+    // Nsight Systems can be told to capture only this range, and then sees the same steps.
+    let range = tracing_cuda::nvtx::range("recorded");
     workload.run(args.steps.get())?;
+    drop(range);
     let profile = recording.finish();
-    println!("{profile}");
+    println!("{}\n{profile}", profile.summary());
     if let Some(path) = &args.trace {
         profile.export_chrome_trace(path)?;
     }

@@ -49,7 +49,9 @@ impl Model {
             let _layer = self.layer.enter();
             for (span, kernels) in &self.parts {
                 let _part = span.enter();
-                (0..*kernels).try_for_each(|_| self.gpu.spin(&self.stream, kernel_time))?;
+                for _ in 0..*kernels {
+                    self.gpu.spin(&self.stream, kernel_time)?;
+                }
             }
         }
         self.readback.in_scope(|| self.stream.clone_dtoh(&self.output))
