@@ -111,6 +111,33 @@ fn a_wrong_request_is_told_what_is_allowed() {
 }
 
 #[test]
+fn requests_and_answers_keep_to_http_1_1() {
+    let sim = Sim::start();
+    let program = Program::start(&sim, builder(), &[]);
+    let ask = |line: &str, headers: &str| {
+        let mut socket = program.connect();
+        write!(socket, "{line} HTTP/1.1\r\n{headers}\r\n").unwrap();
+        Answer::read(socket)
+    };
+    let host = "Host: localhost\r\n";
+    let answer = ask("GET /status", host);
+    answer.assert(200, "tracing-cuda: on");
+    assert!(answer.head.contains("Transfer-Encoding: chunked") && answer.body.ends_with("\r\n0\r\n\r\n"));
+    let date = answer.head.lines().find_map(|line| line.strip_prefix("Date: ")).unwrap();
+    assert!(httpdate::parse_http_date(date).unwrap().elapsed().unwrap() < crate::PATIENCE);
+
+    ask("GET /metrics", "").assert(400, "one Host");
+    ask("GET /status", &format!("{host}Host: example.test\r\n")).assert(400, "one Host");
+    ask("GET HTTP://localhost:1/status?", "Host: example.test\r\n").assert(200, "tracing-cuda: on");
+    ask("GET http://example.test/status", host).assert(403, "by IP address");
+    ask("GET http://localhost", host).assert(200, "POST /profile");
+    ask("GET /status", &format!("{host}Content-Length: 00\r\n")).assert(200, "tracing-cuda: on");
+    ask("GET /status", &format!("{host}Content-Length: -1\r\n")).assert(400, "whole number");
+    ask("POST /profile", &format!("{host}Content-Length: 0\r\nContent-Length: 5\r\n")).assert(413, "no body");
+    ask(&format!("GET /{}", "a".repeat(20_000)), host).assert(414, "bytes");
+}
+
+#[test]
 fn a_web_page_can_neither_start_nor_read_a_profile() {
     let sim = Sim::start();
     let program = Program::start(&sim, builder(), &[]);

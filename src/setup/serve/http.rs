@@ -4,7 +4,7 @@
 
 use std::io::{self, BufWriter, ErrorKind, Read, Write};
 use std::net::{Shutdown, TcpStream};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 const MAX_REQUEST_BYTES: usize = 16 << 10;
 const MAX_HEADERS: usize = 100;
@@ -21,9 +21,11 @@ pub(super) struct Request<'a> {
     pub(super) method: String,
     pub(super) path: String,
     pub(super) query: String,
+    /// The host in the target, if that is a whole URL. It counts in place of the `Host` header.
+    authority: Option<String>,
     headers: Vec<(String, String)>,
-    /// HTTP/1.0 has no chunks.
-    takes_chunks: bool,
+    /// HTTP/1.0 has no chunks, and needs no `Host`.
+    is_http_1_1: bool,
     socket: &'a TcpStream,
 }
 
@@ -65,27 +67,62 @@ impl<'a> Request<'a> {
                 }
             }
         }
-        Err(too_large())
+        if bytes.trim_ascii_start().contains(&b'\n') {
+            return Err(too_large());
+        }
+        Err(Response::refusal("414 URI Too Long", format!("a request may have {MAX_REQUEST_BYTES} bytes")))
     }
 
     fn new(parsed: &httparse::Request<'_, '_>, socket: &'a TcpStream) -> Self {
         let target = parsed.path.unwrap_or_default();
-        let (path, query) = target.split_once('?').unwrap_or((target, ""));
+        let (mut path, query) = target.split_once('?').unwrap_or((target, ""));
+        let mut authority = None;
+        if let Some((_, rest)) = path.split_once("://").filter(|(it, _)| it.eq_ignore_ascii_case("http")) {
+            let (host, local) = rest.find('/').map_or((rest, "/"), |at| rest.split_at(at));
+            (authority, path) = (Some(host.to_owned()), local);
+        }
         let headers = parsed.headers.iter();
         Self {
             method: parsed.method.unwrap_or_default().to_owned(),
             path: path.to_owned(),
             query: query.to_owned(),
+            authority,
             headers: headers
                 .map(|it| (it.name.to_owned(), String::from_utf8_lossy(it.value).into()))
                 .collect(),
-            takes_chunks: parsed.version == Some(1),
+            is_http_1_1: parsed.version == Some(1),
             socket,
         }
     }
 
-    pub(super) fn header(&self, name: &str) -> Option<&str> {
-        self.headers.iter().find(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, value)| value.as_str())
+    /// The value of each header with this name.
+    pub(super) fn headers(&self, name: &str) -> impl Iterator<Item = &str> {
+        let named = self.headers.iter().filter(move |(key, _)| key.eq_ignore_ascii_case(name));
+        named.map(|(_, value)| value.as_str())
+    }
+
+    pub(super) fn host(&self) -> Option<&str> {
+        self.authority.as_deref().or(self.headers("host").next())
+    }
+
+    /// Refuses a request that HTTP does not allow, or that has a body, which no route takes.
+    pub(super) fn check(&self) -> Result<(), Response<'static>> {
+        let hosts = self.headers("host").count();
+        if hosts > 1 || (hosts == 0 && self.is_http_1_1) {
+            return Err(Response::bad_request("send one Host header"));
+        }
+        let mut has_body = self.headers("transfer-encoding").next().is_some();
+        for length in self.headers("content-length") {
+            if length.is_empty() || !length.bytes().all(|byte| byte.is_ascii_digit()) {
+                return Err(Response::bad_request("Content-Length must be a whole number"));
+            }
+            has_body |= length.bytes().any(|digit| digit != b'0');
+        }
+        if has_body {
+            let reason = "send no body: options go in the URL, as in /profile?seconds=2";
+            return Err(Response::refusal("413 Content Too Large", reason));
+        }
+        Ok(())
     }
 
     /// Waits for up to `time`, and says whether the client has hung up.
@@ -123,8 +160,9 @@ impl<'a> Response<'a> {
 
     /// `request` is `None` if none could be read.
     pub(super) fn send(self, socket: &TcpStream, request: Option<&Request<'_>>) -> io::Result<()> {
-        let in_chunks = request.is_some_and(|request| request.takes_chunks);
+        let in_chunks = request.is_some_and(|request| request.is_http_1_1);
         let mut head = format!("HTTP/1.1 {}\r\nContent-Type: {}\r\n", self.status, self.content_type);
+        head += &format!("Date: {}\r\n", httpdate::fmt_http_date(SystemTime::now()));
         head += "Connection: close\r\nCache-Control: no-store\r\nX-Content-Type-Options: nosniff\r\n";
         head += "Cross-Origin-Resource-Policy: same-origin\r\n";
         head.extend(self.allow.map(|methods| format!("Allow: {methods}\r\n")));

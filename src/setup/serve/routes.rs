@@ -51,6 +51,7 @@ impl Routes {
     }
 
     fn try_answer(&self, request: &Request<'_>) -> Answer<'_> {
+        request.check()?;
         let gone = || Response::refusal("503 Service Unavailable", "the layer has been dropped");
         let handle = self.handle.upgrade().ok_or_else(gone)?;
         match request.path.as_str() {
@@ -91,14 +92,14 @@ impl Routes {
 
     fn check_access(&self, request: &Request<'_>) -> Result<(), Response<'static>> {
         // Browsers add these headers to what a page asks for, and a page cannot remove them.
-        let is_from_a_page = request.header("origin").is_some()
-            || request.header("sec-fetch-site").is_some_and(|site| site != "none");
+        let is_from_a_page = request.headers("origin").next().is_some()
+            || request.headers("sec-fetch-site").any(|site| site != "none");
         let reason = if !self.serves_profiles {
             "only /metrics is served on this address, since profiles hold the values of span fields: listen on \
              loopback, or set TRACING_CUDA_EXPOSE_PROFILES=true"
         } else if is_from_a_page {
             "this is not served to web pages: use curl or the tracing-cuda command"
-        } else if !request.header("host").is_none_or(|host| self.is_own(host)) {
+        } else if !request.host().is_none_or(|host| self.is_own(host)) {
             "ask for this by IP address, as localhost, or by the machine's own name"
         } else {
             return Ok(());
@@ -119,16 +120,10 @@ impl Routes {
     }
 }
 
-/// Checks that the request has one of `methods`, and no body.
+/// Checks that the request has one of `methods`.
 fn require(request: &Request<'_>, methods: &'static str) -> Result<(), Response<'static>> {
     if !methods.split(", ").any(|method| method == request.method) {
         return Err(Response::wrong_method(methods));
-    }
-    if request.header("transfer-encoding").is_some()
-        || request.header("content-length").is_some_and(|n| n != "0")
-    {
-        let reason = "send no body: options go in the URL, as in /profile?seconds=2";
-        return Err(Response::refusal("413 Content Too Large", reason));
     }
     Ok(())
 }
