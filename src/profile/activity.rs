@@ -48,6 +48,11 @@ pub(crate) struct Activity {
 }
 
 impl Activity {
+    /// When it had surely reached the GPU. An idle GPU takes up to 10 us to start a kernel after its launch.
+    pub(crate) fn queued_ns(&self) -> Option<u64> {
+        Some(self.launch_ns?.saturating_add(10_000))
+    }
+
     pub(crate) fn interval(&self) -> std::ops::Range<u64> {
         self.start_ns..self.start_ns.saturating_add(self.duration_ns)
     }

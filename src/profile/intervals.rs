@@ -4,7 +4,11 @@ use std::ops::Range;
 
 /// The union of some ranges of nanoseconds, kept as ranges that are in order, apart and not empty.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Intervals(Vec<Range<u64>>);
+pub(crate) struct Intervals {
+    ranges: Vec<Range<u64>>,
+    /// For each range, its length and that of all before it.
+    totals_ns: Vec<u64>,
+}
 
 impl FromIterator<Range<u64>> for Intervals {
     fn from_iter<I: IntoIterator<Item = Range<u64>>>(ranges: I) -> Self {
@@ -17,28 +21,44 @@ impl FromIterator<Range<u64>> for Intervals {
             }
             touches
         });
-        Self(ranges)
+        let (mut totals_ns, mut total_ns) = (Vec::with_capacity(ranges.len()), 0);
+        for range in &ranges {
+            total_ns += range.end - range.start;
+            totals_ns.push(total_ns);
+        }
+        Self { ranges, totals_ns }
     }
 }
 
 impl Intervals {
     pub(crate) fn iter(&self) -> impl Iterator<Item = Range<u64>> {
-        self.0.iter().cloned()
+        self.ranges.iter().cloned()
     }
 
     pub(crate) fn total_ns(&self) -> u64 {
-        self.iter().map(|range| range.end - range.start).sum()
+        self.totals_ns.last().copied().unwrap_or(0)
     }
 
     /// What lies between the ranges.
     pub(crate) fn gaps(&self) -> impl Iterator<Item = Range<u64>> {
-        self.0.windows(2).map(|pair| pair[0].end..pair[1].start)
+        self.ranges.windows(2).map(|pair| pair[0].end..pair[1].start)
     }
 
     /// How much time is in both sets.
     pub(crate) fn overlap_ns(&self, other: &Self) -> u64 {
-        let either: Self = self.iter().chain(other.iter()).collect();
-        self.total_ns() - (either.total_ns() - other.total_ns())
+        self.iter().map(|range| other.within_ns(range)).sum()
+    }
+
+    /// How much of the set lies in `time`. It costs two searches.
+    pub(crate) fn within_ns(&self, time: Range<u64>) -> u64 {
+        self.until_ns(time.end) - self.until_ns(time.start)
+    }
+
+    fn until_ns(&self, at_ns: u64) -> u64 {
+        let Some(last) = self.ranges.partition_point(|range| range.start < at_ns).checked_sub(1) else {
+            return 0;
+        };
+        self.totals_ns[last] - self.ranges[last].end.saturating_sub(at_ns)
     }
 }
 

@@ -90,6 +90,11 @@ impl Profile {
         self.activities = activities;
     }
 
+    /// The kernels, copies and fills in the order of starting, each with its position among the activities.
+    fn work(&self) -> impl Iterator<Item = (usize, &Activity)> + Clone {
+        self.activities.iter().enumerate().filter(|(_, activity)| activity.kind.is_work())
+    }
+
     pub(crate) fn set_waits(&mut self, mut waits: Vec<Wait>) {
         waits.sort_by_key(|wait| (wait.entry, wait.start_ns));
         self.waits = waits;

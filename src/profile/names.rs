@@ -40,6 +40,11 @@ pub(super) fn is_operator(entry: &Entry) -> bool {
     matches!(entry.target(), "cpu_op" | "Operator") && entry.name() != TORCH_STEP
 }
 
+/// Whether this is one of PyTorch's tensor operators. Unlike autograd's wrappers, those never wait for a collective.
+pub(super) fn is_computing_operator(entry: &Entry) -> bool {
+    is_operator(entry) && entry.name().starts_with("aten::")
+}
+
 /// Whether a span or kernel of this name exchanges data with other ranks, and so waits for them.
 pub(super) fn is_collective(name: &str) -> bool {
     const PARTS: [&str; 11] = [

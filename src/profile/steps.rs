@@ -106,8 +106,8 @@ impl<'a> Steps<'a> {
     /// spends less time than that in the step.
     pub(super) fn kernel_times(&self) -> Vec<Option<Range<u64>>> {
         let mut times = vec![None; self.entries.len()];
-        for (index, activity) in self.tree.profile.activities.iter().enumerate() {
-            if let Some(step) = self.of_activity(index).filter(|_| activity.kind.is_work()) {
+        for (index, activity) in self.tree.profile.work() {
+            if let Some(step) = self.of_activity(index) {
                 let time: &mut Range<u64> = times[step].get_or_insert(activity.interval());
                 time.end = time.end.max(activity.interval().end);
             }

@@ -111,17 +111,23 @@ impl Pair {
     }
 }
 
+/// This thread's context. One that the program has destroyed stays current, and no call may be made with it.
+pub(super) fn current_context() -> Option<Context> {
+    let is_destroyed = |context| Life::of(context).is_err_and(|error| error.is_teardown());
+    Context::current().ok().filter(|&context| !is_destroyed(context))
+}
+
 /// Waits for this thread's own stream, and gives the contexts in which it may have left other work.
 pub(super) fn finish_stream(timer: Option<&Timer>) -> Result<[Option<Context>; 2]> {
     let _relaxed = timer.map(|_| Relaxed::enter());
     timer.map(|timer| timer.stream.synchronize()).transpose()?;
-    Ok([Context::current().ok(), timer.and_then(|timer| timer.stream.context().ok())])
+    Ok([current_context(), timer.and_then(|timer| timer.stream.context().ok())])
 }
 
 /// Waits for all work in `contexts`. If there are any, the module may have used other devices too.
 pub(super) fn finish_all(contexts: &[Context]) -> Result<()> {
     for context in contexts {
-        // A context that the program has destroyed stays current, and has no work.
+        // The module may have destroyed it since, and then it has no work.
         context.synchronize().or_else(|error| if error.is_teardown() { Ok(()) } else { Err(error) })?;
     }
     if contexts.is_empty() { Ok(()) } else { Device::synchronize_all() }

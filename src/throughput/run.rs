@@ -14,9 +14,9 @@ use super::progress::Progress;
 use super::round::{Round, Timing};
 use super::spans::Spans;
 use super::stats::{self, ExecutionStats, Figures};
-use super::{Module, Options};
+use super::{Module, Options, gpu};
 use crate::clock;
-use crate::cuda::{Context, Stream};
+use crate::cuda::Stream;
 use crate::error::{Error, Result};
 
 const MAX_ROUNDS: usize = 1000;
@@ -67,9 +67,9 @@ impl<'scope> Callers<'scope> {
         done: Sender<Result<()>>,
     ) -> Result<()> {
         let (index, (sender, rounds)) = (self.threads.len(), mpsc::channel());
-        let (context, stream, dispatch) = (Context::current().ok(), Stream::bound(), spans.dispatch());
+        let (context, stream, dispatch) = (gpu::current_context(), Stream::bound(), spans.dispatch());
         let body = move || {
-            // If the context is gone, the module's own calls will say so.
+            // If that fails, the module's own calls will say so.
             if let Some(context) = context {
                 context.adopt().ok();
             }

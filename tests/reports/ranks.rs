@@ -103,3 +103,37 @@ fn with_nccl_or_gloo_the_late_rank_its_cause_and_the_wait_are_named() {
         assert!(job(ranks, backend, true, 20).straggler().is_none());
     }
 }
+
+/// Rank 1 takes `delay` longer over its first gradients, inside `slow`. Each rank reduces those while it computes
+/// the second ones, for 2 ms.
+fn overlapping_job(steps: u64, delay: u64, slow: &str) -> Ranks {
+    let rank = |rank: u32| {
+        let mut trace = Trace::of_rank(rank);
+        let own_delay = u64::from(rank) * delay;
+        for at in (0..steps).map(|step| step * (5000 + delay)) {
+            let (ready, end) = (at + 1100 + own_delay, at + 4900 + delay);
+            trace.step(at..at + 5000 + delay);
+            trace.range(slow, BACKWARD, at + 1..at + 2 + own_delay);
+            trace.launch("MmBackward0", BACKWARD, ready - 1020, "gemm", ready - 1000..ready);
+            trace.launch("nccl:all_reduce", BACKWARD, ready - 1010, "reduce_kernel", ready..ready + 5);
+            trace.launch("nccl:all_reduce", BACKWARD, ready - 1000, "ncclDevKernel_AllReduce", ready..end);
+            trace.launch("MmBackward0", BACKWARD, ready - 990, "gemm", ready..ready + 2000);
+        }
+        trace.profile()
+    };
+    Ranks::new(vec![rank(0), rank(1)])
+}
+
+#[test]
+fn time_in_a_collective_beside_compute_is_no_wait_and_a_slow_hook_is_named_on_its_own_thread() {
+    let job = overlapping_job(6, 3000, "SlowHook").to_string();
+    assert!(job.contains("in SlowHook itself.\nThe others waited 3.000ms a step"), "{job}");
+    let row = job.lines().find(|line| line.contains("rank 0")).unwrap();
+    assert!(row.contains("8.000ms      4.800ms   3.200ms"), "{job}");
+}
+
+#[test]
+fn a_small_delay_needs_several_steps_to_be_told_from_chance() {
+    let has_straggler = |steps, delay| overlapping_job(steps, delay, "hook").straggler().is_some();
+    assert_eq!([has_straggler(2, 300), has_straggler(3, 300), has_straggler(1, 3000)], [false, true, true]);
+}

@@ -167,9 +167,12 @@ fn tiny_spans_on_two_drifting_streams_nest_and_never_start_before_their_entry() 
         let streams = [device.stream(), device.stream()];
         let profile = record(|| {
             let (outer, inner) = (trace_span!("outer"), trace_span!("inner"));
-            for stream in streams.iter().cycle().take(2500) {
+            for (index, stream) in streams.iter().cycle().take(2500).enumerate() {
                 let (_bound, _outer) = (Stream::from(stream).bind(), outer.enter());
-                (0..3).for_each(|_| inner.in_scope(|| device.spin(stream, Duration::from_micros(1))));
+                // With only kernels that end before the next event, the streams would look empty.
+                for micros in [1, 1, if index % 25 == 0 { 1000 } else { 1 }] {
+                    inner.in_scope(|| device.spin(stream, Duration::from_micros(micros)));
+                }
             }
         });
         assert_eq!((profile.entries().len(), profile.caveats()), (10_000, vec![]));

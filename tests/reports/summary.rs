@@ -108,6 +108,15 @@ fn gaps_before_work_that_was_launched_in_time_are_not_blamed_on_the_host() {
 }
 
 #[test]
+fn a_gpu_that_waits_for_another_after_the_launch_is_not_waiting_for_the_host() {
+    // The second stage of a pipeline. The host launches its work early in each step.
+    let profile =
+        steps(|trace, at| _ = trace.launch("aten::mm", MAIN, at + 100, "gemm", at + 7000..at + 10_000));
+    assert_eq!((data(&profile)["verdict"].clone(), findings(&profile)), (json!("cannot tell"), vec![]));
+    assert_eq!(data(&profile)["idle"][0]["ns"], 9 * 6_889_000, "{}", profile.summary());
+}
+
+#[test]
 fn one_step_that_mostly_loads_before_its_only_kernel_is_not_called_gpu_bound() {
     let mut trace = Trace::default();
     trace.step(0..10_000);

@@ -16,10 +16,17 @@ fn verdicts(spans: &[Span]) -> Vec<Verdict> {
 
 #[test]
 fn a_gpu_that_keeps_up_with_the_host_makes_a_step_host_bound() {
-    let spans = step(20, |n| n * 20 + 8);
+    let spans = step(20, |n| n * 20 + if n % 3 == 0 { 12 } else { 4 });
     assert_eq!(verdicts(&spans), [Verdict::HostBound]);
     let footer = "Step step: host-bound (the GPU was waiting for the host) in 1 of 1.";
     assert!(profile(&spans).to_string().contains(footer));
+}
+
+#[test]
+fn a_stream_on_which_no_event_waits_for_a_kernel_gets_no_verdict_but_a_warning() {
+    let spans = step(20, |n| n * 20 + 8);
+    assert_eq!(verdicts(&spans), [Verdict::CannotTell]);
+    assert!(profile(&spans).summary().to_string().contains("check the bind"));
 }
 
 #[test]

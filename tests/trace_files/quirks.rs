@@ -106,6 +106,23 @@ fn a_gpus_tracks_are_known_by_their_names_and_its_work_counts_once() {
 }
 
 #[test]
+fn a_process_named_for_a_device_is_a_gpu_only_if_it_has_streams() {
+    let busy = |process: &str, track: &str| {
+        let profile = read(format!(
+            r#"[{{"ph":"X","pid":1,"tid":7,"ts":50,"dur":700,"name":"gemm"}},
+            {{"ph":"M","pid":1,"name":"process_name","args":{{"name":"{process}"}}}},
+            {{"ph":"M","pid":1,"tid":7,"name":"thread_name","args":{{"name":"{track}"}}}}]"#
+        ));
+        profile.unwrap().summary().busy_time().map(|time| time.as_micros())
+    };
+    for process in ["cuda:1", "Device 0", "CUDA HW (A100)", "NVIDIA H100"] {
+        assert_eq!([busy(process, "Stream 7"), busy(process, "CUDA stream 7")], [Some(700); 2], "{process}");
+        assert_eq!(busy(process, "main"), None, "{process}");
+    }
+    assert_eq!(busy("server", "stream reader"), None);
+}
+
+#[test]
 fn names_and_arguments_that_are_not_escaped_cost_no_event() {
     let names = [
         r#"say "hi""#,
@@ -115,8 +132,12 @@ fn names_and_arguments_that_are_not_escaped_cost_no_event() {
         r"C:\dir\",
         "\"",
     ];
-    let arguments =
-        [r#""x": ,"#, r#""x": [1, , 2], "y": default_pg,"#, r#""x": "a "b" c", "y": ["d"e", "f"],"#];
+    let arguments = [
+        r#""x": ,"#,
+        r#""x": [1, , 2], "y": default_pg,"#,
+        r#""x": "a "b" c", "y": ["d"e", "f"],"#,
+        r#""x": my group, "y": -nan(ind),"#,
+    ];
     for (name, argument) in names.into_iter().zip(arguments.into_iter().cycle()) {
         for (space, category) in [("", "cpu_op"), ("\n  ", "other")] {
             let profile = read(format!(

@@ -99,13 +99,11 @@ impl Side<'_> {
     /// By the name of the kernel, copy or fill.
     pub(super) fn kernels(&self) -> HashMap<String, Samples> {
         let mut rows: HashMap<&str, (Vec<Time>, HashMap<usize, u64>)> = HashMap::default();
-        for (index, activity) in self.steps.tree.profile.activities.iter().enumerate() {
-            if activity.kind.is_work() {
-                let (calls, sums) = rows.entry(&activity.name).or_default();
-                calls.push(Time::all_self(activity.duration_ns));
-                if let Some(step) = self.steps.of_activity(index) {
-                    add(sums.entry(step).or_default(), activity.duration_ns);
-                }
+        for (index, activity) in self.steps.tree.profile.work() {
+            let (calls, sums) = rows.entry(&activity.name).or_default();
+            calls.push(Time::all_self(activity.duration_ns));
+            if let Some(step) = self.steps.of_activity(index) {
+                add(sums.entry(step).or_default(), activity.duration_ns);
             }
         }
         let row = |(name, (calls, sums)): (&str, (_, HashMap<_, _>))| {
@@ -119,9 +117,7 @@ impl Side<'_> {
     fn for_each_part(&self, measure: Measure, mut part: impl FnMut(Option<usize>, u64)) {
         let (steps, profile) = (&self.steps, self.steps.tree.profile);
         if measure == Measure::Kernel {
-            for (index, activity) in
-                profile.activities.iter().enumerate().filter(|(_, work)| work.kind.is_work())
-            {
+            for (index, activity) in profile.work() {
                 part(steps.of_activity(index), activity.duration_ns);
             }
             return;

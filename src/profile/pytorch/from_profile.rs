@@ -76,8 +76,7 @@ impl From<&Profile> for EventList {
         let mut events: Vec<_> = events.into_iter().enumerate().map(complete).collect();
 
         let mut id = entries.iter().map(Entry::id).max().unwrap_or(0);
-        for (index, activity) in profile.activities.iter().enumerate().filter(|(_, work)| work.kind.is_work())
-        {
+        for (index, activity) in profile.work() {
             let (name, device, ran) =
                 (&activity.name, activity.track.device_index as i32, activity.interval());
             if let Some(launcher) = tree.launcher(index) {

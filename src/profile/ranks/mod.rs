@@ -72,8 +72,10 @@ impl Ranks {
 
     /// The rank that the others wait for in over two thirds of the steps.
     ///
-    /// That is the one that spends clearly less time in collectives than the median rank, or else the one whose
-    /// own work takes 3% longer. Collectives are the spans and kernels with one of these in their name, ignoring case
+    /// That is the one that spends clearly less time than the median rank in collectives with nothing to compute, or
+    /// else the one whose own work takes 3% longer. With one or two steps, it has to be behind by a tenth of a step.
+    ///
+    /// Collectives are the spans and kernels with one of these in their name, ignoring case
     /// and `_`: `nccl`, `rccl`, `msccl`, `gloo`, `c10d::`, `allreduce`, `allgather`, `alltoall`, `reducescatter`,
     /// `crossdevicereduce` and `barrier`.
     pub fn straggler(&self) -> Option<&Profile> {
@@ -112,15 +114,19 @@ impl Ranks {
     /// explains a good part of the delay.
     fn cause(&self, straggler: &Straggler, rounds: &Rounds<'_>) -> String {
         let excess = |measure| {
-            let times = self.profiles.iter().map(|profile| self_times(profile, measure));
+            let times = self.profiles.iter().map(|profile| self_times(profile, measure, rounds.name));
             let mut others: Vec<_> = times.zip(&rounds.recorded).collect();
             let (own, own_steps) = others.remove(straggler.rank);
-            let excess = own.into_iter().map(|(name, ns)| {
+            let excess = own.into_iter().map(|(place, ns)| {
                 let theirs =
-                    others.iter().map(|(times, steps)| times.get(name).unwrap_or(&0) / **steps as u64);
-                ((ns / *own_steps as u64).saturating_sub(median(theirs)), name)
+                    others.iter().map(|(times, steps)| times.get(&place).unwrap_or(&0) / **steps as u64);
+                ((ns / *own_steps as u64).saturating_sub(median(theirs)), place)
             });
-            excess.max().filter(|&(ns, _)| ns > straggler.behind_ns / 4)
+            // While a backward pass is slow on its own thread, a span on the thread of the steps waits for it.
+            let is_cause =
+                |ns: u64, place: Place<'_>| place.is_on_other_thread && ns > straggler.behind_ns / 2;
+            let (ns, place) = excess.max_by_key(|&(ns, place)| (is_cause(ns, place), ns))?;
+            (ns > straggler.behind_ns / 4).then_some((ns, place.name))
         };
         // A slow kernel also lengthens the span that waits for it, so kernels are asked first.
         let place = match (excess(Measure::Kernel), excess(rounds.measure)) {
@@ -154,23 +160,35 @@ fn move_later(profile: &mut Profile, shift_ns: u64) {
     }
 }
 
-/// By the name of the kernel or, for another measure, of the span. What only waits for others is left out.
-fn self_times(profile: &Profile, measure: Measure) -> BTreeMap<&str, u64> {
-    let mut times: foldhash::HashMap<&str, u64> = foldhash::HashMap::default();
+/// A kernel or, for another measure than kernel time, a span.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+struct Place<'a> {
+    name: &'a str,
+    /// It is a span, and not on the thread of the steps.
+    is_on_other_thread: bool,
+}
+
+/// What only waits for others is left out.
+fn self_times<'a>(profile: &'a Profile, measure: Measure, step: Option<&str>) -> BTreeMap<Place<'a>, u64> {
+    let mut times: foldhash::HashMap<Place<'_>, u64> = foldhash::HashMap::default();
     if measure == Measure::Kernel {
-        for activity in profile.activities.iter().filter(|activity| activity.kind.is_work()) {
-            add(times.entry(&activity.name).or_default(), activity.duration_ns);
+        for (_, activity) in profile.work() {
+            let place = Place { name: &activity.name, is_on_other_thread: false };
+            add(times.entry(place).or_default(), activity.duration_ns);
         }
     } else {
         let tree = Tree::new(profile);
+        let step = profile.entries.iter().find(|entry| Some(entry.name()) == step);
         for (index, entry) in profile.entries.iter().enumerate() {
-            add(
-                times.entry(entry.name()).or_default(),
-                tree.time(index, measure).map_or(0, |time| time.self_ns),
-            );
+            let is_on_other_thread = step.is_some_and(|step| step.thread.id != entry.thread.id);
+            let place = Place { name: entry.name(), is_on_other_thread };
+            add(times.entry(place).or_default(), tree.time(index, measure).map_or(0, |time| time.self_ns));
         }
     }
-    times.into_iter().filter(|(name, _)| !is_collective(name) && !is_waiting_call(name)).collect()
+    times
+        .into_iter()
+        .filter(|(place, _)| !is_collective(place.name) && !is_waiting_call(place.name))
+        .collect()
 }
 
 fn delay(straggler: &Straggler, rounds: &Rounds<'_>) -> String {
@@ -213,7 +231,7 @@ impl Ranks {
                 self.profiles[rank].process.to_string(),
                 format_ns(median(late)),
                 typical(Step::total_ns),
-                typical(|step| step.collectives_ns),
+                typical(Step::collectives_ns),
                 typical(Step::own_ns),
                 format!("{} of {}", times_behind[rank], rounds.count),
             ]

@@ -4,13 +4,15 @@ use std::ops::Range;
 
 use crate::profile::intervals::Intervals;
 use crate::profile::measure::Tree;
-use crate::profile::names::Collectives;
+use crate::profile::names::{Collectives, is_computing_operator};
 use crate::profile::report::percentile;
 use crate::profile::steps::{self, Steps};
 use crate::profile::{Entry, Measure, Profile};
 
 /// A rank is behind in a round if its own work takes this many times as long as the median rank's.
 const BEHIND: f64 = 1.03;
+/// In fewer rounds than this, some rank is a little behind in all of them by chance.
+const ENOUGH_ROUNDS: usize = 3;
 
 pub(super) struct Rounds<'a> {
     /// `None` if the ranks share only collectives, so that each whole run is one step.
@@ -27,7 +29,8 @@ pub(super) struct Rounds<'a> {
 pub(super) struct Step {
     pub(super) start_ns: u64,
     pub(super) end_ns: u64,
-    pub(super) collectives_ns: u64,
+    /// The time in collectives during which the rank computed nothing. `None` if the step has no collective.
+    collectives_ns: Option<u64>,
 }
 
 impl Step {
@@ -35,8 +38,12 @@ impl Step {
         self.end_ns - self.start_ns
     }
 
+    pub(super) fn collectives_ns(&self) -> u64 {
+        self.collectives_ns.unwrap_or(0)
+    }
+
     pub(super) fn own_ns(&self) -> u64 {
-        self.total_ns().saturating_sub(self.collectives_ns)
+        self.total_ns().saturating_sub(self.collectives_ns())
     }
 }
 
@@ -80,10 +87,10 @@ impl<'a> Rounds<'a> {
     pub(super) fn judge(&self) -> (Option<Straggler>, Vec<usize>) {
         let outside_collectives = |n| {
             let longest_ns =
-                self.round(n).map(|step| step.total_ns().max(step.collectives_ns)).max().unwrap_or(0);
-            let all_have_one = self.round(n).all(|step| step.collectives_ns > 0);
+                self.round(n).map(|step| step.total_ns().max(step.collectives_ns())).max().unwrap_or(0);
+            let all_have_one = self.round(n).all(|step| step.collectives_ns.is_some());
             self.round(n)
-                .map(|step| if all_have_one { longest_ns - step.collectives_ns } else { 0 })
+                .map(|step| if all_have_one { longest_ns - step.collectives_ns() } else { 0 })
                 .collect()
         };
         match self.behind(outside_collectives) {
@@ -101,7 +108,8 @@ impl<'a> Rounds<'a> {
             let own_ns = own_ns(n);
             let typical_ns = median(own_ns.iter().copied());
             // When collectives fill the step, a small difference in the rest is of no account.
-            let least_ns = median(self.round(n).map(|step| step.total_ns())) / 100;
+            let step_ns = median(self.round(n).map(|step| step.total_ns()));
+            let least_ns = if self.count < ENOUGH_ROUNDS { step_ns / 10 } else { step_ns / 100 };
             for (rank, &ns) in own_ns.iter().enumerate() {
                 let excess = ns.saturating_sub(typical_ns);
                 times_behind[rank] +=
@@ -142,14 +150,24 @@ fn steps_of(profile: &Profile, name: Option<&str>, measure: Measure) -> Vec<Step
 
     let mut collectives = Collectives::default();
     let (mut kernels, mut spans) = (vec![Vec::new(); times.len()], vec![Vec::new(); times.len()]);
-    for (index, activity) in profile.activities.iter().enumerate().filter(|(_, work)| work.kind.is_work()) {
-        if let Some(step) = step_at(tree.launch_ns(index)).filter(|_| collectives.contains(&activity.name)) {
-            kernels[step].push(activity.interval());
+    // What runs for a collective is no compute, whatever its name.
+    let (mut compute, mut is_in_collective) = (Vec::new(), Vec::with_capacity(profile.entries.len()));
+    for (index, entry) in profile.entries.iter().enumerate() {
+        let is_collective = Some(entry.name()) != name && collectives.contains(entry.name());
+        is_in_collective
+            .push(is_collective || tree.parent(index).is_some_and(|parent| is_in_collective[parent]));
+        if is_collective && let Some(step) = step_at(entry.host_start_ns) {
+            spans[step].push(time(entry));
+        } else if profile.activities.is_empty() && !is_in_collective[index] && is_computing_operator(entry) {
+            compute.push(time(entry));
         }
     }
-    for entry in profile.entries.iter().filter(|entry| Some(entry.name()) != name) {
-        if let Some(step) = step_at(entry.host_start_ns).filter(|_| collectives.contains(entry.name())) {
-            spans[step].push(time(entry));
+    for (index, activity) in profile.work() {
+        let is_collective = collectives.contains(&activity.name);
+        if is_collective && let Some(step) = step_at(tree.launch_ns(index)) {
+            kernels[step].push(activity.interval());
+        } else if !is_collective && !tree.launcher(index).is_some_and(|entry| is_in_collective[entry]) {
+            compute.push(activity.interval());
         }
     }
 
@@ -158,12 +176,17 @@ fn steps_of(profile: &Profile, name: Option<&str>, measure: Measure) -> Vec<Step
             *time = longer;
         }
     }
-    let total_ns = |ranges: &[Range<u64>]| ranges.iter().cloned().collect::<Intervals>().total_ns();
+    let compute = Intervals::from_iter(compute);
+    let alone_ns = |ranges: &[Range<u64>]| {
+        let ranges: Intervals = ranges.iter().cloned().collect();
+        (ranges.total_ns() > 0).then(|| ranges.total_ns() - ranges.overlap_ns(&compute))
+    };
     let step = |(n, time): (usize, Range<u64>)| Step {
         start_ns: time.start,
         end_ns: time.end,
         // The spans around a kernel only launch it or wait for it, so the two are not added.
-        collectives_ns: total_ns(&kernels[n]).max(total_ns(&spans[n])),
+        collectives_ns: alone_ns(&kernels[n]).max(alone_ns(&spans[n])),
     };
-    times.into_iter().enumerate().map(step).filter(|step| name.is_some() || step.collectives_ns > 0).collect()
+    let steps = times.into_iter().enumerate().map(step);
+    steps.filter(|step| name.is_some() || step.collectives_ns.is_some()).collect()
 }

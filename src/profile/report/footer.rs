@@ -6,7 +6,7 @@ use super::Report;
 use super::row::NOISE_FLOOR_NS;
 use super::text::Detail;
 use crate::profile::escape::Printable;
-use crate::profile::format::{count_entries, format_ns};
+use crate::profile::format::{self, count_entries, format_ns};
 use crate::profile::intervals::Intervals;
 use crate::profile::{Entry, Measure, Profile, Untimed, UntimedCounts, Verdict};
 
@@ -41,7 +41,7 @@ impl Report<'_> {
     }
 
     fn write_kernels(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let work = self.profile.activities.iter().filter(|activity| activity.kind.is_work());
+        let work = self.profile.work().map(|(_, activity)| activity);
         let all = work.clone().count();
         if all == 0 {
             return Ok(());
@@ -141,8 +141,7 @@ fn write_waits(f: &mut Formatter<'_>, profile: &Profile) -> fmt::Result {
     sums.sort_unstable_by_key(|&(names, (total_ns, _))| (std::cmp::Reverse(total_ns), names));
     for &((span, call), (total_ns, count)) in sums.iter().take(MAX_NAMES) {
         let (span, call, total) = (Printable(span), Printable(call), format_ns(total_ns));
-        let calls = if count == 1 { "call" } else { "calls" };
-        writeln!(f, "The host waited in {span}: {total} in {count} {calls} of {call}.")?;
+        writeln!(f, "The host waited in {span}: {total} in {} of {call}.", format::count(count, "call"))?;
     }
     if sums.len() > MAX_NAMES {
         writeln!(f, "The host waited, for less time, in {} more places.", sums.len() - MAX_NAMES)?;
@@ -154,7 +153,9 @@ impl Profile {
     /// What is missing from the profile and why, a sentence each, as at the foot of its table.
     pub fn caveats(&self) -> Vec<String> {
         let mut untimed = UntimedCounts::default();
-        self.entries.iter().filter_map(Entry::untimed).for_each(|reason| untimed.add(reason, 1));
+        for reason in self.entries.iter().filter_map(Entry::untimed) {
+            untimed.add(reason, 1);
+        }
         let coverage = &self.coverage;
         let mut caveats = Vec::new();
         let mut say = |what: &str, count: u64, why: &dyn fmt::Display| {
@@ -167,7 +168,9 @@ impl Profile {
                 _ => say("Left untimed", count, &reason),
             }
         }
-        coverage.lost.iter().for_each(|(reason, count)| say("Entirely dropped", count, &reason));
+        for (reason, count) in coverage.lost.iter() {
+            say("Entirely dropped", count, &reason);
+        }
         say("Entirely dropped", coverage.over_limit, &"the recording had reached its memory limit");
         say("Still open", coverage.open, &"not exited when the profile ended, so left out");
         caveats.extend(self.seem_streams_empty().then(|| crate::model::EMPTY_STREAM.into()));

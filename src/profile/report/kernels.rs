@@ -46,9 +46,10 @@ fn busy_times(tree: &Tree<'_>) -> Option<Vec<u64>> {
     let profile = tree.profile;
     let totals = (0..profile.entries.len()).map(|entry| Some(tree.time(entry, Measure::Kernel)?.total_ns));
     let mut busy_ns: Vec<u64> = totals.collect::<Option<_>>()?;
-    let work = profile.activities.iter().enumerate().filter(|(_, activity)| activity.kind.is_work());
-    let mut work =
-        work.filter_map(|(index, activity)| Some((tree.launcher(index)?, activity.interval()))).peekable();
+    let mut work = profile
+        .work()
+        .filter_map(|(index, activity)| Some((tree.launcher(index)?, activity.interval())))
+        .peekable();
     // Work comes in the order of starting, so the latest end so far tells how much of the next is covered already.
     let (mut ends_ns, mut latest_end_ns, mut visits) = (vec![0u64; busy_ns.len()], 0, 0..MAX_VISITS);
     while let Some((launcher, ran)) = work.next() {
@@ -75,8 +76,8 @@ fn add_idle_shares(tree: &Tree<'_>, groups: &Groups, busy_ns: &[u64], rows: &mut
 
     let profile = tree.profile;
     let mut streams = vec![Streams::None; profile.entries.len()];
-    for (index, activity) in profile.activities.iter().enumerate() {
-        if let Some(entry) = tree.launcher(index).filter(|_| activity.kind.is_work() && !activity.in_graph) {
+    for (index, activity) in profile.work() {
+        if let Some(entry) = tree.launcher(index).filter(|_| !activity.in_graph) {
             streams[entry] = streams[entry].with(Streams::of(&activity.track));
         }
     }

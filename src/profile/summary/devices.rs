@@ -45,7 +45,7 @@ struct Work<'a> {
 pub(super) fn of(profile: &Profile) -> (Vec<Device>, Option<u64>) {
     let mut work: BTreeMap<u32, Work<'_>> = BTreeMap::new();
     let mut collectives = Collectives::default();
-    for activity in profile.activities.iter().filter(|activity| activity.kind.is_work()) {
+    for (_, activity) in profile.work() {
         let work = work.entry(activity.track.device_index).or_default();
         work.name = &activity.track.device_name;
         let ranges = match activity.kind {

@@ -135,7 +135,7 @@ impl Summary {
                 (HOST_BOUND, format!("the GPU kept running out of work {}", of_all(host_bound)));
             let most = self.spans.first().map(|top| {
                 format!(
-                    " Most of their time, gaps included, is in {} ({:.0}%).",
+                    " The largest share of their time, gaps included, is in {} ({:.0}%).",
                     quoted(&top.name),
                     top.share * 100.0
                 )

@@ -1,6 +1,7 @@
 //! What the host was doing while a device had nothing to run.
 //!
-//! A gap is put down to the host only if the work that ended it had not been launched when the gap began.
+//! A gap is put down to the host only if the work that ended it had not been launched when the gap began, and
+//! only until that work was launched.
 
 use std::cmp::Reverse;
 use std::ops::Range;
@@ -14,8 +15,6 @@ use crate::profile::names::{TORCH_STEP, is_api_call, is_operator};
 use crate::profile::steps::Steps;
 
 const LISTED: usize = 3;
-/// A launch takes up to this long to reach the GPU.
-const LATENCY_NS: u64 = 10_000;
 /// A gap or an operator this long is a piece of host work, and no cost of launching.
 const LONG_NS: u64 = 1_000_000;
 const QUEUED: &str = "(not the host: the next work was already launched)";
@@ -64,16 +63,15 @@ impl Idle {
         let (profile, host) = (tree.profile, Host::new(tree, steps));
         let (mut idle, mut sums, mut gaps) = (Self::default(), Sums::default(), Vec::new());
         let mut busy: Option<Range<u64>> = None;
-        for (index, activity) in profile.activities.iter().enumerate() {
-            if !activity.kind.is_work() || activity.track.device_index != device || activity.duration_ns == 0
-            {
+        for (index, activity) in profile.work() {
+            if activity.track.device_index != device || activity.duration_ns == 0 {
                 continue;
             }
             idle.launches += u64::from(!activity.in_graph);
             let ran = activity.interval();
             let busy = busy.get_or_insert(ran.clone());
             if ran.start > busy.end {
-                gaps.push((busy.end..ran.start, cause(tree, index, busy.end)));
+                explain(tree, index, busy.end..ran.start, &mut gaps);
             }
             busy.end = busy.end.max(ran.end);
         }
@@ -131,14 +129,25 @@ impl Idle {
     }
 }
 
-/// Why the device was idle from `idle_since_ns` until this activity.
-fn cause(tree: &Tree<'_>, activity: usize, idle_since_ns: u64) -> Cause {
+/// Adds the gap before this activity to `gaps`, in two parts if it has two causes.
+fn explain(tree: &Tree<'_>, activity: usize, gap: Range<u64>, gaps: &mut Vec<(Range<u64>, Cause)>) {
     let launcher = tree.launcher(activity).map(|entry| &tree.profile.entries[entry]);
-    let launch_ns = tree.profile.activities[activity].launch_ns.map(|ns| ns.saturating_add(LATENCY_NS));
-    match launch_ns.or(launcher.map(|entry| entry.host_end_ns())) {
-        Some(launched_ns) if launched_ns <= idle_since_ns => Cause::Queued,
-        Some(_) => Cause::Host(launcher.map(|entry| entry.thread.id)),
-        None => Cause::Unknown,
+    let (activity, exited_ns) =
+        (&tree.profile.activities[activity], launcher.map(|entry| entry.host_end_ns()));
+    let Some(launched_ns) = activity.queued_ns().or(exited_ns) else {
+        return gaps.push((gap, Cause::Unknown));
+    };
+    if launched_ns <= gap.start {
+        return gaps.push((gap, Cause::Queued));
+    }
+    // A launch call can take long, but is over once the entry around it has exited. Work that has not started well
+    // after that is waiting for something else, such as another device.
+    let host = Cause::Host(launcher.map(|entry| entry.thread.id));
+    match exited_ns.filter(|_| !activity.in_graph).map(|exited_ns| exited_ns.max(launched_ns)) {
+        Some(done_ns) if gap.end.saturating_sub(done_ns) >= LONG_NS => {
+            gaps.extend([(gap.start..done_ns, host), (done_ns..gap.end, Cause::Queued)]);
+        }
+        _ => gaps.push((gap, host)),
     }
 }
 

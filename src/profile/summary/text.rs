@@ -47,7 +47,7 @@ impl fmt::Display for Summary {
         write_top(f, [&title, "Gaps"], &self.idle, str::to_owned)?;
         if !self.gaps.is_empty() {
             writeln!(f)?;
-            write_row(f, "Largest gaps, and where the host was", ["Time", "", "Starts at"])?;
+            write_row(f, "Largest gaps, and where the host spent most of each", ["Time", "", "Starts at"])?;
         }
         for gap in &self.gaps {
             let name = cut(&Printable(&gap.host_in).to_string(), NAME_WIDTH);

@@ -53,8 +53,8 @@ pub(super) fn spans(tree: &Tree<'_>, measure: Measure) -> Vec<Top> {
     for (index, entry) in profile.entries.iter().enumerate() {
         sums.add(entry.name(), tree.time(index, measure).map_or(0, |time| time.self_ns), 1);
     }
-    for (index, activity) in profile.activities.iter().enumerate() {
-        if activity.kind.is_work() && tree.launcher(index).is_none() && !profile.entries.is_empty() {
+    for (index, activity) in profile.work() {
+        if tree.launcher(index).is_none() && !profile.entries.is_empty() {
             sums.add(OUTSIDE_SPANS, activity.duration_ns, 1);
         }
     }
@@ -63,7 +63,7 @@ pub(super) fn spans(tree: &Tree<'_>, measure: Measure) -> Vec<Top> {
 
 pub(super) fn kernels(profile: &Profile) -> Vec<Top> {
     let mut sums = Sums::default();
-    for activity in profile.activities.iter().filter(|activity| activity.kind.is_work()) {
+    for (_, activity) in profile.work() {
         sums.add(&activity.name, activity.duration_ns, 1);
     }
     sums.top(LISTED)

@@ -32,7 +32,7 @@ pub(super) fn by_place<'a>(steps: &Steps<'a>, late: &[Range<u64>]) -> Vec<Waits<
         return Vec::new();
     }
     let mut last_launch_ns: HashMap<Option<usize>, u64> = HashMap::default();
-    for (index, _) in profile.activities.iter().enumerate().filter(|(_, activity)| activity.kind.is_work()) {
+    for (index, _) in profile.work() {
         let last_ns = last_launch_ns.entry(steps.of_activity(index)).or_default();
         *last_ns = tree.launch_ns(index).max(*last_ns);
     }

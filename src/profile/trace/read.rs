@@ -44,7 +44,9 @@ pub(super) fn read(
     let mut warnings = Vec::new();
     if trace.with_bare_quotes > 0 {
         let count = trace.with_bare_quotes;
-        warnings.push(format!("Events with quotes that are not escaped, which were read as text: {count}."));
+        warnings.push(format!(
+            "Events with quotes that are missing or not escaped, which were read as text: {count}."
+        ));
     }
     if cut_short {
         warnings

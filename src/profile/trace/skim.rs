@@ -77,7 +77,7 @@ impl<'a> Skimmer<'a> {
         self.value_at::<false>(0, Place::Object)
     }
 
-    /// With `LENIENT`, strings may hold quotes that are not escaped.
+    /// With `LENIENT`, strings may hold quotes that are not escaped, and arguments may lack their quotes.
     #[inline(always)]
     fn value_at<const LENIENT: bool>(&mut self, depth: u32, place: Place) -> Result<&'a [u8], Flaw> {
         let (first, start) = (self.peek()?, self.position);
@@ -87,6 +87,7 @@ impl<'a> Skimmer<'a> {
             // torch.profiler leaves out some empty values.
             b',' | b'}' | b']' => {}
             b'{' | b'[' => self.nested::<LENIENT>(first, depth + 1)?,
+            _ if LENIENT && place != Place::Event => self.loose_word()?,
             _ => self.word()?,
         }
         Ok(&self.text[start..self.position])
@@ -166,6 +167,14 @@ impl<'a> Skimmer<'a> {
             return Err(Flaw::Syntax("a string has no end"));
         }
         self.position += length + 2;
+        Ok(())
+    }
+
+    /// An argument that was written without its quotes, such as `my group` or `-nan(ind)`.
+    #[cold]
+    fn loose_word(&mut self) -> Result<(), Flaw> {
+        let ends = |byte: &u8| b",{}[]\":\n\0".contains(byte);
+        self.position += self.text[self.position..].iter().position(ends).ok_or(Flaw::Unfinished)?;
         Ok(())
     }
 

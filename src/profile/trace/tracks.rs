@@ -37,7 +37,8 @@ impl FileTrack {
     }
 
     fn is_named_stream(&self) -> bool {
-        self.name.as_ref().is_some_and(|name| name.to_ascii_lowercase().starts_with("stream"))
+        let name = self.name.as_deref().unwrap_or(&self.tid).to_ascii_lowercase();
+        name.trim_start_matches("cuda").trim_start().starts_with("stream")
     }
 }
 
@@ -76,6 +77,13 @@ fn device(process: &str) -> Option<u32> {
     }
 }
 
+/// The same for a name such as `cuda:1`, `Device 0` or `NVIDIA H100`, which is a GPU's only if it has streams.
+fn device_with_streams(process: &str) -> Option<u32> {
+    let name = process.to_ascii_lowercase();
+    let word = ["cuda", "device", "nvidia"].into_iter().find(|word| name.starts_with(word))?;
+    Some(number_after(&name, word).unwrap_or(0))
+}
+
 /// Turns the host slices on a GPU's tracks into its work. `names` has the name or label of each `pid`.
 pub(super) fn move_gpu_slices(
     found: &mut Unresolved,
@@ -95,7 +103,10 @@ pub(super) fn move_gpu_slices(
     let streams: Vec<_> = (tracks.iter())
         .map(|track| {
             let names = names_of(track);
-            let index = names.iter().find_map(|name| device(name))?;
+            let index = names.iter().find_map(|name| {
+                device(name)
+                    .or_else(|| device_with_streams(name).filter(|_| with_streams.contains(&track.pid)))
+            })?;
             let is_work = track.stream.is_none()
                 && (track.is_named_stream() || !with_streams.contains(&track.pid))
                 && !names.iter().any(|name| name.contains("stream:all"));
