@@ -117,6 +117,21 @@ fn a_gpu_that_waits_for_another_after_the_launch_is_not_waiting_for_the_host() {
 }
 
 #[test]
+fn collectives_are_the_verdict_unless_more_time_is_idle_for_no_known_reason() {
+    let job = |collective_starts: u64| {
+        steps(|trace, at| {
+            trace.launch("aten::mm", MAIN, at, "gemm", at + 20..at + 1000);
+            let collective = at + collective_starts..at + 10_000;
+            trace.launch("nccl:all_reduce", MAIN, at + 100, "ncclDevKernel_AllReduce", collective);
+        })
+    };
+    for (profile, verdict) in [(job(1000), "communication-bound"), (job(7000), "cannot tell")] {
+        assert_eq!(data(&profile)["verdict"], verdict);
+        assert_eq!(findings(&profile), ["communication"]);
+    }
+}
+
+#[test]
 fn one_step_that_mostly_loads_before_its_only_kernel_is_not_called_gpu_bound() {
     let mut trace = Trace::default();
     trace.step(0..10_000);

@@ -55,6 +55,7 @@ impl Summary {
         let (time_ns, late_ns) =
             (device.time_ns - between_ns, idle.in_spans_ns + idle.outside_ns - between_ns);
         let (idle_ns, late_share) = (split.idle_ns - between_ns, share(late_ns, time_ns));
+        let queued_ns = idle_ns - late_ns - idle.unknown_ns;
 
         let whole = if has_steps { "a step" } else { "the time" };
         let is_idle = format!("the GPU is idle for {} of {whole}", percent(idle_ns, time_ns));
@@ -65,13 +66,13 @@ impl Summary {
                 (HOST_BOUND, is_idle)
             } else if share(idle.unknown_ns, time_ns) >= IDLE_SHARE {
                 (CANNOT_TELL, format!("{is_idle}, and the trace lacks the launches that would show why"))
+            } else if share(idle_ns, time_ns) >= 0.5 && queued_ns > split.communication_ns.max(late_ns) {
+                (CANNOT_TELL, format!("{is_idle}, mostly after its next work had been launched"))
             } else if split.communication_ns > split.compute_ns.max(late_ns) {
                 let part = percent(split.communication_ns, time_ns);
                 ("communication-bound", format!("the GPU does nothing but communicate for {part} of {whole}"))
             } else if late_share >= IDLE_SHARE {
                 ("partly host-bound", is_idle)
-            } else if share(idle_ns, time_ns) >= 0.5 {
-                (CANNOT_TELL, format!("{is_idle}, though its work was launched in time"))
             } else if let Some((ns, place)) = idle.edge.as_ref().filter(|(ns, _)| *ns > device.time_ns / 2) {
                 let (time, place) = (format_ns(*ns), quoted(place));
                 let edge =
@@ -89,7 +90,6 @@ impl Summary {
                     .to_owned(),
             );
         }
-        let queued_ns = idle_ns - late_ns - idle.unknown_ns;
         if share(queued_ns, time_ns) >= IDLE_SHARE {
             self.notes.push(format!(
                 "For {} the GPU was idle though work had been launched. That is the time between very short kernels, \
