@@ -32,8 +32,8 @@ struct Finished {
 pub(super) struct Timing {
     /// From the first call until the GPU had finished.
     pub(super) wall: Duration,
-    /// The end of that, when the threads and their bound streams were already idle.
-    pub(super) overhang: Duration,
+    /// The last part of that, in which the threads and their bound streams were idle and other streams were not.
+    pub(super) other_streams: Duration,
     pub(super) waited_for_gpu: bool,
 }
 
@@ -77,7 +77,8 @@ impl Round {
         if finished.calls_done == self.calls {
             gpu::finish_all(&finished.contexts)?;
             let (end, waited_for_gpu) = (Instant::now(), !finished.contexts.is_empty());
-            finished.timing = Some(Timing { wall: end - start, overhang: end - idle_at, waited_for_gpu });
+            finished.timing =
+                Some(Timing { wall: end - start, other_streams: end - idle_at, waited_for_gpu });
         }
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! Starts the calling threads, hands them rounds, and sums up what they measured.
+//! Starts the calling threads, hands them rounds, and sums up what they measured. None outlives the run.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -16,7 +16,7 @@ use super::spans::Spans;
 use super::stats::{self, ExecutionStats, Figures};
 use super::{Module, Options, gpu};
 use crate::clock;
-use crate::cuda::Stream;
+use crate::cuda::{Context, Stream};
 use crate::error::{Error, Result};
 
 const MAX_ROUNDS: usize = 1000;
@@ -45,7 +45,9 @@ pub(super) fn run<M: Module<I>, I: Sync>(
     let mut figures = thread::scope(|scope| {
         let (done, answers) = mpsc::channel();
         let mut callers = Callers { threads: Vec::new(), rounds: Vec::new(), answers };
-        let started = (0..options.threads).try_for_each(|_| callers.add(scope, &job, &spans, done.clone()));
+        let context = gpu::current_context();
+        let started =
+            (0..options.threads).try_for_each(|_| callers.add(scope, &job, context, &spans, done.clone()));
         drop(done);
         let timings = started.and_then(|()| callers.run_rounds(&job.warm_up, options, &mut spans));
         job.has_failed.store(timings.is_err(), Relaxed);
@@ -63,11 +65,12 @@ impl<'scope> Callers<'scope> {
         &mut self,
         scope: &'scope Scope<'scope, '_>,
         job: &'scope Job<M, I>,
+        context: Option<Context>,
         spans: &Spans,
         done: Sender<Result<()>>,
     ) -> Result<()> {
         let (index, (sender, rounds)) = (self.threads.len(), mpsc::channel());
-        let (context, stream, dispatch) = (gpu::current_context(), Stream::bound(), spans.dispatch());
+        let (stream, dispatch) = (Stream::bound(), spans.dispatch());
         let body = move || {
             // If that fails, the module's own calls will say so.
             if let Some(context) = context {
@@ -192,5 +195,5 @@ fn sum_up(options: &Options, timings: &[Timing], measured: &[Measured]) -> Figur
 
 /// Events on a stream that the module does not use read next to nothing.
 fn ran_elsewhere(timing: &Timing) -> bool {
-    timing.overhang > (timing.wall / 2).max(Duration::from_micros(200))
+    timing.other_streams > (timing.wall / 2).max(Duration::from_micros(200))
 }

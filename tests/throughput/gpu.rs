@@ -154,8 +154,10 @@ fn a_fault_that_shows_only_after_the_last_launch_is_an_error() {
 fn a_context_that_the_program_has_destroyed_does_not_matter() {
     let sim = Sim::start();
     drop(sim.gpu(0));
-    assert_eq!(run(always(|| ()), Options::default()).unwrap().num_iters(), 100);
-    assert_eq!(sim.counters().contexts_created, [1, 0]);
+    // The context stays current, and only a failed call can tell that it is gone. No second call may use it.
+    sim.allow_misuse();
+    assert_eq!(run(always(|| ()), Options::default().num_calling_threads(3)).unwrap().num_iters(), 100);
+    assert_eq!((sim.counters().contexts_created, sim.counters().misuses), ([1, 0], 1));
 }
 
 fn count(profile: &Profile, name: &str) -> usize {
