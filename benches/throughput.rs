@@ -13,7 +13,7 @@ use tracing_cuda::throughput::{Options, ThroughputBenchmark};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 /// A name, and a run that gives a figure.
-type Contender<'a> = (&'a str, &'a dyn Fn() -> Result<f64>);
+type Variant<'a> = (&'a str, &'a dyn Fn() -> Result<f64>);
 
 fn main() -> Result<()> {
     let device = gpu::Gpu::open()?;
@@ -22,17 +22,19 @@ fn main() -> Result<()> {
     accuracy(&device)
 }
 
-/// Prints each contender's median, and gives them.
-fn race<const N: usize>(title: &str, repeats: usize, contenders: [Contender; N]) -> Result<[f64; N]> {
+/// Prints each variant's median, and gives them.
+fn medians<const N: usize>(title: &str, repeats: usize, variants: [Variant; N]) -> Result<[f64; N]> {
     println!("\n{title}, as the median of {repeats} interleaved runs");
     let mut figures = [(); N].map(|()| Vec::new());
     for _ in 0..repeats {
-        for ((_, run), figures) in contenders.iter().zip(&mut figures) {
+        for ((_, run), figures) in variants.iter().zip(&mut figures) {
             figures.push(run()?);
         }
     }
     let medians = figures.map(|mut figures| *figures.select_nth_unstable_by(repeats / 2, f64::total_cmp).1);
-    contenders.iter().zip(medians).for_each(|((name, _), median)| println!("  {name:<58}{median:>10.1}"));
+    for ((name, _), median) in variants.iter().zip(medians) {
+        println!("  {name:<58}{median:>10.1}");
+    }
     Ok(medians)
 }
 
@@ -48,9 +50,11 @@ fn overhead() -> Result<()> {
     let call = |index: usize| _ = black_box(module(black_box(&inputs[index % inputs.len()])));
     let per_call = |start: Instant| Ok(start.elapsed().as_secs_f64() * 1e9 / CALLS as f64);
     let mut bench = ThroughputBenchmark::new(module);
-    inputs.into_iter().for_each(|input| _ = bench.add_input(input));
+    for input in inputs {
+        bench.add_input(input);
+    }
 
-    let [bare, by_hand, harness] = race(
+    let [bare, by_hand, harness] = medians(
         "Nanoseconds for each call of an empty module",
         201,
         [
@@ -100,7 +104,7 @@ fn accuracy(device: &gpu::Gpu) -> Result<()> {
         Ok(rate)
     };
 
-    let [_, waiting, harness] = race(
+    let [_, waiting, harness] = medians(
         "Iterations a second of a 1 ms kernel on one stream",
         9,
         [

@@ -12,6 +12,12 @@ use crate::error::{Error, Result};
 /// A larger buffer gets a bucket to itself.
 ///
 /// Buckets come in the order in which they filled up, then the rest in the order in which their kinds first appeared.
+///
+/// ```
+/// let buffers = [vec![0f32; 2], vec![0f32; 2], vec![0f32; 3]];
+/// let buckets = tracing_cuda::buffers::take_buckets(&buffers, 16);
+/// assert_eq!(buckets.iter().map(Vec::len).collect::<Vec<_>>(), [2, 1]);
+/// ```
 pub fn take_buckets<B: Buffer>(buffers: impl IntoIterator<Item = B>, size_limit: usize) -> Vec<Vec<B>> {
     let mut full = Vec::new();
     let mut open: Vec<(Kind, usize, Vec<B>)> = Vec::new();

@@ -41,6 +41,12 @@ pub(crate) fn scale(count: f64) -> (f64, &'static str) {
     SCALES[((count.log10() / 3.0) as usize).min(SCALES.len() - 1)]
 }
 
+/// Such as `1.250M`.
+pub(crate) fn scaled(rate: f64) -> String {
+    let (factor, prefix) = scale(rate);
+    format!("{:.3}{prefix}", rate * factor)
+}
+
 /// `1 step`, `2 steps`.
 pub(crate) fn count(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })

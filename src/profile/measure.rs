@@ -1,4 +1,4 @@
-//! The three kinds of time, for every entry of a profile.
+//! The three kinds of time, for every entry of a profile. Nothing here recurses, so any depth of nesting works.
 
 use std::fmt;
 use std::hash::Hash;

@@ -42,6 +42,18 @@ pub(crate) use crate::model::{EntryId, Fields, GpuTime, Lag, Site, Thread, Track
 /// The entries of a recording. [`Profile::summary`] says why it was slow.
 ///
 /// It prints as PyTorch's profiler table, and [`Profile::report`] has the other views.
+///
+/// ```
+/// use tracing_subscriber::prelude::*;
+///
+/// let (layer, gpu) = tracing_cuda::builder().build();
+/// let _subscriber = tracing::subscriber::set_default(tracing_subscriber::registry().with(layer));
+/// let recording = gpu.record();
+/// tracing::info_span!("decode").in_scope(|| { /* launch kernels */ });
+/// let profile = recording.finish();
+/// assert_eq!(profile.entries()[0].name(), "decode");
+/// println!("{}", profile.summary());
+/// ```
 #[derive(Clone, Debug, PartialEq)]
 pub struct Profile {
     entries: Vec<Entry>,

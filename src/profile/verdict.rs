@@ -1,4 +1,4 @@
-//! Judges each step of a profile by the lag of its events.
+//! Judges each step of a profile by how long after the host the GPU reached its events. No evidence, no verdict.
 
 use std::cmp::Reverse;
 

@@ -2,10 +2,11 @@
 
 use std::fmt;
 
-use super::{Change, ExecutionStats, report, stats};
+use super::{Change, ExecutionStats, report};
 use crate::profile::DiffRow;
 use crate::profile::diff::median::MIN_SAMPLES;
 use crate::profile::diff::samples::Samples;
+use crate::profile::measure::Time;
 
 /// How a result differs from a baseline. It prints as a line that starts with the verdict.
 #[derive(Clone, Debug, PartialEq)]
@@ -48,8 +49,8 @@ impl ExecutionStats {
 /// Each round as the time for a million iterations, so that rounds of any length compare, to far below a nanosecond.
 fn samples(result: &ExecutionStats) -> Samples {
     let scale = 1e6 / result.num_iters() as f64;
-    let steps = stats::times(result.figures.rounds_ns.iter().map(|&ns| (ns as f64 * scale) as u64));
-    Samples { steps, calls: Vec::new() }
+    let steps = result.figures.rounds_ns.iter().map(|&ns| Time::all_self((ns as f64 * scale) as u64));
+    Samples { steps: steps.collect(), calls: Vec::new() }
 }
 
 impl Comparison {

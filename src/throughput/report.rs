@@ -5,20 +5,13 @@ use std::fmt;
 use super::{ExecutionStats, Latency};
 use crate::clock;
 use crate::profile::escape::Printable;
-use crate::profile::format::{format_ns, scale};
+use crate::profile::format::{format_ns, scaled};
 use crate::profile::grid::Grid;
 
 impl ExecutionStats {
     /// PyTorch's text, then work per second, the noise, the latency quantiles, and the table of spans if there is one.
     pub fn report(&self) -> impl fmt::Display {
         Report(self)
-    }
-
-    /// Such as `1.250M`.
-    pub(super) fn work_rate(&self) -> Option<String> {
-        let rate = self.work_per_second()?;
-        let (factor, prefix) = scale(rate);
-        Some(format!("{:.3}{prefix}", rate * factor))
     }
 }
 
@@ -28,7 +21,8 @@ impl fmt::Display for Report<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self(stats) = self;
         writeln!(f, "{stats}")?;
-        if let Some((rate, unit)) = stats.work_rate().zip(stats.figures.work_unit.as_ref()) {
+        if let Some((rate, unit)) = stats.work_per_second().map(scaled).zip(stats.figures.work_unit.as_ref())
+        {
             writeln!(f, "Work per second: {rate} {}", Printable(unit))?;
         }
         match (stats.noise_percent(), stats.rounds()) {

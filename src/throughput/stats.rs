@@ -149,12 +149,8 @@ impl fmt::Display for ExecutionStats {
     }
 }
 
-pub(super) fn times(all_ns: impl Iterator<Item = u64>) -> Vec<Time> {
-    all_ns.map(|ns| Time { total_ns: ns, self_ns: ns }).collect()
-}
-
 fn median(rounds_ns: &[u64]) -> Option<Median> {
-    Median::of(&times(rounds_ns.iter().copied()))
+    Median::of(&rounds_ns.iter().copied().map(Time::all_self).collect::<Vec<_>>())
 }
 
 pub(super) fn noise_percent(rounds_ns: &[u64]) -> Option<f64> {

@@ -9,7 +9,7 @@ use super::{ExecutionStats, Latency, Options};
 use crate::clock;
 use crate::error::{Error, Result};
 use crate::profile::escape::Printable;
-use crate::profile::format::{MISSING, format_ns};
+use crate::profile::format::{MISSING, format_ns, scaled};
 use crate::profile::grid::Grid;
 
 /// A result for each number of calling threads. It prints as a table.
@@ -64,7 +64,7 @@ impl fmt::Display for Sweep {
                 Some(format!("{:.2}", run.iters_per_second())),
                 Some(format!("{:.2}x", run.iters_per_second() / first.iters_per_second())),
                 run.noise_percent().map(|noise| format!("{noise:.2}%")),
-                run.work_rate(),
+                run.work_per_second().map(scaled),
                 time(run.host_latency(), Latency::p50),
                 time(run.host_latency(), Latency::p99),
                 time(run.gpu_latency(), Latency::p50),

@@ -37,15 +37,12 @@ impl fmt::Display for Diff {
         }
         if !others.is_empty() {
             let same = others.iter().filter(|row| row.change() == Change::Same).count();
-            let unjudged = others.len() - same;
-            let unjudged =
-                (unjudged > 0).then(|| format!(", and {unjudged} with too few or too noisy times"));
-            writeln!(
-                f,
-                "Not listed: {} with no change{}.",
-                count(same as u64, "kernel"),
-                unjudged.unwrap_or_default()
-            )?;
+            let parts = [(same, "no change"), (others.len() - same, "too few or too noisy times")];
+            let parts = parts.into_iter().filter(|&(kernels, _)| kernels > 0);
+            let parts: Vec<_> = parts
+                .map(|(kernels, why)| format!("{} with {why}", count(kernels as u64, "kernel")))
+                .collect();
+            writeln!(f, "Not listed: {}.", parts.join(", and "))?;
         }
         for caveat in &self.caveats {
             writeln!(f, "{caveat}")?;

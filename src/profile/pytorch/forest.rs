@@ -64,13 +64,13 @@ impl Forest {
         self.0[child].parent = Link::to(parent);
     }
 
-    /// Replaces the children of `heir` with those of `from`.
-    pub(super) fn inherit(&mut self, heir: usize, from: usize) {
+    /// Replaces the children of `to` with those of `from`.
+    pub(super) fn move_children(&mut self, from: usize, to: usize) {
         let Node { first_child, last_child, .. } = self.0[from];
-        self.0[heir] = Node { first_child, last_child, ..self.0[heir] };
+        self.0[to] = Node { first_child, last_child, ..self.0[to] };
         let mut next = first_child;
         while let Some(child) = next.get() {
-            self.0[child].parent = Link::to(heir);
+            self.0[child].parent = Link::to(to);
             next = self.0[child].next_sibling;
         }
     }

@@ -23,14 +23,12 @@ pub fn filter_name(name: &str) -> bool {
 
 /// Whether PyTorch keeps this frame of a stack.
 pub fn filter_stack_entry(frame: &str) -> bool {
-    const PLUMBING: [(&str, &[&str]); 3] = [
+    const DROPPED: [(&str, &[&str]); 3] = [
         ("autograd/__init__", &["_make_grads", "backward"]),
         ("torch/tensor", &["backward"]),
         ("_internal/common_utils", &["prof_callable", "prof_func_call", "prof_meth_call"]),
     ];
-    !PLUMBING
-        .iter()
-        .any(|(file, calls)| frame.contains(file) && calls.iter().any(|call| frame.contains(call)))
+    !DROPPED.iter().any(|(file, calls)| frame.contains(file) && calls.iter().any(|call| frame.contains(call)))
 }
 
 /// Demangles a C++ symbol or type name. Any other name, or one of a single character, stays as it is.

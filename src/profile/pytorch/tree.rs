@@ -86,13 +86,13 @@ impl EventList {
         if !removed.contains(&true) {
             return;
         }
-        for heir in (0..removed.len()).filter(|&position| !removed[position]) {
+        for outer in (0..removed.len()).filter(|&position| !removed[position]) {
             let duplicate =
                 |&position: &usize| self.forest.only_child(position).filter(|&child| removed[child]);
-            if let Some(innermost) = std::iter::successors(duplicate(&heir), duplicate).last() {
+            if let Some(innermost) = std::iter::successors(duplicate(&outer), duplicate).last() {
                 // As in PyTorch, the outer event's own kernels are lost.
-                self.events[heir].kernels = std::mem::take(&mut self.events[innermost].kernels);
-                self.forest.inherit(heir, innermost);
+                self.events[outer].kernels = std::mem::take(&mut self.events[innermost].kernels);
+                self.forest.move_children(innermost, outer);
             }
         }
         self.forest.remove(&removed);

@@ -2,11 +2,12 @@
 
 mod rounds;
 
-use std::collections::BTreeMap;
 use std::fmt;
 use std::path::Path;
 
-use self::rounds::{Rounds, Step, Straggler, median};
+use foldhash::HashMap;
+
+use self::rounds::{Judgement, Rounds, Step, Straggler, median};
 use super::escape::Printable;
 use super::format::format_ns;
 use super::grid::Grid;
@@ -79,14 +80,14 @@ impl Ranks {
     /// and `_`: `nccl`, `rccl`, `msccl`, `gloo`, `c10d::`, `allreduce`, `allgather`, `alltoall`, `reducescatter`,
     /// `crossdevicereduce` and `barrier`.
     pub fn straggler(&self) -> Option<&Profile> {
-        Some(&self.profiles[Rounds::of(&self.profiles)?.straggler()?.rank])
+        Some(&self.profiles[Rounds::of(&self.profiles)?.judge().straggler?.rank])
     }
 
     /// The [summary](Profile::summary) of the straggler, with that as its first finding, or else of the first
     /// rank. `None` without profiles.
     pub fn summary(&self) -> Option<Summary> {
         let rounds = Rounds::of(&self.profiles);
-        let found = rounds.as_ref().and_then(|rounds| Some((rounds, rounds.straggler()?)));
+        let found = rounds.as_ref().and_then(|rounds| Some((rounds, rounds.judge().straggler?)));
         let mut summary = self.profiles.get(found.as_ref().map_or(0, |(_, found)| found.rank))?.summary();
         let all = self.profiles.len();
         if let Some((rounds, found)) = found {
@@ -125,7 +126,7 @@ impl Ranks {
             // While a backward pass is slow on its own thread, a span on the thread of the steps waits for it.
             let is_cause =
                 |ns: u64, place: Place<'_>| place.is_on_other_thread && ns > straggler.behind_ns / 2;
-            let (ns, place) = excess.max_by_key(|&(ns, place)| (is_cause(ns, place), ns))?;
+            let (ns, place) = excess.max_by_key(|&(ns, place)| (is_cause(ns, place), ns, place.name))?;
             (ns > straggler.behind_ns / 4).then_some((ns, place.name))
         };
         // A slow kernel also lengthens the span that waits for it, so kernels are asked first.
@@ -161,7 +162,7 @@ fn move_later(profile: &mut Profile, shift_ns: u64) {
 }
 
 /// A kernel or, for another measure than kernel time, a span.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Place<'a> {
     name: &'a str,
     /// It is a span, and not on the thread of the steps.
@@ -169,8 +170,8 @@ struct Place<'a> {
 }
 
 /// What only waits for others is left out.
-fn self_times<'a>(profile: &'a Profile, measure: Measure, step: Option<&str>) -> BTreeMap<Place<'a>, u64> {
-    let mut times: foldhash::HashMap<Place<'_>, u64> = foldhash::HashMap::default();
+fn self_times<'a>(profile: &'a Profile, measure: Measure, step: Option<&str>) -> HashMap<Place<'a>, u64> {
+    let mut times: HashMap<Place<'_>, u64> = HashMap::default();
     if measure == Measure::Kernel {
         for (_, activity) in profile.work() {
             let place = Place { name: &activity.name, is_on_other_thread: false };
@@ -185,10 +186,8 @@ fn self_times<'a>(profile: &'a Profile, measure: Measure, step: Option<&str>) ->
             add(times.entry(place).or_default(), tree.time(index, measure).map_or(0, |time| time.self_ns));
         }
     }
+    times.retain(|place, _| !is_collective(place.name) && !is_waiting_call(place.name));
     times
-        .into_iter()
-        .filter(|(place, _)| !is_collective(place.name) && !is_waiting_call(place.name))
-        .collect()
 }
 
 fn delay(straggler: &Straggler, rounds: &Rounds<'_>) -> String {
@@ -220,7 +219,7 @@ impl fmt::Display for Ranks {
 
 impl Ranks {
     fn write_rounds(&self, f: &mut fmt::Formatter<'_>, rounds: &Rounds<'_>) -> fmt::Result {
-        let (straggler, times_behind) = rounds.judge();
+        let Judgement { straggler, times_behind } = rounds.judge();
         let first_starts: Vec<_> =
             (0..rounds.count).map(|n| rounds.round(n).map(|step| step.start_ns).min()).collect();
         let row = |(rank, steps): (usize, &Vec<Step>)| {

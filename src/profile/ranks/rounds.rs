@@ -47,6 +47,12 @@ impl Step {
     }
 }
 
+pub(super) struct Judgement {
+    pub(super) straggler: Option<Straggler>,
+    /// For each rank, in how many rounds it was behind.
+    pub(super) times_behind: Vec<usize>,
+}
+
 pub(super) struct Straggler {
     pub(super) rank: usize,
     /// Whether the others spend `behind_ns` longer than it in a step's collectives.
@@ -75,16 +81,9 @@ impl<'a> Rounds<'a> {
         self.steps.iter().map(move |steps| steps[n])
     }
 
-    pub(super) fn straggler(&self) -> Option<Straggler> {
-        let (straggler, _) = self.judge();
-        straggler
-    }
-
-    /// The straggler, and for each rank in how many rounds it was behind.
-    ///
     /// A collective ends on all ranks at once, so the rank that spends least time in it came last. Where that
     /// shows nobody, or there are no collectives, the ranks' own work is compared.
-    pub(super) fn judge(&self) -> (Option<Straggler>, Vec<usize>) {
+    pub(super) fn judge(&self) -> Judgement {
         let outside_collectives = |n| {
             let longest_ns =
                 self.round(n).map(|step| step.total_ns().max(step.collectives_ns())).max().unwrap_or(0);
@@ -93,15 +92,17 @@ impl<'a> Rounds<'a> {
                 .map(|step| if all_have_one { longest_ns - step.collectives_ns() } else { 0 })
                 .collect()
         };
-        match self.behind(outside_collectives) {
-            (Some(found), times) => (Some(Straggler { shown_by_collectives: true, ..found }), times),
-            (None, _) => self.behind(|n| self.round(n).map(|step| step.own_ns()).collect()),
+        let mut judgement = self.behind(outside_collectives);
+        match &mut judgement.straggler {
+            Some(straggler) => straggler.shown_by_collectives = true,
+            None => judgement = self.behind(|n| self.round(n).map(|step| step.own_ns()).collect()),
         }
+        judgement
     }
 
     /// Of the ranks that are behind in over two thirds of the rounds, the one that is furthest. `own_ns` gives
     /// each rank's own work in a round.
-    fn behind(&self, own_ns: impl Fn(usize) -> Vec<u64>) -> (Option<Straggler>, Vec<usize>) {
+    fn behind(&self, own_ns: impl Fn(usize) -> Vec<u64>) -> Judgement {
         let mut times_behind = vec![0; self.steps.len()];
         let mut excess_ns = vec![Vec::new(); self.steps.len()];
         for n in 0..self.count {
@@ -119,10 +120,9 @@ impl<'a> Rounds<'a> {
         }
         let steady = (0..self.steps.len()).filter(|&rank| 3 * times_behind[rank] > 2 * self.count);
         let furthest = steady.map(|rank| (median(excess_ns[rank].iter().copied()), rank)).max();
-        (
-            furthest.map(|(behind_ns, rank)| Straggler { rank, shown_by_collectives: false, behind_ns }),
-            times_behind,
-        )
+        let straggler =
+            furthest.map(|(behind_ns, rank)| Straggler { rank, shown_by_collectives: false, behind_ns });
+        Judgement { straggler, times_behind }
     }
 }
 

@@ -120,7 +120,7 @@ fn write_verdicts(f: &mut Formatter<'_>, profile: &Profile) -> fmt::Result {
         let all: u64 = counts.iter().sum();
         let parts = VERDICTS.iter().map(|&(verdict, text)| (text, counts[verdict as usize]));
         let parts: Vec<_> =
-            parts.filter(|part| part.1 > 0).map(|(text, n)| format!("{text} in {n} of {all}")).collect();
+            parts.filter(|&(_, n)| n > 0).map(|(text, n)| format!("{text} in {n} of {all}")).collect();
         writeln!(f, "Step {}: {}.", Printable(name), parts.join("; "))?;
     }
     Ok(())

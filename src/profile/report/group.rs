@@ -1,4 +1,4 @@
-//! Which row each entry belongs to.
+//! Which row each entry belongs to. Every entry is in exactly one, and a parent's row comes before its children's.
 
 use std::hash::Hash;
 use std::sync::Arc;
@@ -122,12 +122,14 @@ impl Groups {
             (parent.map(|parent| earlier[parent] as usize), name, ordinal)
         };
         let mut keys = Vec::new();
-        let mut grouped = Self::by_key(entries, key, |_, &key| {
-            keys.push(key);
-            Group { name: key.1.to_owned(), parent: key.0, ..Group::default() }
+        let mut grouped = Self::by_key(entries, key, |_, &(parent, name, ordinal)| {
+            keys.push((parent, name, ordinal));
+            Group { name: name.to_owned(), parent, ..Group::default() }
         });
-        let repeated: foldhash::HashSet<_> =
-            keys.iter().filter(|key| key.2 > 0).map(|key| (key.0, key.1)).collect();
+        let repeated: foldhash::HashSet<_> = keys
+            .iter()
+            .filter_map(|&(parent, name, ordinal)| (ordinal > 0).then_some((parent, name)))
+            .collect();
         for (group, &(parent, name, ordinal)) in grouped.groups.iter_mut().zip(&keys) {
             if repeated.contains(&(parent, name)) {
                 group.name = format!("{name}#{ordinal}");

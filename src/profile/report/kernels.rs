@@ -1,9 +1,8 @@
-//! What the rows of spans gain from their kernels and allocations.
+//! Each row's busy time, idle share and memory. Work that overlaps counts once, and what cannot be known is left out.
 
 use super::group::Groups;
 use super::row::{Memory, NOISE_FLOOR_NS, Row};
-use crate::profile::measure::{Tree, add};
-use crate::profile::{Measure, Track};
+use crate::profile::measure::{Measure, Tree, add};
 
 /// Where the work under an entry ran.
 #[derive(Clone, Copy, PartialEq)]
@@ -14,10 +13,6 @@ enum Streams {
 }
 
 impl Streams {
-    fn of(track: &Track) -> Self {
-        Self::One(track.key())
-    }
-
     fn with(self, other: Self) -> Self {
         match (self, other) {
             (Self::None, only) | (only, Self::None) => only,
@@ -78,7 +73,7 @@ fn add_idle_shares(tree: &Tree<'_>, groups: &Groups, busy_ns: &[u64], rows: &mut
     let mut streams = vec![Streams::None; profile.entries.len()];
     for (index, activity) in profile.work() {
         if let Some(entry) = tree.launcher(index).filter(|_| !activity.in_graph) {
-            streams[entry] = streams[entry].with(Streams::of(&activity.track));
+            streams[entry] = streams[entry].with(Streams::One(activity.track.key()));
         }
     }
     let mut sums = vec![Sums::default(); rows.len()];
@@ -89,7 +84,7 @@ fn add_idle_shares(tree: &Tree<'_>, groups: &Groups, busy_ns: &[u64], rows: &mut
         }
         let Some(gpu) = entry.timed().filter(|_| !repeats[index]) else { continue };
         let sums = &mut sums[groups.of_entry[index] as usize];
-        sums.has_other_stream |= streams[index].with(Streams::of(&gpu.track)) == Streams::Several;
+        sums.has_other_stream |= streams[index].with(Streams::One(gpu.track.key())) == Streams::Several;
         // A graph's records do not tell which stream it was launched on, but its length does.
         sums.has_other_stream |= busy_ns[index] / 2 > gpu.total_ns.saturating_add(NOISE_FLOOR_NS);
         add(&mut sums.gpu_ns, gpu.total_ns);

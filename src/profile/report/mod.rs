@@ -1,4 +1,4 @@
-//! A profile's entries summed into rows.
+//! A profile's entries summed into rows. A time that is not known stays missing, and is never shown as zero.
 
 mod data;
 mod footer;
@@ -18,11 +18,14 @@ use super::{Measure, Profile};
 
 /// A profile's entries summed into rows. It prints as a table with quantiles, rates and a footer.
 ///
-/// ```no_run
+/// ```
 /// use tracing_cuda::profile::{GroupBy, Profile};
 ///
-/// let profile = Profile::load("decode.json")?;
-/// println!("{}", profile.report(GroupBy::Instance).limit(20));
+/// let trace = br#"[{"ph": "X", "name": "mlp", "ts": 0, "dur": 9}, {"ph": "X", "name": "up", "ts": 1, "dur": 5}]"#;
+/// let profile = Profile::read_all(&trace[..], "trace")?.remove(0);
+/// let report = profile.report(GroupBy::Path).limit(20);
+/// assert_eq!(report.row("mlp/up").unwrap().calls(), 1);
+/// println!("{report}");
 /// # Ok::<(), tracing_cuda::Error>(())
 /// ```
 #[derive(Clone, Debug)]

@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::{GroupBy, Report, Row, Times};
 use crate::profile::escape::Printable;
-use crate::profile::format::{MISSING, format_ns, micros, scale};
+use crate::profile::format::{MISSING, format_ns, micros, scaled};
 use crate::profile::table::{Layout, Line, Micros, tail};
 use crate::profile::{Measure, Profile};
 
@@ -130,9 +130,4 @@ impl Report<'_> {
             _ => Printable(row.path()).to_string(),
         }
     }
-}
-
-fn scaled(rate: f64) -> String {
-    let (factor, prefix) = scale(rate);
-    format!("{:.3}{prefix}", rate * factor)
 }

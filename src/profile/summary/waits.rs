@@ -38,7 +38,7 @@ pub(super) fn by_place<'a>(steps: &Steps<'a>, late: &[Range<u64>]) -> Vec<Waits<
     }
 
     let mut places: HashMap<_, Waits<'_>> = HashMap::default();
-    let mut is_charged = vec![false; late.len()];
+    let mut is_counted = vec![false; late.len()];
     for (index, entry) in profile.entries.iter().enumerate() {
         for wait in profile.waits_of(entry) {
             // Users write `item()`, and not the operators that it calls.
@@ -63,10 +63,10 @@ pub(super) fn by_place<'a>(steps: &Steps<'a>, late: &[Range<u64>]) -> Vec<Waits<
                 add(&mut sums.mid_step_ns, wait.duration_ns);
             }
             let next = late.partition_point(|gap| gap.end <= end_ns);
-            if let Some(gap) = late.get(next).filter(|gap| gap.start <= end_ns && !is_charged[next]) {
+            if let Some(gap) = late.get(next).filter(|gap| gap.start <= end_ns && !is_counted[next]) {
                 // Only the part of the call during which the GPU still ran was a wait for it.
                 let waited_ns = gap.start.saturating_sub(wait.start_ns);
-                is_charged[next] = waited_ns > 0;
+                is_counted[next] = waited_ns > 0;
                 sums.idle_ns += waited_ns.min(gap.end - gap.start);
             }
         }

@@ -1,4 +1,7 @@
-//! Chrome traces: a timeline for Perfetto, and the saved form of a profile.
+//! Chrome traces: a timeline for Perfetto, and the saved form of a profile. What a reader leaves out, it reports.
+//!
+//! Bytes go through `source` (unpacking), `input` (buffering) and `skim` (JSON) to `read`. That gives each `event` to
+//! `restore` if this crate wrote it, and otherwise to `import`, which ends with `tracks`, `split` and `resolve`.
 
 mod bare_quotes;
 mod event;
