@@ -9,7 +9,7 @@ use super::callbacks::{guarded, with_subscription};
 use super::record::{Decoder, Record, Work};
 use super::{abi, hazards};
 use crate::clock;
-use crate::shared::lock;
+use crate::model::lock;
 
 /// About 1,200 kernels. A buffer comes back only when all in it have ended, so a larger one is later.
 const BUFFER: Layout = match Layout::from_size_align(256 * 1024, abi::BUFFER_ALIGNMENT) {

@@ -19,7 +19,7 @@ use super::callbacks::{self, Listener};
 use super::{Options, hazards};
 use crate::clock::{self, SECOND};
 use crate::cuda::process::Origin;
-use crate::shared::lock;
+use crate::model::lock;
 
 /// Work or a graph capture that still runs this long after the last use may never end.
 const LONGEST_DRAIN: u64 = 5 * SECOND;

@@ -6,7 +6,7 @@
 use std::sync::{Arc, Mutex};
 
 use super::spans::Named;
-use crate::shared::lock;
+use crate::model::lock;
 
 /// Limits of the store. A node or a span takes about 32 bytes.
 const MAX_CAPTURES: usize = 4096;

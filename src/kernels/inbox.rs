@@ -7,13 +7,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex};
 
-use super::spans::{PathId, Spans};
+use super::spans::Spans;
 use super::timed_on;
 use crate::clock::{self, MICROSECOND};
 use crate::cuda::process::thread_id;
 use crate::cupti::{Call, CallKind, Listener, Record};
+use crate::model::lock;
 use crate::model::{EntryId, Thread};
-use crate::shared::lock;
+use crate::shared::PathId;
 
 /// A quarter of a second of the fastest launching, for a worker that looks ten times a second.
 const MAX_MESSAGES: usize = 256 * 1024;

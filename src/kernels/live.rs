@@ -1,11 +1,11 @@
 //! The builder's use of CUPTI, which feeds `gpu.span.kernel_time`: on for good, or in windows. The worker drives it.
 
 use super::metric::{Estimator, Sums, Times};
-use super::spans::PathId;
 use super::windows::{Calls, Windows};
 use super::{ATTACH_PATIENCE, Kernels, Use};
 use crate::clock::{self, SECOND};
 use crate::cupti::{self, Options, Phase};
+use crate::shared::PathId;
 
 /// A window whose work has not ended after this long is given up.
 const LONGEST_DRAIN: u64 = 10 * SECOND;
@@ -193,7 +193,12 @@ impl Sampled {
         // The window is paid for once CUPTI has been detached, so that the price includes that.
         if (has_ended && kernels.session.phase() != Phase::Detaching) || is_given_up {
             if let Some(sums) = kernels.join().sums.take().filter(|sums| has_ended && !sums.lacks_records) {
-                self.estimator.learn(calls, sums.times, &mut times);
+                let mut by_counted_path = Times::default();
+                for ((path, part), ns) in sums.times {
+                    let path = path.map(|path| kernels.spans.without_values(path));
+                    *by_counted_path.entry((path, part)).or_default() += ns;
+                }
+                self.estimator.learn(calls, by_counted_path, &mut times);
             }
             let has_graphs = kernels.session.phase() == Phase::Idle;
             let spent_ns = kernels.session.take_spent_ns();

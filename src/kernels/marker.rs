@@ -12,11 +12,13 @@ use super::capture::{CapturedNode, Shape, SharedCapture, Store};
 use super::spans::Named;
 use crate::cuda::graph::{NodeKind, NodeList, OpenCapture};
 use crate::cuda::{Context, Stream};
-use crate::shared::lock;
+use crate::model::lock;
 use crate::{clock, cupti};
 
 /// How many entries ask, after a new path or a capture.
 const WATCHED_ENTRIES: u32 = 16 * 1024;
+/// Otherwise an entry asks once in this many boundaries.
+const ASK_EVERY: u32 = 128;
 /// Each boundary lists all nodes so far, at 7.5 ns each. Marking stops after about a second of that.
 const MAX_LISTED_NODES: usize = 128 * 1024 * 1024;
 /// The most nodes and spans of one capture.
@@ -27,6 +29,7 @@ pub(super) static CAPTURES: Store = Store::new();
 
 thread_local! {
     static ENTRIES_TO_WATCH: Cell<u32> = const { Cell::new(0) };
+    static ASKED_AT: Cell<u32> = const { Cell::new(0) };
     static IS_MARKING: Cell<bool> = const { Cell::new(false) };
     static MARKING: RefCell<Option<Marking>> = const { RefCell::new(None) };
 }
@@ -48,21 +51,33 @@ struct Marking {
 pub(super) struct Layer<'a> {
     pub(super) id: usize,
     pub(super) default_stream: Option<&'a Stream>,
+    /// Whether the bound stream is worth asking, and safe to ask.
+    pub(super) may_capture: bool,
+}
+
+pub(super) struct Entry<'a> {
+    pub(super) span: &'a span::Id,
+    pub(super) is_outermost: bool,
+    /// No thread has entered its call path before.
+    pub(super) is_new: bool,
+    pub(super) boundaries: u32,
 }
 
 /// Whether this thread wants to hear of every boundary.
 #[inline]
-pub(super) fn is_watching() -> bool {
+pub(crate) fn is_watching() -> bool {
     ENTRIES_TO_WATCH.get() > 0 || IS_MARKING.get() || cupti::capturing_stream().is_some()
 }
 
-pub(super) fn on_enter(
-    layer: Layer<'_>,
-    span: &span::Id,
-    is_outermost: bool,
-    is_new: bool,
-    named: impl FnOnce() -> Named,
-) {
+/// Whether this thread, having passed so many boundaries, wants to hear of its next entry.
+#[inline]
+pub(crate) fn is_due(boundaries: u32) -> bool {
+    boundaries.wrapping_sub(ASKED_AT.get()) >= ASK_EVERY
+}
+
+pub(super) fn on_enter(layer: Layer<'_>, entry: Entry<'_>, named: impl FnOnce() -> Named) {
+    let Entry { span, is_outermost, is_new, boundaries } = entry;
+    ASKED_AT.set(boundaries);
     let was_watching = is_watching();
     ENTRIES_TO_WATCH.set(if is_new { WATCHED_ENTRIES } else { ENTRIES_TO_WATCH.get().saturating_sub(1) });
     at_boundary(layer, !was_watching && !is_outermost, |marking| {
@@ -114,13 +129,13 @@ fn at_boundary(layer: Layer<'_>, is_late: bool, change: impl FnOnce(&mut Marking
 }
 
 fn open_capture(layer: Layer<'_>) -> Option<OpenCapture> {
-    let stream = cupti::capturing_stream().or_else(Stream::bound);
-    let stream = stream.as_ref().or(layer.default_stream)?;
+    let own = || Stream::bound().or_else(|| layer.default_stream.cloned());
+    let stream = cupti::capturing_stream().or_else(|| layer.may_capture.then(own)?)?;
     if stream.follows_context() && Context::current().is_err() {
         return None;
     }
     // A context that has failed goes on failing, so stop asking at every entry.
-    OpenCapture::on(stream).inspect_err(|_| ENTRIES_TO_WATCH.set(0)).ok()?
+    OpenCapture::on(&stream).inspect_err(|_| ENTRIES_TO_WATCH.set(0)).ok()?
 }
 
 impl Marking {

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use super::inbox::Launch;
-use super::spans::PathId;
 use crate::cupti::Work;
+use crate::shared::PathId;
 
 /// What the earlier windows of a path count for, each time that another sees it.
 const FADE: f64 = 0.5;

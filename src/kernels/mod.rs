@@ -22,28 +22,28 @@ mod spans;
 mod timed_on;
 mod windows;
 
-use std::cell::Cell;
 use std::fmt;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::{Duration, Instant};
 
 use tracing::span;
 
+pub(crate) use self::live::Pass;
+pub(crate) use self::marker::{is_due as is_capture_check_due, is_watching as wants_every_boundary};
 pub(crate) use self::recording::KernelRecording;
+pub(crate) use self::spans::OpenSpan;
 
 use self::inbox::Inbox;
 use self::join::{Counts, Join};
-use self::live::{Live, Pass};
-pub(crate) use self::spans::Entered;
+use self::live::Live;
 use self::spans::Spans;
 use crate::clock::{self, MILLISECOND};
 use crate::cuda::Stream;
 use crate::cupti::{self, Options, Phase, Session};
-use crate::model::{Device, Identity, KernelTime};
-use crate::settings::Settings;
-use crate::shared::lock;
+use crate::model::{Device, Identity, KernelTime, lock};
+use crate::shared::{PathId, Shared, SharedThread};
 
 /// A flush takes up to 4 ms of the worker's time.
 const FLUSH_EVERY: u64 = 100 * MILLISECOND;
@@ -58,6 +58,8 @@ pub(crate) struct Kernels {
     inbox: Arc<Inbox>,
     session: Arc<Session>,
     default_stream: Option<Stream>,
+    /// One more than the highest path that was entered.
+    seen_paths: AtomicU32,
     /// What the builder asked for.
     options: Option<Options>,
     /// Only the worker takes this. No callback takes any of these locks.
@@ -70,6 +72,16 @@ pub(crate) struct Kernels {
     scheduled_use: Mutex<Weak<Mutex<Option<Use>>>>,
 }
 
+/// What the layer knows of an entry that has just begun.
+pub(crate) struct Entered {
+    pub(crate) open: OpenSpan,
+    pub(crate) is_outermost: bool,
+    /// Its stream is alive, and has not just been found to be outside a capture.
+    pub(crate) may_capture: bool,
+    /// How many span boundaries its thread has passed.
+    pub(crate) boundaries: u32,
+}
+
 /// Keeps records on, and launches noted, until it is dropped.
 struct Use {
     _records: cupti::Use,
@@ -80,8 +92,8 @@ struct Use {
 
 impl Kernels {
     /// This makes no CUDA or CUPTI call.
-    pub(crate) fn new(settings: &Settings) -> Arc<Self> {
-        let spans = Arc::new(Spans::default());
+    pub(crate) fn new(shared: &Arc<Shared>) -> Arc<Self> {
+        let (settings, spans) = (&shared.settings, Arc::new(Spans::new(Arc::clone(shared))));
         let inbox = Arc::new(Inbox::new(Arc::clone(&spans)));
         let live = settings.kernels.as_ref().map(|options| Live::new(options, settings.budget.share()));
         Arc::new(Self {
@@ -89,6 +101,7 @@ impl Kernels {
             spans,
             inbox,
             default_stream: settings.default_stream.clone(),
+            seen_paths: 0.into(),
             options: settings.kernels.clone(),
             live_status: Mutex::new(live.as_ref().and_then(Live::describe)),
             live: Mutex::new(live),
@@ -98,18 +111,33 @@ impl Kernels {
         })
     }
 
-    fn layer(&self) -> marker::Layer<'_> {
-        marker::Layer { id: std::ptr::from_ref(self).addr(), default_stream: self.default_stream.as_ref() }
+    /// Call on a launching thread, before its first entry.
+    pub(crate) fn add_thread(&self, thread: &Arc<SharedThread>) {
+        self.spans.add_thread(thread);
     }
 
-    pub(crate) fn on_enter(&self, span: &span::Id, entered: &Entered) {
-        let Some((open, is_outermost, is_new)) = self.spans.enter(span, entered) else { return };
-        thread_local!(static ENTRIES: Cell<u8> = const { Cell::new(0) });
-        ENTRIES.set((ENTRIES.get() + 1) % 64);
-        if is_outermost || is_new || ENTRIES.get() == 0 || marker::is_watching() {
-            marker::on_enter(self.layer(), span, is_outermost, is_new, || self.spans.named(open.path));
+    fn marker(&self, may_capture: bool) -> marker::Layer<'_> {
+        let (id, default_stream) = (std::ptr::from_ref(self).addr(), self.default_stream.as_ref());
+        marker::Layer { id, default_stream, may_capture }
+    }
+
+    /// For an enter that took the layer's slow path.
+    #[inline]
+    pub(crate) fn on_enter(&self, span: &span::Id, entered: Entered) {
+        let Entered { open, is_outermost, may_capture, boundaries } = entered;
+        let is_new = open.path >= self.seen_paths.load(Relaxed);
+        if is_new {
+            self.seen_paths.fetch_max(open.path + 1, Relaxed);
         }
-        if let Some(entry) = open.entry.filter(|_| open.is_timed && self.inbox.is_in_use()) {
+        if is_outermost || is_new || marker::is_watching() || marker::is_due(boundaries) {
+            let entry = marker::Entry { span, is_outermost, is_new, boundaries };
+            marker::on_enter(self.marker(may_capture), entry, || self.spans.named(open.path));
+        }
+        if !self.inbox.is_in_use() {
+            return;
+        }
+        self.spans.note_innermost(open);
+        if let Some(entry) = open.entry.filter(|_| open.is_timed) {
             timed_on::note(entry, self.inbox.attachments.load(Relaxed), || {
                 let stream = Stream::bound().or_else(|| self.default_stream.clone())?;
                 self.session.attachment()?.stream_id(&stream)
@@ -117,9 +145,12 @@ impl Kernels {
         }
     }
 
-    pub(crate) fn on_exit(&self, span: &span::Id) {
-        if let Some(path) = self.spans.exit(span) {
-            marker::on_exit(self.layer(), span, || self.spans.named(path));
+    /// For an exit that took the layer's slow path. `outer` is the innermost span after it.
+    #[inline]
+    pub(crate) fn on_exit(&self, span: &span::Id, path: PathId, outer: Option<OpenSpan>) {
+        marker::on_exit(self.marker(true), span, || self.spans.named(path));
+        if let Some(outer) = outer.filter(|_| self.inbox.is_in_use()) {
+            self.spans.note_innermost(outer);
         }
     }
 
@@ -180,9 +211,7 @@ impl Kernels {
     }
 
     /// Called on each pass of the worker, with no lock held. Says whether the next pass should come soon.
-    pub(crate) fn poll(&self, is_on: bool, is_hurried: bool, times: &mut Vec<KernelTime>) -> bool {
-        let (counted_at, calls) = (clock::now(), self.spans.take_calls());
-        let pass = Pass { is_on, is_hurried, calls: &calls, counted_at };
+    pub(crate) fn poll(&self, pass: Pass<'_>, times: &mut Vec<KernelTime>) -> bool {
         let mut live = lock(&self.live);
         if let Some(live) = live.as_mut() {
             live.switch(self, pass);

@@ -8,8 +8,8 @@ use std::sync::Arc;
 
 use super::capture::{Capture, CapturedSpan, Shape, Store};
 use crate::cupti::Work;
+use crate::model::lock;
 use crate::profile::ActivityKind;
-use crate::shared::lock;
 
 /// Why a graph's kernel stays under the span that replays it, although it may have been captured inside another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

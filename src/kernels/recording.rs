@@ -7,8 +7,8 @@ use super::collected::Collected;
 use super::{ATTACH_PATIENCE, Kernels, Use, assemble};
 use crate::clock;
 use crate::cupti::{self, Attachment, Options, Phase};
+use crate::model::lock;
 use crate::profile::Profile;
-use crate::shared::lock;
 
 const POLL: Duration = Duration::from_millis(1);
 /// Once CUPTI has returned all its buffers, a launch that stays without a record for this long will get none.

@@ -1,29 +1,17 @@
-//! What this module needs to know of the spans that are open, on this thread and on others.
+//! The spans that are open, on this thread and on others, as CUPTI's callbacks need them.
+//!
+//! There is no second stack: the innermost path is the one that each thread shows the worker at every boundary.
 
 use std::cell::RefCell;
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, RwLock, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
-use foldhash::HashMap;
-use tracing::{Metadata, span};
-
-use crate::cuda::process::thread_id;
-use crate::model::{EntryId, Site};
-use crate::shared::lock;
-use crate::text::bounded;
-
-pub(crate) type PathId = u32;
-
-pub(crate) struct Entered {
-    pub(crate) metadata: &'static Metadata<'static>,
-    pub(crate) id: Option<EntryId>,
-    pub(crate) is_timed: bool,
-}
+use crate::model::{EntryId, Site, lock};
+use crate::shared::{PathId, Shared, SharedThread};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct OpenSpan {
     pub(crate) path: PathId,
+    /// Set if the worker knows of the entry.
     pub(crate) entry: Option<EntryId>,
     pub(crate) is_timed: bool,
 }
@@ -35,90 +23,59 @@ pub(crate) struct Named {
     pub(crate) site: Arc<Site>,
 }
 
-#[derive(Default)]
-struct Stack {
-    frames: Vec<(usize, span::Id, OpenSpan)>,
-    /// One more than the innermost path, or zero.
-    shown: Option<Arc<AtomicU32>>,
+/// This thread, as one layer sees it.
+struct Own {
+    /// Being held, its address is not reused by a later layer.
+    layer: Weak<Shared>,
+    thread: Arc<SharedThread>,
+    /// The innermost span, which holds only until the thread's count of boundaries moves on from this.
+    noted: Option<(u32, OpenSpan)>,
 }
 
-thread_local!(static STACK: RefCell<Stack> = RefCell::default());
+thread_local!(static OWN: RefCell<Vec<Own>> = const { RefCell::new(Vec::new()) });
 
-#[derive(Default)]
-struct Paths {
-    ids: HashMap<(Option<PathId>, usize), PathId>,
-    all: Vec<(Named, std::sync::atomic::AtomicU64)>,
-}
-
-#[derive(Default)]
-pub(crate) struct Spans {
-    paths: RwLock<Paths>,
-    threads: Mutex<Vec<(u64, Weak<AtomicU32>)>>,
+pub(super) struct Spans {
+    shared: Arc<Shared>,
+    threads: Mutex<Vec<Weak<SharedThread>>>,
 }
 
 impl Spans {
-    fn id(&self) -> usize {
-        std::ptr::from_ref(self).addr()
+    pub(super) fn new(shared: Arc<Shared>) -> Self {
+        Self { shared, threads: Mutex::default() }
     }
 
-    fn with_stack<T>(&self, work: impl FnOnce(&mut Stack) -> Option<T>) -> Option<T> {
-        STACK.try_with(|stack| work(&mut *stack.try_borrow_mut().ok()?)).ok()?
+    fn with_own<T>(&self, work: impl FnOnce(&mut Own) -> Option<T>) -> Option<T> {
+        let is_ours = |own: &&mut Own| own.layer.as_ptr() == Arc::as_ptr(&self.shared);
+        OWN.try_with(|all| work(all.try_borrow_mut().ok()?.iter_mut().find(is_ours)?)).ok()?
     }
 
-    fn path(&self, parent: Option<PathId>, metadata: &'static Metadata<'static>) -> (PathId, bool) {
-        let key = (parent, std::ptr::from_ref(metadata).addr());
-        let paths = self.paths.read().unwrap();
-        if let Some(&path) = paths.ids.get(&key) {
-            paths.all[path as usize].1.fetch_add(1, Relaxed);
-            return (path, false);
+    /// Call on the thread itself, before its first entry.
+    pub(super) fn add_thread(&self, thread: &Arc<SharedThread>) {
+        let _ = OWN.try_with(|all| {
+            let mut all = all.borrow_mut();
+            all.retain(|own| own.layer.strong_count() > 0);
+            all.push(Own { layer: Arc::downgrade(&self.shared), thread: Arc::clone(thread), noted: None });
+        });
+        let mut threads = lock(&self.threads);
+        if threads.len() == threads.capacity() {
+            threads.retain(|thread| thread.strong_count() > 0);
         }
-        drop(paths);
-        let mut paths = self.paths.write().unwrap();
-        let site = Site {
-            name: bounded(metadata.name()),
-            target: bounded(metadata.target()),
-            file: metadata.file().map(bounded),
-            line: metadata.line(),
-        };
-        paths.all.push((Named { name: metadata.name(), site: site.into() }, 1.into()));
-        let path = paths.all.len() as PathId - 1;
-        paths.ids.insert(key, path);
-        (path, true)
+        threads.push(Arc::downgrade(thread));
     }
 
-    /// Gives the span, and whether it is outermost or on a new path.
-    pub(super) fn enter(&self, span: &span::Id, entered: &Entered) -> Option<(OpenSpan, bool, bool)> {
-        let parent = self.innermost().map(|open| open.path);
-        let (path, is_new) = self.path(parent, entered.metadata);
-        let open = OpenSpan { path, entry: entered.id, is_timed: entered.is_timed };
-        self.with_stack(|stack| {
-            stack.frames.push((self.id(), span.clone(), open));
-            let shown = stack.shown.get_or_insert_with(|| {
-                let shown = Arc::default();
-                lock(&self.threads).push((thread_id(), Arc::downgrade(&shown)));
-                shown
-            });
-            shown.store(path + 1, Relaxed);
-            Some((open, parent.is_none(), is_new))
-        })
-    }
-
-    pub(super) fn exit(&self, span: &span::Id) -> Option<PathId> {
-        self.with_stack(|stack| {
-            let position = stack.frames.iter().rposition(|frame| frame.0 == self.id() && frame.1 == *span)?;
-            let (.., open) = stack.frames.remove(position);
-            stack.shown.as_ref()?.store(stack.frames.last().map_or(0, |frame| frame.2.path + 1), Relaxed);
-            Some(open.path)
-        })
-    }
-
-    pub(super) fn take_calls(&self) -> Vec<(PathId, u64)> {
-        let paths = self.paths.read().unwrap();
-        (0..).zip(&paths.all).map(|(id, path)| (id, path.1.swap(0, Relaxed))).filter(|it| it.1 > 0).collect()
+    /// Says which entry the innermost span is, after a boundary that took the layer's slow path.
+    pub(super) fn note_innermost(&self, open: OpenSpan) {
+        self.with_own(|own| own.noted.replace((own.thread.position().boundaries, open)));
     }
 
     pub(super) fn innermost(&self) -> Option<OpenSpan> {
-        self.with_stack(|stack| Some(stack.frames.iter().rfind(|frame| frame.0 == self.id())?.2))
+        self.with_own(|own| {
+            let position = own.thread.position();
+            match own.noted {
+                Some((boundaries, open)) if boundaries == position.boundaries => Some(open),
+                _ => Some(OpenSpan { path: position.path?, entry: None, is_timed: false }),
+            }
+        })
     }
 
     /// The id of the one thread that has a span open, and its innermost path. `None` if several have.
@@ -126,11 +83,17 @@ impl Spans {
         let threads = lock(&self.threads);
         let mut open = threads
             .iter()
-            .filter_map(|(id, shown)| Some((*id, shown.upgrade()?.load(Relaxed).checked_sub(1)?)));
+            .filter_map(Weak::upgrade)
+            .filter_map(|it| Some((it.thread.id, it.position().path?)));
         open.next().filter(|_| open.next().is_none())
     }
 
     pub(super) fn named(&self, path: PathId) -> Named {
-        self.paths.read().unwrap().all[path as usize].0.clone()
+        let path = self.shared.paths.get(path);
+        Named { name: path.name, site: Arc::clone(&path.series.site) }
+    }
+
+    pub(super) fn without_values(&self, path: PathId) -> PathId {
+        self.shared.paths.get(path).without_values
     }
 }

@@ -5,8 +5,8 @@
 
 use foldhash::HashMap;
 
-use super::spans::PathId;
 use crate::clock::MILLISECOND;
+use crate::shared::PathId;
 
 /// The part of the budget that events and counting leave.
 const PART_OF_BUDGET: f64 = 0.3;

@@ -4,6 +4,7 @@ mod counts;
 mod enter;
 mod exit;
 mod fields;
+mod followers;
 mod outbox;
 mod segments;
 mod stack;
@@ -82,7 +83,10 @@ impl CudaLayer {
     #[cold]
     fn first_entry<'a>(&self, stacks: &'a mut Vec<Stack>) -> Option<&'a mut Stack> {
         stacks.retain(|stack| !stack.shared.stopped.load(Relaxed));
-        stacks.push(Stack::new(&self.shared)?);
+        let stack = Stack::new(&self.shared)?;
+        #[cfg(feature = "cupti")]
+        self.kernels.add_thread(&stack.thread);
+        stacks.push(stack);
         stacks.last_mut()
     }
 
@@ -115,7 +119,7 @@ impl CudaLayer {
             }
             stack.has_room().then_some(()).ok_or(Untimed::TooDeep)?;
             stack.enter(id, site, spans);
-            self.tell_followers(id, stack);
+            self.tell_of_enter(stack);
             Ok(true)
         });
         entered.unwrap_or(Err(Untimed::Reentrant)).unwrap_or_else(|reason| {
@@ -137,42 +141,6 @@ impl CudaLayer {
                 }
             });
         }
-    }
-
-    #[inline]
-    #[cfg_attr(not(any(feature = "cupti", feature = "otel-spans")), allow(unused_variables))]
-    fn tell_followers(&self, span: &span::Id, stack: &mut Stack) {
-        let Some(frame) = stack.frames.last() else { return };
-        let (entry, is_timed) = (frame.id, frame.start > 0);
-        #[cfg(feature = "cupti")]
-        if let Some(metadata) = self.shared.sites.get(stack.counts[frame.row].path().key.site).metadata {
-            self.kernels.on_enter(span, &crate::kernels::Entered { metadata, id: entry, is_timed });
-        }
-        #[cfg(feature = "otel-spans")]
-        if let Some((traces, entry)) = self.traces.as_ref().zip(entry.filter(|_| is_timed))
-            && let Some(dispatch) = self.dispatch.get().and_then(WeakDispatch::upgrade)
-        {
-            traces.on_timed_enter(
-                entry,
-                stack.frames.iter_mut().map(|it| (&it.span, &mut it.in_trace)),
-                &dispatch,
-            );
-        }
-    }
-
-    /// Whether hidden spans need a place on the stack. One of them can be the span that is in a distributed trace.
-    #[inline]
-    fn follows_hidden_spans(&self) -> bool {
-        #[cfg(feature = "otel-spans")]
-        return self.traces.is_some();
-        #[cfg(not(feature = "otel-spans"))]
-        false
-    }
-
-    /// Whether every boundary has to take the slow path.
-    #[inline(always)]
-    fn is_followed(&self) -> bool {
-        cfg!(feature = "cupti")
     }
 
     fn keep_fields<S>(&self, id: &span::Id, ctx: &Context<'_, S>, record: impl FnOnce(&mut fields::Visitor))
@@ -232,15 +200,15 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for CudaLayer {
     #[inline]
     fn on_exit(&self, id: &span::Id, ctx: Context<'_, S>) {
         self.with_open_spans(|stack| {
-            if stack.exit_fast(id) {
+            if !self.is_followed() && stack.exit_fast(id) {
                 self.nvtx.on_exit(id);
             } else if let Some(depth) = stack.exiting(id) {
                 self.nvtx.on_exit(id);
+                let path = stack.frames[depth].path;
                 stack.exit(depth, &ctx);
+                self.tell_of_exit(id, path, stack);
             }
         });
-        #[cfg(feature = "cupti")]
-        self.kernels.on_exit(id);
     }
 
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {

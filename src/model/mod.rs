@@ -9,6 +9,8 @@ pub(crate) mod text;
 mod untimed;
 mod verdict;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 pub use batch::{Batch, Calls, KernelTime, Sample, Sink, SpanTime};
 pub(crate) use batch::{OTHER, Series};
 pub use device::Device;
@@ -22,3 +24,8 @@ pub use untimed::Untimed;
 pub(crate) use untimed::UntimedCounts;
 pub use verdict::Verdict;
 pub(crate) use verdict::{EMPTY_STREAM, Evidence, Interval};
+
+/// Locks without passing on another thread's panic.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

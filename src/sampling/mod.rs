@@ -16,8 +16,6 @@ mod thinning;
 
 pub use budget::Budget;
 pub(crate) use budget::Limiter;
-#[cfg(feature = "cupti")]
-pub(crate) use budget::RateLimiter;
 pub(crate) use estimator::{Estimator, Pause, Piece, Segment};
 pub(crate) use sampler::{BLOCK, Plan, Sampler, Window};
 pub(crate) use skipped::Skipped;

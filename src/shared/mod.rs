@@ -13,7 +13,7 @@ mod thread;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::mpsc::{self, Receiver, SyncSender};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use foldhash::HashMap;
 
@@ -26,6 +26,7 @@ pub(crate) use self::stream::{FIRST_GUESS_AT_COST_NS, SharedStream};
 pub(crate) use self::thread::{PathCounts, Position, SharedThread};
 use crate::clock::MILLISECOND;
 use crate::cuda::process::Origin;
+pub(crate) use crate::model::lock;
 use crate::model::{Untimed, UntimedCounts};
 use crate::sampling::Limiter;
 use crate::settings::Settings;
@@ -163,9 +164,4 @@ impl SharedCounts {
         }
         counts
     }
-}
-
-/// Locks without passing on another thread's panic.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -59,7 +59,11 @@ pub(crate) struct PathKey {
 pub(crate) struct Path {
     pub(crate) id: PathId,
     pub(crate) key: PathKey,
+    #[cfg(feature = "cupti")]
     pub(crate) name: &'static str,
+    /// The same path with no attribute values, which can change while an entry is open.
+    #[cfg(feature = "cupti")]
+    pub(crate) without_values: PathId,
     pub(crate) series: Series,
     /// The same for all paths that metrics add up in one series.
     pub(crate) series_id: Key,
@@ -100,6 +104,7 @@ impl Paths {
         }
     }
 
+    #[cfg(feature = "cupti")]
     pub(crate) fn get(&self, id: PathId) -> Arc<Path> {
         Arc::clone(&lock(&self.table).paths[id as usize])
     }
@@ -154,10 +159,14 @@ impl Paths {
         let has = |field: &String| callsite.metadata.is_some_and(|it| it.fields().field(field).is_some());
         let device = if let Place::Bound(device) = key.place { device } else { None };
         let new_series = table.series.len() as Key;
+        let id = table.paths.len() as PathId;
         let path = Arc::new(Path {
-            id: table.paths.len() as PathId,
+            id,
             key,
+            #[cfg(feature = "cupti")]
             name,
+            #[cfg(feature = "cupti")]
+            without_values: table.ids.get(&lookup(key, 0)).copied().unwrap_or(id),
             series: Series { site: callsite.site, device, fields: values },
             series_id: *table.series.entry((name, key.place.number(), hash)).or_insert(new_series),
             is_named_step: self.steps.iter().any(|step| step == name),

@@ -75,7 +75,7 @@ impl Worker {
         let worker = Arc::new(Self {
             tracker: Mutex::new(Tracker::new(Arc::clone(&shared), new_threads)),
             #[cfg(feature = "cupti")]
-            kernels: crate::kernels::Kernels::new(&shared.settings),
+            kernels: crate::kernels::Kernels::new(&shared),
             awake_at: clock::now().into(),
             shared,
             new_sinks: Mutex::default(),
@@ -154,23 +154,13 @@ impl Worker {
             poller.poll(look_for_faults);
             let busy: Vec<_> =
                 silent_loops.iter().filter(|it| Poller::is_busy(it)).map(|it| it.key).collect();
-            let oldest_pending = lock(&self.tracker).advance(&mut poller, &busy, &mut batch);
-
             #[cfg(feature = "cupti")]
-            if self.shared.schedule.is_running()
-                && self.shared.schedule.is_over()
-                && self.drained().has_whole_schedule()
-            {
-                self.kernels.end_schedule();
-            }
+            let counted_at = clock::now();
+            let oldest_pending = lock(&self.tracker).advance(&mut poller, &busy, &mut batch);
+            #[cfg(feature = "cupti")]
+            let has_window = self.poll_kernels(counted_at, &mut batch);
             #[cfg(not(feature = "cupti"))]
             let has_window = false;
-            #[cfg(feature = "cupti")]
-            let has_window = self.kernels.poll(
-                self.shared.is_on(),
-                self.waiters.load(Relaxed) > 0,
-                &mut batch.kernel_times,
-            );
 
             // Sinks hear from an idle layer too, so that their gauges stay fresh.
             let is_idle = batch.is_empty();
@@ -195,6 +185,19 @@ impl Worker {
                 _ => HURRIED,
             });
         }
+    }
+
+    /// Says whether a window of kernel records is open, which needs the next pass soon.
+    #[cfg(feature = "cupti")]
+    fn poll_kernels(&self, counted_at: u64, batch: &mut Batch) -> bool {
+        let schedule = &self.shared.schedule;
+        if schedule.is_running() && schedule.is_over() && self.drained().has_whole_schedule() {
+            self.kernels.end_schedule();
+        }
+        let calls = lock(&self.tracker).take_calls_by_path();
+        let (is_on, is_hurried) = (self.shared.is_on(), self.waiters.load(Relaxed) > 0);
+        let pass = crate::kernels::Pass { is_on, is_hurried, calls: &calls, counted_at };
+        self.kernels.poll(pass, &mut batch.kernel_times)
     }
 
     /// Tells launching threads that time has passed, and takes the cost of their counting out of the budget.

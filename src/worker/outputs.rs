@@ -58,6 +58,9 @@ pub(super) struct Outputs {
     pub(super) timed: u64,
     /// Entries that started on the GPU and got no time.
     pub(super) failed: UntimedCounts,
+    /// This pass's calls, on threads with no stream too, for kernel time to be estimated from.
+    #[cfg(feature = "cupti")]
+    pub(super) calls_by_path: Vec<(PathId, u64)>,
 }
 
 impl Outputs {

@@ -203,10 +203,17 @@ impl Reader {
         if !std::mem::take(&mut self.has_new_counts) {
             return;
         }
-        for told in self.paths.iter_mut().filter(|told| told.counts.path.key.place.is_bound()) {
+        for told in &mut self.paths {
             let (counts, path) = (&told.counts, &told.counts.path);
             let timed = since(&mut told.timed, counts.timed.get());
             let untimed = since(&mut told.untimed, counts.untimed.get());
+            #[cfg(feature = "cupti")]
+            if timed + untimed > 0 {
+                outputs.calls_by_path.push((path.without_values, timed + untimed));
+            }
+            if !path.key.place.is_bound() {
+                continue;
+            }
             let work = since(&mut told.work, counts.work.get());
             let skipped = Skipped {
                 segments: since(&mut told.skipped.segments, counts.skipped_segments.get()),

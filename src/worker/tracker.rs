@@ -59,6 +59,8 @@ impl Tracker {
             flight: shared.settings.flight_recorder.map(FlightRecorder::new),
             timed: 0,
             failed: UntimedCounts::default(),
+            #[cfg(feature = "cupti")]
+            calls_by_path: Vec::new(),
         };
         Self {
             watch: Watch::new(shared.settings.stall_timeout),
@@ -301,6 +303,11 @@ impl Tracker {
         let mut exited = self.timelines.values().flat_map(Timeline::exited);
         self.collector(id)
             .is_some_and(|it| exited.any(|e| it.wants_exited(e.entry.kept, e.entry.host_ns, e.host_ns)))
+    }
+
+    #[cfg(feature = "cupti")]
+    pub(super) fn take_calls_by_path(&mut self) -> Vec<(crate::shared::PathId, u64)> {
+        std::mem::take(&mut self.outputs.calls_by_path)
     }
 
     /// Whether no entry of the scheduled recording is open.
