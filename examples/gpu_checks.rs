@@ -159,8 +159,11 @@ impl Rig {
                 if time.is_none_or(|time| time.abs_diff(MLP) > MLP.mul_f64(LIMIT)) {
                     return Err(format!("recording {round} has {time:?} for {MLP:?}:\n{profile}").into());
                 }
-                // Long enough for CUPTI to be switched off, and for replays to follow that.
-                std::thread::sleep(Duration::from_millis(100));
+                // The next recording must find CUPTI switched off, with replays since.
+                while !handle.status().to_string().contains("CUPTI: off") {
+                    handle.flush(PATIENCE);
+                }
+                std::thread::sleep(Duration::from_millis(20));
             }
             println!("100 recordings were right\n{}", handle.status());
             Ok(())

@@ -34,12 +34,13 @@ fn a_full_queue_is_counted_and_so_are_the_events_in_it() {
         gate.open();
     });
     assert_eq!((sim.counters().full_queue_blocks, sim.counters().peak_unfinished_events), (1, 1_021));
-    assert_eq!(sim.calls().of("cuEventRecord"), 1_021);
+    assert_eq!(sim.calls().of("cuEventRecord"), 1_022);
 }
 
 #[test]
 fn calls_on_faulted_and_destroyed_contexts_are_counted() {
     let sim = Sim::start();
+    sim.allow_misuse();
     let (faulted, destroyed) = (sim.gpu(0), sim.gpu(1));
     let events = [Event::recorded(&faulted.legacy()), Event::recorded(&destroyed.legacy())];
     sim.fault(faulted.context(), CUDA_ERROR_ASSERT);
@@ -55,6 +56,7 @@ fn calls_on_faulted_and_destroyed_contexts_are_counted() {
 #[test]
 fn uses_of_destroyed_events_and_streams_are_counted() {
     let sim = Sim::start();
+    sim.allow_misuse();
     let gpu = sim.gpu(0);
     let (event, stream) = (Event::new().unwrap().raw(), gpu.stream().cu_stream());
     let _in_the_same_slot = Event::new().unwrap();

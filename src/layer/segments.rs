@@ -343,8 +343,9 @@ impl Stack {
         self.slow_boundary = self.boundaries;
 
         let is_top_live = self.frames.last().is_some_and(|top| top.is_live());
-        let fast_boundaries = match scope.filter(|_| is_top_live).map(|it| (it.stream, self.timing(it.phase)))
-        {
+        // Only the slow path counts the entries that a full schedule drops.
+        let scope = scope.filter(|scope| is_top_live && scope.phase != Some(Phase::Active));
+        let fast_boundaries = match scope.map(|it| (it.stream, self.timing(it.phase))) {
             Some((Ok(stream), Timing::Sampled)) => match self.measured.iter().rfind(|it| it.stream == stream)
             {
                 Some(entry) if entry.is_in_window => 0,

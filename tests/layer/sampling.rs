@@ -252,9 +252,13 @@ fn a_recording_times_everything_and_sampling_resumes_after_it() {
     }
     let profile = rig.record(|| steps(1000));
     assert_eq!(profile.entries().iter().filter(|entry| entry.gpu_time().is_some()).count(), 1000);
-    let calls = rig.sim.my_calls().total();
+    let calls = || (rig.sim.my_calls().total(), rig.sim.my_calls().of("cuStreamIsCapturing"));
+    let (all_before, asked_before) = calls();
     steps(100);
-    assert!(rig.sim.my_calls().total() - calls < 10);
+    let (all, asked) = calls();
+    // To find graph captures, the feature `cupti` asks the stream once at each outermost entry.
+    let for_graphs = if cfg!(feature = "cupti") { (asked - asked_before).min(100) } else { 0 };
+    assert!(all - all_before - for_graphs < 10);
 }
 
 #[test]
