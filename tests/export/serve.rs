@@ -133,7 +133,14 @@ fn requests_and_answers_keep_to_http_1_1() {
     ask("GET http://localhost", host).assert(200, "POST /profile");
     ask("GET /status", &format!("{host}Content-Length: 00\r\n")).assert(200, "tracing-cuda: on");
     ask("GET /status", &format!("{host}Content-Length: -1\r\n")).assert(400, "whole number");
-    ask("POST /profile", &format!("{host}Content-Length: 0\r\nContent-Length: 5\r\n")).assert(413, "no body");
+    ask("POST /profile", &format!("{host}Content-Length: 0\r\nContent-Length: 5\r\n"))
+        .assert(400, "one whole");
+    ask("POST /profile", &format!("{host}Transfer-Encoding: gzip\r\n")).assert(400, "no body");
+    ask("POST /profile", &format!("{host}Transfer-Encoding: gzip, Chunked\r\n")).assert(411, "no body");
+    ask("GET /metrics", "Host: a b\r\n").assert(400, "a name or an address");
+    assert!(
+        matches!(ask("HEAD /metrics", "no colon\r\n"), Answer { status: 400, body, .. } if body.is_empty())
+    );
     ask(&format!("GET /{}", "a".repeat(20_000)), host).assert(414, "bytes");
 }
 

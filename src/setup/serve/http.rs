@@ -41,8 +41,15 @@ pub(super) struct Response<'a> {
 impl<'a> Request<'a> {
     /// The error is the refusal to send.
     pub(super) fn read(socket: &'a TcpStream) -> Result<Self, Response<'static>> {
-        let mut source = Timed::new(socket, TIME_TO_ASK);
-        let (mut bytes, mut filled) = (vec![0; MAX_REQUEST_BYTES], 0);
+        let mut bytes = vec![0; MAX_REQUEST_BYTES];
+        Self::read_into(&mut bytes, socket).map_err(|refusal| {
+            let is_head = bytes.trim_ascii_start().starts_with(b"HEAD ");
+            if is_head { Response { body: Box::new(|_| Ok(())), ..refusal } } else { refusal }
+        })
+    }
+
+    fn read_into(bytes: &mut [u8], socket: &'a TcpStream) -> Result<Self, Response<'static>> {
+        let (mut source, mut filled) = (Timed::new(socket, TIME_TO_ASK), 0);
         let too_large = || {
             let limits = format!("a request may have {MAX_REQUEST_BYTES} bytes and {MAX_HEADERS} headers");
             Response::refusal("431 Request Header Fields Too Large", limits)
@@ -108,24 +115,36 @@ impl<'a> Request<'a> {
     /// Refuses a request that HTTP does not allow, or that has a body, which no route takes.
     pub(super) fn check(&self) -> Result<(), Response<'static>> {
         let hosts = self.headers("host").count();
-        if hosts > 1 || (hosts == 0 && self.is_http_1_1) {
-            return Err(Response::bad_request("send one Host header"));
+        let is_in_host = |byte: u8| byte.is_ascii_alphanumeric() || b"-._~!$&'()*+,;=%:[]".contains(&byte);
+        let is_valid = self.headers("host").all(|host| host.bytes().all(is_in_host));
+        if hosts > 1 || (hosts == 0 && self.is_http_1_1) || !is_valid {
+            return Err(Response::bad_request("send one Host header, with a name or an address"));
         }
-        let mut has_body = self.headers("transfer-encoding").next().is_some();
+        let no_body = "send no body: options go in the URL, as in /profile?seconds=2";
+        if let Some(last) = self.headers("transfer-encoding").flat_map(|codings| codings.split(',')).last() {
+            let is_chunked = last.trim().eq_ignore_ascii_case("chunked");
+            return Err(Response::refusal(
+                if is_chunked { "411 Length Required" } else { "400 Bad Request" },
+                no_body,
+            ));
+        }
+        let mut digits = None;
         for length in self.headers("content-length") {
-            if length.is_empty() || !length.bytes().all(|byte| byte.is_ascii_digit()) {
-                return Err(Response::bad_request("Content-Length must be a whole number"));
+            let own = length.trim_start_matches('0');
+            if length.is_empty()
+                || !own.bytes().all(|byte| byte.is_ascii_digit())
+                || *digits.get_or_insert(own) != own
+            {
+                return Err(Response::bad_request("Content-Length must be one whole number"));
             }
-            has_body |= length.bytes().any(|digit| digit != b'0');
         }
-        if has_body {
-            let reason = "send no body: options go in the URL, as in /profile?seconds=2";
-            return Err(Response::refusal("413 Content Too Large", reason));
+        if digits.is_some_and(|digits| !digits.is_empty()) {
+            return Err(Response::refusal("413 Content Too Large", no_body));
         }
         Ok(())
     }
 
-    /// Waits for up to `time`, and says whether the client has hung up.
+    /// Waits for up to `time`, and says whether the client has hung up. Shutting only its write side looks the same.
     pub(super) fn is_abandoned_within(&self, time: Duration) -> bool {
         match Timed::new(self.socket, time).read(&mut [0; 1024]) {
             Ok(count) => count == 0,
