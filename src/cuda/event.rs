@@ -3,6 +3,8 @@
 use std::ffi::c_void;
 use std::fmt;
 use std::sync::OnceLock;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::driver::{self, RawIpcHandle};
 use super::{Context, Device, RawEvent, Stream, binding};
@@ -27,6 +29,8 @@ pub struct Event {
     options: EventOptions,
     created: OnceLock<(RawEvent, Device)>,
     recorded: OnceLock<()>,
+    /// It has timing, and its last record went into a graph capture, which a query would ruin.
+    is_captured: AtomicBool,
 }
 
 /// How to make an [`Event`]. Everything is off by default.
@@ -114,6 +118,7 @@ impl Event {
     /// Marks the end of the work now on `stream`. Recording again moves the mark, on the same device only.
     pub fn record_on(&self, stream: &Stream) -> Result<()> {
         stream.record(self.create_for(stream)?)?;
+        self.is_captured.store(self.options.timing && stream.is_capturing() == Ok(true), Relaxed);
         self.recorded.get_or_init(|| ());
         Ok(())
     }
@@ -140,7 +145,7 @@ impl Event {
     /// Milliseconds from this event to `end`. It never waits.
     ///
     /// # Errors
-    /// Unless both events have timing, were recorded on one device and have completed.
+    /// Unless both events have timing, were recorded on one device outside a graph capture, and have completed.
     pub fn elapsed_time(&self, end: &Self) -> Result<f32> {
         let refuse = |why| Error::invalid_input(format!("no elapsed time: both events must {why}"));
         if !(self.options.timing && end.options.timing) {
@@ -148,6 +153,9 @@ impl Event {
         }
         if self.device().zip(end.device()).is_some_and(|(start, end)| start != end) {
             return Err(refuse("be on one device"));
+        }
+        if self.is_captured.load(Relaxed) || end.is_captured.load(Relaxed) {
+            return Err(refuse("be recorded outside a graph capture"));
         }
         let [Some(start), Some(end)] = [self, end].map(|event| event.recorded.get().and(event.created()))
         else {

@@ -33,6 +33,8 @@ pub struct Stream {
     /// `None` for a default stream of whichever context is current.
     home: Option<(Context, Device)>,
     owner: Option<Arc<CudaStream>>,
+    /// The life of a pooled stream's context. A device reset ends it, and destroys the stream.
+    pool: Option<Life>,
 }
 
 /// Which stream a handle means on this thread, now.
@@ -47,24 +49,24 @@ impl Stream {
     /// A non-blocking stream on `device`, or on the current device.
     ///
     /// As in PyTorch, streams are handed out in turn from a pool of 32 for each device and priority, and the
-    /// pool keeps the device's primary context alive.
+    /// pool keeps the device's primary context alive. After a device reset, the streams from before it fail.
     ///
     /// # Errors
     /// If the program has not yet started the device's primary context: this crate never creates one.
     pub fn new(device: Option<Device>, priority: Priority) -> Result<Self> {
         let device = device.map_or_else(Device::current, Ok)?;
-        let (context, raw) = stream_pool::next(device, priority)?;
-        Ok(Self { raw, home: Some((context, device)), owner: None })
+        let (life, raw) = stream_pool::next(device, priority)?;
+        Ok(Self { raw, home: Some((life.context, device)), owner: None, pool: Some(life) })
     }
 
     /// The calling thread's own default stream in its current context. candle 0.11 launches on it.
     pub const fn per_thread() -> Self {
-        Self { raw: PER_THREAD, home: None, owner: None }
+        Self { raw: PER_THREAD, home: None, owner: None, pool: None }
     }
 
     /// The legacy default stream of the calling thread's current context.
     pub const fn legacy() -> Self {
-        Self { raw: LEGACY, home: None, owner: None }
+        Self { raw: LEGACY, home: None, owner: None, pool: None }
     }
 
     /// Borrows a `CUstream` or `cudaStream_t` from any library, as `torch.cuda.ExternalStream` does. It is never
@@ -75,7 +77,7 @@ impl Stream {
     /// span that was entered while it was bound has exited.
     pub unsafe fn from_raw(handle: *mut c_void) -> Self {
         let raw = if handle.is_null() { LEGACY } else { Raw(handle as usize) };
-        let mut stream = Self { raw, home: None, owner: None };
+        let mut stream = Self { raw, home: None, owner: None, pool: None };
         if !stream.is_default() {
             stream.home = stream.context().and_then(|context| Ok((context, context.device()?))).ok();
         }
@@ -158,12 +160,13 @@ impl Stream {
         self.home.is_none() && self.is_default()
     }
 
-    /// This stream, held to `location` whichever context becomes current.
+    /// This stream, held to `location` whichever context becomes current. The caller checks that life itself.
     pub(crate) fn pinned_to(self, location: &Location) -> Self {
-        Self { home: Some((location.life.context, location.device.device)), ..self }
+        Self { home: Some((location.life.context, location.device.device)), pool: None, ..self }
     }
 
     pub(crate) fn context(&self) -> DriverResult<Context> {
+        self.pool.map(Life::check).transpose()?;
         match self.home {
             Some((context, _)) => Ok(context),
             None if self.is_default() => Context::current(),
@@ -178,6 +181,7 @@ impl Stream {
     /// Default streams are looked up in the current context; others carry their own.
     #[inline]
     pub(super) fn call(&self, call: impl FnOnce() -> DriverResult) -> DriverResult {
+        self.pool.map(Life::check).transpose()?;
         match self.home {
             Some((context, _)) if self.is_default() => context.enter(call),
             _ => call(),
@@ -237,12 +241,16 @@ impl Stream {
 }
 
 /// Keeps the cudarc stream alive for as long as this one is bound or has an entered span.
+///
+/// As for cudarc itself, the context must not be reset while it is in use. Before a device reset, unbind its streams,
+/// exit their spans and [flush](crate::Handle::flush). Afterwards use none of them, not even a default one, and not as
+/// the [default stream](crate::Builder::default_stream): the layer does not check them.
 impl From<Arc<CudaStream>> for Stream {
     fn from(stream: Arc<CudaStream>) -> Self {
         let context = stream.context();
         let home = (Context(Raw(context.cu_ctx() as usize)), Device::new(context.ordinal() as u32));
         let raw = if stream.cu_stream().is_null() { LEGACY } else { Raw(stream.cu_stream() as usize) };
-        Self { raw, home: Some(home), owner: Some(stream) }
+        Self { raw, home: Some(home), owner: Some(stream), pool: None }
     }
 }
 
@@ -303,7 +311,7 @@ pub(crate) struct PrivateStream(Stream);
 impl PrivateStream {
     pub(crate) fn new(life: Life, _: Alive) -> DriverResult<Self> {
         let raw = create(life.context, Priority::High)?;
-        Ok(Self(Stream { raw, home: Some((life.context, life.device)), owner: None }))
+        Ok(Self(Stream { raw, home: Some((life.context, life.device)), owner: None, pool: None }))
     }
 
     pub(crate) fn stream(&self) -> &Stream {

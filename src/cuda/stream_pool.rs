@@ -6,7 +6,7 @@ use std::sync::{Mutex, PoisonError};
 
 use super::Life;
 use super::driver::Raw;
-use super::{Context, Device, stream};
+use super::{Device, stream};
 use crate::Result;
 
 const STREAMS_PER_POOL: usize = 32;
@@ -47,7 +47,7 @@ struct Pool {
     turn: usize,
 }
 
-pub(super) fn next(device: Device, priority: Priority) -> Result<(Context, Raw)> {
+pub(super) fn next(device: Device, priority: Priority) -> Result<(Life, Raw)> {
     static POOLS: Mutex<BTreeMap<Device, DevicePools>> = Mutex::new(BTreeMap::new());
     let mut pools = POOLS.lock().unwrap_or_else(PoisonError::into_inner);
     // A device reset destroys the streams, and may bring the context back under its old handle.
@@ -65,5 +65,5 @@ pub(super) fn next(device: Device, priority: Priority) -> Result<(Context, Raw)>
     }
     let raw = pool.streams[pool.turn];
     pool.turn = (pool.turn + 1) % STREAMS_PER_POOL;
-    Ok((life.context, raw))
+    Ok((*life, raw))
 }

@@ -187,3 +187,21 @@ fn an_event_reports_a_fault_and_outlives_its_context() {
     drop(gpu);
     assert_fails(event.synchronize(), ErrorKind::Driver(709), "CUDA_ERROR_CONTEXT_IS_DESTROYED");
 }
+
+#[test]
+fn captured_events_have_no_elapsed_time_and_asking_spares_the_capture() {
+    let sim = Sim::start();
+    let gpu = sim.gpu(0);
+    let (raw, start, end) = (gpu.stream(), timed(), timed());
+    let _bound = Stream::from(&raw).bind();
+    let record = || start.record().and_then(|()| end.record()).unwrap();
+    let ask = || {
+        record();
+        gpu.spin(&raw, MS);
+        assert_fails(start.elapsed_time(&end), ErrorKind::InvalidInput, "outside a graph capture");
+    };
+    gpu.capture(&raw, sim::CaptureMode::Global, ask).unwrap();
+    record();
+    end.synchronize().unwrap();
+    start.elapsed_time(&end).unwrap();
+}

@@ -79,6 +79,26 @@ fn the_pool_starts_afresh_after_a_device_reset() {
 }
 
 #[test]
+fn a_stream_from_before_a_device_reset_fails_and_the_layer_leaves_it_alone() {
+    use tracing_subscriber::prelude::*;
+    let sim = Sim::start();
+    std::mem::forget(sim.gpu(0));
+    let old = Stream::new(None, Priority::Low).unwrap();
+    // SAFETY: nothing of cudarc's old context is used again.
+    unsafe { cudarc::driver::sys::cuDevicePrimaryCtxReset_v2(0) }.result().unwrap();
+    let _gpu = sim.gpu(0);
+
+    assert_fails(old.query(), ErrorKind::Driver(709), "");
+    assert_fails(old.record_event(), ErrorKind::Driver(709), "");
+    let (layer, _handle) = tracing_cuda::builder().default_stream(old).build();
+    tracing::subscriber::with_default(tracing_subscriber::registry().with(layer), || {
+        tracing::info_span!("a").in_scope(|| ());
+    });
+    let calls = sim.my_calls();
+    assert_eq!(["cuStreamQuery", "cuStreamIsCapturing", "cuEventRecord"].map(|call| calls.of(call)), [0; 3]);
+}
+
+#[test]
 fn query_never_waits_and_synchronize_does() {
     let sim = Sim::start();
     let gpu = sim.gpu(0);
