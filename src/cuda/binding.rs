@@ -3,6 +3,9 @@
 use std::cell::{Cell, RefCell};
 use std::marker::PhantomData;
 use std::num::NonZeroU64;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Release;
 
 use super::Stream;
 
@@ -10,6 +13,7 @@ thread_local! {
     static BOUND: RefCell<Vec<(Binding, Stream)>> = const { RefCell::new(Vec::new()) };
     // The top of `BOUND`, where the hot path can read it with one load.
     static CURRENT: Cell<Option<Binding>> = const { Cell::new(None) };
+    static SHOWN: Arc<AtomicUsize> = Arc::default();
     static BARRIERS: Cell<u64> = const { Cell::new(0) };
 }
 
@@ -38,6 +42,17 @@ pub(super) fn bound_stream() -> Option<Stream> {
     BOUND.try_with(|bound| bound.borrow().last().map(|(_, stream)| stream.clone())).ok().flatten()
 }
 
+/// Where other threads can read the handle of the stream that this one has bound, or zero.
+#[cfg(feature = "cupti")]
+pub(crate) fn shown_handle() -> Arc<AtomicUsize> {
+    SHOWN.try_with(Arc::clone).unwrap_or_default()
+}
+
+fn note_top(bound: &[(Binding, Stream)]) {
+    CURRENT.set(bound.last().map(|(binding, _)| *binding));
+    let _ = SHOWN.try_with(|shown| shown.store(bound.last().map_or(0, |(_, stream)| stream.raw.0), Release));
+}
+
 /// Keeps a stream bound to this thread. Dropping it brings back the stream that was bound before.
 #[derive(Debug)]
 #[must_use = "the stream is unbound when this guard is dropped"]
@@ -53,7 +68,7 @@ impl BindGuard {
         // A thread whose locals are being destroyed stays unbound.
         let _ = BOUND.try_with(|bound| {
             bound.borrow_mut().push((binding, stream));
-            CURRENT.set(Some(binding));
+            note_top(&bound.borrow());
         });
         Self { binding, _this_thread: PhantomData }
     }
@@ -68,7 +83,7 @@ impl Drop for BindGuard {
             let mut bound = bound.borrow_mut();
             let position = bound.iter().rposition(|(binding, _)| *binding == self.binding);
             let unbound = position.map(|position| bound.remove(position));
-            CURRENT.set(bound.last().map(|(binding, _)| *binding));
+            note_top(&bound);
             unbound
         });
     }

@@ -1,4 +1,6 @@
 //! Reading a graph while it is being captured. Nothing here changes it.
+//!
+//! The driver does not synchronize calls on a graph, so only the thread that is capturing may list its nodes.
 
 use std::ffi::CStr;
 

@@ -16,6 +16,8 @@ mod stream;
 mod stream_pool;
 
 pub use binding::BindGuard;
+#[cfg(feature = "cupti")]
+pub(crate) use binding::shown_handle;
 pub(crate) use binding::{Binding, barriers, note_barrier};
 pub(crate) use context::{Context, Relaxed};
 pub use device::DeviceProperties;

@@ -17,6 +17,11 @@ use crate::cuda::process::{self, DriverAccess};
 use crate::cuda::{self, Context, Stream};
 
 const WORK_RECORDS: [u32; 4] = [abi::KERNEL, abi::COPY, abi::PEER_COPY, abi::FILL];
+/// These stay on while records are off, since they tell which graphs and captures there are.
+const HAZARDS: [CallKind; 6] = {
+    use CallKind::*;
+    [Graph, BeginCapture, EndCapture, DestroyStream, DestroyContext, ReleaseContext]
+};
 /// How long a new attachment waits for an idle one of another layer to end.
 const PATIENCE: Duration = Duration::from_secs(2);
 
@@ -85,7 +90,10 @@ impl Attachment {
         let mut reason = None;
         for path in chosen.clone().map_or_else(locate::candidates, |path| vec![path]) {
             let why = match Self::subscribe(&path, listener) {
-                Ok(attachment) => return Ok(Self { claim: Some(claim), ..attachment }),
+                Ok(attachment) => {
+                    locate::note_usable(&path);
+                    return Ok(Self { claim: Some(claim), ..attachment });
+                }
                 Err(Failure::Taken) => {
                     return Err("another profiler in this process, such as PyTorch's, is using it".into());
                 }
@@ -104,10 +112,15 @@ impl Attachment {
     fn subscribe(path: &Path, listener: &Arc<dyn Listener>) -> Result<Self, Failure> {
         static WATCH: Once = Once::new();
         WATCH.call_once(process::watch_exit);
-        let _access =
-            DriverAccess::acquire_watched().ok_or(Failure::Unusable("the process is exiting".into()))?;
+        let access =
+            || DriverAccess::acquire_watched().ok_or(Failure::Unusable("the process is exiting".into()));
+        let loading = access()?;
         let api = Api::load(path).map_err(Failure::NotLoaded)?.map_err(Failure::Unusable)?;
         process::watch_exit();
+        drop(loading);
+        // Subscribing waits for queued work, which could ruin a capture.
+        hazards::wait_for_captures();
+        let _access = access()?;
         let version = api.known_version().map_err(Failure::Unusable)?;
         let failure = |error: CallError| match error.code {
             abi::TAKEN => Failure::Taken,
@@ -137,9 +150,7 @@ impl Attachment {
         listener.on_attach(api.clock_offset());
         // SAFETY: the subscriber is live. A CUPTI that is too old to report fatal errors refuses the domain.
         let _ = unsafe { api.enable_domain(1, subscriber, abi::STATE) };
-        // These stay on while records are off, since they decide whether finalizing is safe.
-        let hazards = [CallKind::Graph, CallKind::BeginCapture, CallKind::EndCapture];
-        let started = this.switch(true, &hazards, &[]).and_then(|()| {
+        let started = this.switch(true, &HAZARDS, &[]).and_then(|()| {
             // SAFETY: the callbacks live for ever.
             unsafe { api.register_buffers(buffers::on_request, buffers::on_complete) }?;
             // The first switch is made here, in case it is the part of attaching that waits.
@@ -157,6 +168,7 @@ impl Attachment {
 
     /// Tries all, and gives the first error.
     fn switch(&self, on: bool, calls: &[CallKind], records: &[u32]) -> Result<(), CallError> {
+        let Some(_access) = DriverAccess::acquire_watched() else { return Ok(()) };
         let Self { api, subscriber, .. } = self;
         let mut result = Ok(());
         // SAFETY: the subscriber is live, and CUPTI checks ids and kinds.
@@ -234,7 +246,7 @@ impl Attachment {
 
     /// What to add to CUPTI's times to put them on the host's clock.
     pub(crate) fn clock_offset(&self) -> i64 {
-        self.api.clock_offset()
+        DriverAccess::acquire_watched().map_or(0, |_access| self.api.clock_offset())
     }
 
     /// The id that records give this stream. It need not be the driver's.
@@ -287,7 +299,8 @@ impl Attachment {
     pub(super) fn unsubscribe(&self) {
         // Without a subscriber, graphs can be launched unseen while CUPTI is still in the driver.
         hazards::forbid_finalizing();
-        if callbacks::fatal_error().is_none() {
+        let access = DriverAccess::acquire_watched();
+        if access.is_some() && callbacks::fatal_error().is_none() {
             // SAFETY: the subscriber is live, since only finalizing ends it.
             let _ = unsafe { self.api.unsubscribe(self.subscriber) };
         }

@@ -16,6 +16,10 @@ pub(crate) enum CallKind {
     Synchronize,
     BeginCapture,
     EndCapture,
+    DestroyStream,
+    DestroyContext,
+    /// Destroys a primary context if this was its last reference.
+    ReleaseContext,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -26,7 +30,7 @@ pub(crate) struct Call {
 }
 
 /// The first prefix that fits decides.
-const PREFIXES: [(&str, Option<CallKind>); 18] = [
+const PREFIXES: [(&str, Option<CallKind>); 22] = [
     ("cuLaunchHostFunc", None),
     ("cuMemAllocHost", None),
     ("cuLaunch", Some(CallKind::Launch)),
@@ -45,6 +49,10 @@ const PREFIXES: [(&str, Option<CallKind>); 18] = [
     ("cuStreamBeginCapture", Some(CallKind::BeginCapture)),
     ("cuStreamBeginRecapture", Some(CallKind::BeginCapture)), // Not in older releases.
     ("cuStreamEndCapture", Some(CallKind::EndCapture)),
+    ("cuStreamDestroy", Some(CallKind::DestroyStream)),
+    ("cuCtxDestroy", Some(CallKind::DestroyContext)),
+    ("cuDevicePrimaryCtxReset", Some(CallKind::DestroyContext)),
+    ("cuDevicePrimaryCtxRelease", Some(CallKind::ReleaseContext)),
 ];
 
 impl Call {

@@ -1,4 +1,4 @@
-//! What CUPTI calls around the program's driver calls. Nothing here waits, and no panic leaves it.
+//! What CUPTI calls around the program's driver calls. No panic leaves it, and it waits only for finalizing.
 
 use std::cell::Cell;
 use std::ffi::{CStr, c_void};
@@ -14,8 +14,8 @@ use crate::text::bounded;
 
 /// CUDA 13 has under 900.
 pub(super) const MAX_CALL_IDS: u32 = 2048;
-/// The results of `cuStreamEndCapture` that end the capture: success, an invalidated one, and an unjoined one.
-const CAPTURE_ENDED: [u32; 3] = [0, 901, 904];
+/// The results of `cuStreamEndCapture` that leave the capture open: the wrong stream, and the wrong thread.
+const CAPTURE_GOES_ON: [u32; 2] = [903, 908];
 
 /// Hears what CUPTI sees, on CUPTI's threads and the program's. It must not wait, or call CUPTI or the driver.
 pub(crate) trait Listener: Send + Sync {
@@ -50,7 +50,7 @@ thread_local!(static FINALIZE: Cell<Finalize> = const { Cell::new(Finalize::NotW
 pub(super) fn set_subscription(subscription: Option<Subscription>) {
     ORIGIN.get_or_init(Origin::here);
     *SUBSCRIPTION.write().unwrap_or_else(PoisonError::into_inner) = subscription;
-    hazards::forget_captures();
+    hazards::forget_callbacks();
 }
 
 pub(super) fn with_subscription<T>(work: impl FnOnce(&Subscription) -> T) -> Option<T> {
@@ -78,10 +78,9 @@ pub(super) fn finalize_during(make_call: impl FnOnce()) -> bool {
 #[cold]
 fn finalize() {
     FINALIZE.set(Finalize::NotWanted);
-    let is_safe = !hazards::is_capturing() && !hazards::is_finalizing_forbidden();
-    let api = with_subscription(|subscription| subscription.api).filter(|_| is_safe);
+    let Some(api) = with_subscription(|subscription| subscription.api) else { return };
     // SAFETY: this is an exit callback, on the thread that owns the attachment.
-    if api.is_some_and(|api| unsafe { api.finalize() }.is_ok()) {
+    if hazards::finalize_if_safe(|| unsafe { api.finalize() }.is_ok()) {
         FINALIZE.set(Finalize::Done);
     }
 }
@@ -118,20 +117,21 @@ unsafe fn on_driver_call(id: u32, data: *const u8) {
         let Some(&Some(call)) = calls.get(id as usize) else { return };
         // SAFETY: at an exit the result is a `CUresult`.
         let result = || unsafe { abi::CALL_RESULT.read(data).cast::<u32>().read() };
+        // SAFETY: this is used only for calls whose first argument is a stream.
+        let stream = || unsafe { abi::CALL_ARGUMENTS.read(data).cast::<*mut c_void>().read() };
         match call.kind {
-            CallKind::BeginCapture if !is_exit => hazards::capture_is_beginning(),
-            CallKind::BeginCapture if result() != 0 => hazards::capture_failed_to_begin(),
-            CallKind::BeginCapture => {
-                // SAFETY: the first argument of each of these calls is the stream.
-                hazards::capture_began(unsafe {
-                    abi::CALL_ARGUMENTS.read(data).cast::<*mut c_void>().read()
-                });
+            CallKind::BeginCapture if is_exit => hazards::capture_began((result() == 0).then(stream)),
+            CallKind::BeginCapture => hazards::capture_is_beginning(),
+            CallKind::EndCapture | CallKind::DestroyStream => {
+                if is_exit && !CAPTURE_GOES_ON.contains(&result()) {
+                    hazards::forget_capture_on(stream());
+                }
             }
-            CallKind::EndCapture if is_exit && CAPTURE_ENDED.contains(&result()) => hazards::capture_ended(),
-            CallKind::EndCapture => {}
+            CallKind::DestroyContext => hazards::forget_captures(),
+            CallKind::ReleaseContext => hazards::forget_own_captures(),
             _ if is_exit => listener.on_return(call, correlation),
             CallKind::Graph => {
-                hazards::forbid_finalizing();
+                hazards::graph_is_launching();
                 listener.on_call(call, correlation);
             }
             _ => listener.on_call(call, correlation),

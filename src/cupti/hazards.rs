@@ -4,29 +4,54 @@
 
 use std::cell::Cell;
 use std::ffi::c_void;
+use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::time::{Duration, Instant};
 
 use crate::clock::{self, MILLISECOND};
 use crate::cuda::Stream;
+use crate::cuda::process::thread_id;
+use crate::model::lock;
 
 /// A capture that CUPTI did not see begin is taken to go on for this long after its last span boundary.
 const CAPTURE_LINGERS: u64 = 250 * MILLISECOND;
+/// Finalizing takes 2 ms, but waits for queued work, which may in turn wait for the thread that is held.
+const LONGEST_HOLD: Duration = Duration::from_secs(1);
+/// A program can capture at every step, and must still get its kernels.
+const LONGEST_WAIT_TO_ATTACH: Duration = Duration::from_secs(5);
 
 /// Never cleared: `cuptiFinalize` breaks every graph that was launched since CUPTI entered the driver.
 static MUST_STAY: AtomicBool = AtomicBool::new(false);
-static OPEN_CAPTURES: AtomicU32 = AtomicU32::new(0);
+static IS_FINALIZING: AtomicBool = AtomicBool::new(false);
+/// Calls that are about to begin a capture.
+static BEGINNING: AtomicU32 = AtomicU32::new(0);
+static OPEN: Mutex<Vec<Begun>> = Mutex::new(Vec::new());
 static LAST_SEEN_CAPTURING: AtomicU64 = AtomicU64::new(0);
-/// Rises when a capture may have ended without its own thread seeing it.
-static EPOCH: AtomicU64 = AtomicU64::new(0);
 
-#[derive(Clone, Copy)]
+/// An open capture that CUPTI saw begin.
 struct Begun {
-    stream: *mut c_void,
-    epoch: u64,
+    /// `None` for the per-thread stream.
+    stream: Option<usize>,
+    thread: u64,
 }
 
-thread_local!(static BEGUN: Cell<Option<Begun>> = const { Cell::new(None) });
+thread_local! {
+    /// This thread, while it may have a capture in `OPEN`.
+    static CAPTURER: Cell<Option<u64>> = const { Cell::new(None) };
+}
+
+/// The legacy stream cannot capture, so null is the per-thread stream of a program built for those.
+fn created(stream: *mut c_void) -> Option<usize> {
+    (!stream.is_null() && stream != Stream::per_thread().as_raw()).then_some(stream as usize)
+}
+
+fn wait_while(longest: Duration, holds: impl Fn() -> bool) {
+    let mut start = None;
+    while holds() && start.get_or_insert_with(Instant::now).elapsed() < longest {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
 
 /// Rules out `cuptiFinalize` for the rest of the process.
 pub(super) fn forbid_finalizing() {
@@ -37,6 +62,20 @@ pub(super) fn is_finalizing_forbidden() -> bool {
     MUST_STAY.load(SeqCst)
 }
 
+/// Calls `finalize` unless a graph rules that out. This raises its flag before it reads theirs, and graph launches and
+/// captures raise theirs before they read this one: so either it sees them, or they wait for it.
+pub(super) fn finalize_if_safe(finalize: impl FnOnce() -> bool) -> bool {
+    IS_FINALIZING.store(true, SeqCst);
+    let is_finalized = !is_capturing() && !is_finalizing_forbidden() && finalize();
+    IS_FINALIZING.store(false, SeqCst);
+    is_finalized
+}
+
+pub(super) fn graph_is_launching() {
+    forbid_finalizing();
+    wait_while(LONGEST_HOLD, || IS_FINALIZING.load(SeqCst));
+}
+
 /// Notes that a span boundary found its stream capturing.
 pub(crate) fn note_capture() {
     LAST_SEEN_CAPTURING.store(clock::now(), Relaxed);
@@ -44,44 +83,75 @@ pub(crate) fn note_capture() {
 
 /// Whether the program may be capturing a graph, which waiting for the GPU could ruin.
 pub(crate) fn is_capturing() -> bool {
-    OPEN_CAPTURES.load(SeqCst) > 0 || clock::now() < LAST_SEEN_CAPTURING.load(Relaxed) + CAPTURE_LINGERS
+    BEGINNING.load(SeqCst) > 0
+        || !lock(&OPEN).is_empty()
+        || clock::now() < LAST_SEEN_CAPTURING.load(Relaxed) + CAPTURE_LINGERS
 }
 
-/// Counts the capture before it exists, so that nothing is finalized while it begins.
+pub(super) fn wait_for_captures() {
+    wait_while(LONGEST_WAIT_TO_ATTACH, is_capturing);
+}
+
 pub(super) fn capture_is_beginning() {
-    OPEN_CAPTURES.fetch_add(1, SeqCst);
+    BEGINNING.fetch_add(1, SeqCst);
+    wait_while(LONGEST_HOLD, || IS_FINALIZING.load(SeqCst));
 }
 
-pub(super) fn capture_failed_to_begin() {
-    // A capture from before the attachment was never counted.
-    let _ = OPEN_CAPTURES.fetch_update(SeqCst, SeqCst, |open| open.checked_sub(1));
+/// `stream` is `None` if the call failed.
+pub(super) fn capture_began(stream: Option<*mut c_void>) {
+    if let Some(stream) = stream {
+        // Its graph will be instantiated with CUPTI in the driver, and is not known to survive finalizing.
+        forbid_finalizing();
+        let thread = thread_id();
+        CAPTURER.set(Some(thread));
+        lock(&OPEN).push(Begun { stream: created(stream), thread });
+    }
+    // A call that began before the attachment was never counted.
+    let _ = BEGINNING.fetch_update(SeqCst, SeqCst, |calls| calls.checked_sub(1));
 }
 
-pub(super) fn capture_began(stream: *mut c_void) {
-    BEGUN.set(Some(Begun { stream, epoch: EPOCH.load(SeqCst) }));
+/// For a capture that was ended, and for a stream that was destroyed, which may have been capturing.
+pub(super) fn forget_capture_on(stream: *mut c_void) {
+    let (stream, own) = (created(stream), CAPTURER.get());
+    lock(&OPEN).retain(|begun| begun.stream != stream || (stream.is_none() && Some(begun.thread) != own));
 }
 
-pub(super) fn capture_ended() {
-    capture_failed_to_begin();
-    if BEGUN.take().is_none() {
-        EPOCH.fetch_add(1, SeqCst);
+/// For when this thread may have ended the context that it was capturing in.
+pub(super) fn forget_own_captures() {
+    if let Some(own) = CAPTURER.take() {
+        lock(&OPEN).retain(|begun| begun.thread != own);
     }
 }
 
-/// For when the callbacks have stopped, so that no capture will be seen to end.
+/// For when a context ends. Which captures were in it is not known.
 pub(super) fn forget_captures() {
-    OPEN_CAPTURES.store(0, SeqCst);
-    EPOCH.fetch_add(1, SeqCst);
+    lock(&OPEN).clear();
+}
+
+/// For when the callbacks have stopped, so that no call will be seen to return, and no capture to end.
+pub(super) fn forget_callbacks() {
+    BEGINNING.store(0, SeqCst);
+    forget_captures();
+}
+
+/// Whether [`capturing_stream`] is worth asking.
+#[inline]
+pub(crate) fn has_begun_capture() -> bool {
+    CAPTURER.get().is_some()
 }
 
 /// The stream on which this thread began a capture that is still open, if CUPTI saw that. Use it at once.
 #[inline]
 pub(crate) fn capturing_stream() -> Option<Stream> {
-    let begun = BEGUN.get().filter(|begun| begun.epoch == EPOCH.load(SeqCst))?;
-    // The legacy stream cannot capture, so null is the per-thread stream of a program built for those.
-    if begun.stream.is_null() {
-        return Some(Stream::per_thread());
-    }
-    // SAFETY: a stream is alive while it captures.
-    Some(unsafe { Stream::from_raw(begun.stream) })
+    let own = CAPTURER.take()?;
+    let stream = lock(&OPEN).iter().rfind(|begun| begun.thread == own)?.stream;
+    CAPTURER.set(Some(own));
+    // SAFETY: a capture is forgotten when its stream or context is destroyed.
+    Some(stream.map_or(Stream::per_thread(), |stream| unsafe { Stream::from_raw(stream as *mut c_void) }))
+}
+
+/// Whether CUPTI saw any thread begin the capture that is open on this stream. Never so for the per-thread stream.
+pub(crate) fn saw_capture_begin_on(stream: &Stream) -> bool {
+    created(stream.as_raw())
+        .is_some_and(|stream| lock(&OPEN).iter().any(|begun| begun.stream == Some(stream)))
 }

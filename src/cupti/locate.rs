@@ -2,11 +2,19 @@
 
 use std::env;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 const VARIABLE: &str = "CUPTI_LIBRARY_PATH";
 const NAMES: [&str; 3] = ["libcupti.so.13", "libcupti.so.12", "libcupti.so"];
 const IN_TOOLKIT: [&str; 3] = ["lib64", "extras/CUPTI/lib64", "lib"];
 const IN_WHEELS: [&str; 2] = ["nvidia/cu13/lib", "nvidia/cuda_cupti/lib"];
+
+static USABLE: OnceLock<PathBuf> = OnceLock::new();
+
+/// A copy that was refused stays loaded, so being loaded does not show which one works.
+pub(super) fn note_usable(path: &Path) {
+    USABLE.get_or_init(|| path.to_owned());
+}
 
 /// A tool that started this process, and the variable that shows it.
 ///
@@ -31,7 +39,7 @@ pub(super) fn chosen(option: Option<&Path>) -> Option<PathBuf> {
 /// What to try, in order. A bare name is for the loader to look up.
 pub(super) fn candidates() -> Vec<PathBuf> {
     // Two copies would not know of each other's subscribers.
-    if let Some(loaded) = already_loaded() {
+    if let Some(loaded) = USABLE.get().cloned().or_else(already_loaded) {
         return vec![loaded];
     }
     let toolkits = ["CUDA_HOME", "CUDA_PATH", "CUDA_ROOT", "CONDA_PREFIX"].into_iter().filter_map(path_in);

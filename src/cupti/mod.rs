@@ -29,7 +29,9 @@ use std::path::PathBuf;
 pub(crate) use attachment::Attachment;
 pub(crate) use call::{Call, CallKind};
 pub(crate) use callbacks::Listener;
-pub(crate) use hazards::{capturing_stream, is_capturing, note_capture};
+pub(crate) use hazards::{
+    capturing_stream, has_begun_capture, is_capturing, note_capture, saw_capture_begin_on,
+};
 pub(crate) use locate::is_libtorch_loaded;
 pub(crate) use record::{Record, Work, hash_symbol};
 pub(crate) use session::{Phase, Session, Use};

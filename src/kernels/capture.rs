@@ -85,6 +85,16 @@ pub(super) struct Marked {
     pub(super) capture: Capture,
     pub(super) last_boundary_ns: u64,
     pub(super) last_replay_ns: u64,
+    pub(super) marker: Marker,
+    /// Several threads may be the one that captures, so none reads the graph, and no replay is matched to it.
+    pub(super) is_contested: bool,
+}
+
+/// The ids of a capture, and of the thread that marks it.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Marker {
+    pub(super) capture: u64,
+    pub(super) thread: u64,
 }
 
 pub(super) type SharedCapture = Arc<Mutex<Marked>>;
@@ -101,10 +111,17 @@ impl Store {
         lock(&self.0).clone()
     }
 
-    /// Makes room for a new capture, and adds it.
-    pub(super) fn begin(&self) -> SharedCapture {
+    /// Makes room for a new capture, and adds it. Another thread that marks the same one has stopped when this returns.
+    pub(super) fn begin(&self, marker: Marker, mut is_contested: bool) -> SharedCapture {
         let mut captures = lock(&self.0);
-        let mut items: usize = captures.iter().map(|marked| lock(marked).capture.items()).sum();
+        let mut items = 0;
+        for marked in captures.iter() {
+            let mut marked = lock(marked);
+            items += marked.capture.items();
+            if marked.marker.capture == marker.capture && marked.marker.thread != marker.thread {
+                (marked.is_contested, is_contested) = (true, true);
+            }
+        }
         if captures.len() >= MAX_CAPTURES || items > MAX_ITEMS {
             captures.sort_by_cached_key(|marked| {
                 let marked = lock(marked);
@@ -116,7 +133,7 @@ impl Store {
                 items = items.saturating_sub(lock(&oldest).capture.items());
             }
         }
-        let new = SharedCapture::default();
+        let new = Arc::new(Mutex::new(Marked { marker, is_contested, ..Marked::default() }));
         captures.push(Arc::clone(&new));
         new
     }
@@ -129,7 +146,7 @@ impl Store {
         ended.capture.nodes.shrink_to_fit();
         for earlier in &captures[..position] {
             let mut earlier = lock(earlier);
-            if earlier.capture == ended.capture {
+            if earlier.capture == ended.capture && earlier.is_contested == ended.is_contested {
                 earlier.last_replay_ns = earlier.last_replay_ns.max(ended.last_boundary_ns);
                 drop(earlier);
                 captures.remove(position);
@@ -144,11 +161,11 @@ mod tests {
     use super::*;
 
     fn add(store: &Store, at_ns: u64, blocks: u32, nodes: usize) {
-        let new = store.begin();
+        let new = store.begin(Marker::default(), false);
         let shape = Shape::Kernel { symbol: None, grid: Some([blocks, 1, 1]) };
         let capture =
             Capture { nodes: vec![CapturedNode { shape, span: None }; nodes], ..Capture::default() };
-        *lock(&new) = Marked { capture, last_boundary_ns: at_ns, last_replay_ns: 0 };
+        *lock(&new) = Marked { capture, last_boundary_ns: at_ns, ..Marked::default() };
         store.finish(&new);
     }
 

@@ -79,10 +79,18 @@ pub(super) enum Message {
     Record(Record),
 }
 
+/// What found no room, in CUPTI or here.
+#[derive(Default)]
+pub(super) struct Dropped {
+    pub(super) records: u64,
+    /// Launches are not counted: their records will be, as of no known launch.
+    pub(super) has_launches: bool,
+}
+
 #[derive(Default)]
 struct Unread {
     messages: Vec<Message>,
-    dropped: u64,
+    dropped: Dropped,
 }
 
 pub(super) struct Inbox {
@@ -106,18 +114,19 @@ impl Inbox {
         self.uses.load(Relaxed) > 0
     }
 
-    /// Trades the empty `messages` for the unread ones, and gives the number of records that were dropped.
-    pub(super) fn take(&self, messages: &mut Vec<Message>) -> u64 {
+    /// Trades the empty `messages` for the unread ones.
+    pub(super) fn take(&self, messages: &mut Vec<Message>) -> Dropped {
         let mut unread = lock(&self.unread);
         std::mem::swap(&mut unread.messages, messages);
         std::mem::take(&mut unread.dropped)
     }
 
-    /// A launch that finds no room is not counted here: its records will be, as of no known launch.
     fn post(&self, message: Message) {
         let mut unread = lock(&self.unread);
         if unread.messages.len() < MAX_MESSAGES {
             unread.messages.push(message);
+        } else if matches!(message, Message::Launch(_)) {
+            unread.dropped.has_launches = true;
         }
     }
 
@@ -173,7 +182,7 @@ impl Listener for Inbox {
     fn on_records(&self, records: Vec<Record>, dropped: u64) {
         let mut unread = lock(&self.unread);
         let room = MAX_MESSAGES.saturating_sub(unread.messages.len());
-        unread.dropped += dropped + records.len().saturating_sub(room) as u64;
+        unread.dropped.records += dropped + records.len().saturating_sub(room) as u64;
         unread.messages.extend(records.into_iter().take(room).map(Message::Record));
     }
 }

@@ -8,7 +8,7 @@ use std::fmt;
 use foldhash::HashMap;
 
 use super::collected::Collected;
-use super::inbox::{Inbox, Launch, Message};
+use super::inbox::{Dropped, Inbox, Launch, Message};
 use super::marker::CAPTURES;
 use super::metric::Sums;
 use super::placement::{Placement, Unplaced};
@@ -72,12 +72,12 @@ impl Join {
     /// Before this call, CUPTI must have returned all the buffers that it got before `returned_until`.
     pub(super) fn read(&mut self, inbox: &Inbox, returned_until: u64) {
         let mut messages = std::mem::take(&mut self.messages);
-        let dropped = inbox.take(&mut messages);
+        let Dropped { records: dropped, has_launches } = inbox.take(&mut messages);
         self.counts.dropped += dropped;
         for recording in &mut self.recordings {
             recording.losses.dropped += dropped;
         }
-        if let Some(sums) = self.sums.as_mut().filter(|_| dropped > 0) {
+        if let Some(sums) = self.sums.as_mut().filter(|_| dropped > 0 || has_launches) {
             sums.lacks_records = true;
         }
         let now = clock::now();
@@ -187,7 +187,12 @@ impl Join {
                 }
             }
             (Record::Work(_), None) => self.counts.unmatched += 1,
-            (Record::Untimed { .. }, _) => self.counts.dropped += 1,
+            (Record::Untimed { .. }, launch) => {
+                self.counts.dropped += 1;
+                if let Some((sums, launch)) = self.sums.as_mut().zip(launch) {
+                    sums.lacks_records |= sums.during_ns.contains(&launch.at_ns);
+                }
+            }
             (Record::Memory { .. }, _) => {}
         }
     }

@@ -3,14 +3,18 @@
 //! Asking a stream whether it captures costs twice as much as counting an entry, so not every entry asks. A capture
 //! usually begins between steps or in a span of its own: so outermost entries ask, and so does every entry for a while
 //! after a new call path or a capture. A capture that is noticed later than that leaves its first nodes unplaced.
+//!
+//! Only the thread that captures may read the graph, and the driver does not say which that is. CUPTI does, if it saw
+//! the capture begin. Otherwise it is taken to be the only thread with spans on the stream, and none if there are more.
 
 use std::cell::{Cell, RefCell};
 
 use tracing::span;
 
-use super::capture::{CapturedNode, Shape, SharedCapture, Store};
-use super::spans::Named;
+use super::capture::{CapturedNode, Marker, Shape, SharedCapture, Store};
+use super::spans::{Named, Spans};
 use crate::cuda::graph::{NodeKind, NodeList, OpenCapture};
+use crate::cuda::process::thread_id;
 use crate::cuda::{Context, Stream};
 use crate::model::lock;
 use crate::{clock, cupti};
@@ -50,6 +54,7 @@ struct Marking {
 #[derive(Clone, Copy)]
 pub(super) struct Layer<'a> {
     pub(super) id: usize,
+    pub(super) spans: &'a Spans,
     pub(super) default_stream: Option<&'a Stream>,
     /// Whether the bound stream is worth asking, and safe to ask.
     pub(super) may_capture: bool,
@@ -66,7 +71,7 @@ pub(super) struct Entry<'a> {
 /// Whether this thread wants to hear of every boundary.
 #[inline]
 pub(crate) fn is_watching() -> bool {
-    ENTRIES_TO_WATCH.get() > 0 || IS_MARKING.get() || cupti::capturing_stream().is_some()
+    ENTRIES_TO_WATCH.get() > 0 || IS_MARKING.get() || cupti::has_begun_capture()
 }
 
 /// Whether this thread, having passed so many boundaries, wants to hear of its next entry.
@@ -111,16 +116,20 @@ fn at_boundary(layer: Layer<'_>, is_late: bool, change: impl FnOnce(&mut Marking
     }
     let _ = MARKING.try_with(|marking| {
         let Ok(mut slot) = marking.try_borrow_mut() else { return };
-        if let Some(ended) = slot.take_if(|marking| Some(marking.id) != capture.as_ref().map(|open| open.id))
+        if let Some(ended) =
+            slot.take_if(|marking| Some(marking.id) != capture.as_ref().map(|(open, _)| open.id))
         {
             CAPTURES.finish(&ended.marked);
         }
         IS_MARKING.set(capture.is_some());
-        let Some(capture) = capture else { return };
+        let Some((capture, shared_stream)) = capture else { return };
         ENTRIES_TO_WATCH.set(WATCHED_ENTRIES);
         cupti::note_capture();
         let is_first = slot.is_none();
-        let marking = slot.get_or_insert_with(|| Marking::new(layer.id, capture.id));
+        let marking = slot.get_or_insert_with(|| {
+            let is_contested = shared_stream.is_some_and(|stream| layer.spans.is_open_elsewhere_on(&stream));
+            Marking::new(layer.id, capture.id, is_contested)
+        });
         if marking.layer == layer.id && marking.add_new_nodes(&capture, is_first && is_late) {
             change(marking);
             lock(&marking.marked).capture.is_span_open = !marking.open.is_empty();
@@ -128,22 +137,29 @@ fn at_boundary(layer: Layer<'_>, is_late: bool, change: impl FnOnce(&mut Marking
     });
 }
 
-fn open_capture(layer: Layer<'_>) -> Option<OpenCapture> {
+/// Also gives the stream, if another thread could be the one that is capturing on it.
+fn open_capture(layer: Layer<'_>) -> Option<(OpenCapture, Option<Stream>)> {
     let own = || Stream::bound().or_else(|| layer.default_stream.cloned());
-    let stream = cupti::capturing_stream().or_else(|| layer.may_capture.then(own)?)?;
+    let begun_here = cupti::capturing_stream();
+    let is_begun_here = begun_here.is_some();
+    let stream = begun_here.or_else(|| layer.may_capture.then(own)?)?;
     if stream.follows_context() && Context::current().is_err() {
         return None;
     }
     // A context that has failed goes on failing, so stop asking at every entry.
-    OpenCapture::on(&stream).inspect_err(|_| ENTRIES_TO_WATCH.set(0)).ok()?
+    let capture = OpenCapture::on(&stream).inspect_err(|_| ENTRIES_TO_WATCH.set(0)).ok()??;
+    if is_begun_here || stream.as_raw() == Stream::per_thread().as_raw() {
+        return Some((capture, None));
+    }
+    (!cupti::saw_capture_begin_on(&stream)).then_some((capture, Some(stream)))
 }
 
 impl Marking {
-    fn new(layer: usize, id: u64) -> Self {
+    fn new(layer: usize, id: u64, is_contested: bool) -> Self {
         Self {
             layer,
             id,
-            marked: CAPTURES.begin(),
+            marked: CAPTURES.begin(Marker { capture: id, thread: thread_id() }, is_contested),
             open: Vec::new(),
             list: NodeList::default(),
             listed_nodes: 0,
@@ -158,6 +174,9 @@ impl Marking {
     fn add_new_nodes(&mut self, open: &OpenCapture, were_unseen: bool) -> bool {
         let span = self.innermost();
         let mut marked = lock(&self.marked);
+        if marked.is_contested {
+            return false;
+        }
         marked.last_boundary_ns = clock::now();
         let capture = &mut marked.capture;
         capture.is_cut_short |= self.listed_nodes > MAX_LISTED_NODES || capture.items() > MAX_ITEMS;

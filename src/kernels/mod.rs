@@ -118,7 +118,7 @@ impl Kernels {
 
     fn marker(&self, may_capture: bool) -> marker::Layer<'_> {
         let (id, default_stream) = (std::ptr::from_ref(self).addr(), self.default_stream.as_ref());
-        marker::Layer { id, default_stream, may_capture }
+        marker::Layer { id, spans: &self.spans, default_stream, may_capture }
     }
 
     /// For an enter that took the layer's slow path.

@@ -27,8 +27,8 @@ impl Unplaced {
     pub(super) fn reason(self) -> &'static str {
         match self {
             Self::NoCapture => {
-                "no capture with spans fits the graph: bind the stream while it captures. If the graph has a loop, \
-                 CUPTI may have recorded one pass only"
+                "no capture with spans fits the graph: bind the stream while it captures, and let no other thread \
+                 have a span open on it. If the graph has a loop, CUPTI may have recorded one pass only"
             }
             Self::Ambiguous => "several captures have the same kernels in different spans",
             Self::NoticedLate => "the capture began deep inside a step: put a span of its own around it",
@@ -69,7 +69,10 @@ impl Placement {
         let (mut found, mut fallback): (Option<Self>, Option<Self>) = (None, None);
         for marked in store.all() {
             let mut marked = lock(&marked);
-            if marked.last_boundary_ns <= launched_ns && fits(&marked.capture, records, &ordinals, is_whole) {
+            if !marked.is_contested
+                && marked.last_boundary_ns <= launched_ns
+                && fits(&marked.capture, records, &ordinals, is_whole)
+            {
                 marked.last_replay_ns = marked.last_replay_ns.max(launched_ns);
                 let own = Self::within(&marked.capture, &ordinals);
                 let knows_any =

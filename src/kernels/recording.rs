@@ -87,8 +87,8 @@ impl KernelRecording {
         {
             // One unfinished kernel holds back all the records in its buffer.
             attachment.abandon_work();
-            self.kernels.join_until(stopped_at);
         }
+        let is_all_returned = self.kernels.join_until(self.stopped_at.unwrap_or_else(clock::now));
         self.kernels.check();
         let take = |all: &mut Vec<Collected>, own| match self.stopped_at {
             Some(_) => all.swap_remove(own),
@@ -99,11 +99,15 @@ impl KernelRecording {
             return profile.add_note(unavailable(reason));
         }
         let has_graphs = !collected.replays.is_empty();
+        // Work whose records CUPTI still holds would look like an idle GPU.
+        let lacks_kernels = started.is_late || (collected.losses.awaited > 0 && !is_all_returned);
         assemble::add_to(profile, collected);
-        if started.is_late {
+        if lacks_kernels {
             profile.edit(|_, coverage| coverage.lacks_kernels = true);
+        }
+        if started.is_late {
             profile.add_note(
-                "The first kernels are missing: CUPTI had to wait for queued GPU work to attach.".into(),
+                "The first kernels are missing: CUPTI had to wait for queued GPU work or a capture to attach.".into(),
             );
         }
         if has_graphs && attachment.is_some_and(|attachment| attachment.may_misnumber_graphs()) {

@@ -3,8 +3,11 @@
 //! There is no second stack: the innermost path is the one that each thread shows the worker at every boundary.
 
 use std::cell::RefCell;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Acquire;
 use std::sync::{Arc, Mutex, Weak};
 
+use crate::cuda::{self, Stream};
 use crate::model::{EntryId, Site, lock};
 use crate::shared::{PathId, Shared, SharedThread};
 
@@ -36,7 +39,8 @@ thread_local!(static OWN: RefCell<Vec<Own>> = const { RefCell::new(Vec::new()) }
 
 pub(super) struct Spans {
     shared: Arc<Shared>,
-    threads: Mutex<Vec<Weak<SharedThread>>>,
+    /// Each with the handle of the stream that it has bound, or zero.
+    threads: Mutex<Vec<(Weak<SharedThread>, Arc<AtomicUsize>)>>,
 }
 
 impl Spans {
@@ -58,9 +62,9 @@ impl Spans {
         });
         let mut threads = lock(&self.threads);
         if threads.len() == threads.capacity() {
-            threads.retain(|thread| thread.strong_count() > 0);
+            threads.retain(|(thread, _)| thread.strong_count() > 0);
         }
-        threads.push(Arc::downgrade(thread));
+        threads.push((Arc::downgrade(thread), cuda::shown_handle()));
     }
 
     /// Says which entry the innermost span is, after a boundary that took the layer's slow path.
@@ -83,9 +87,23 @@ impl Spans {
         let threads = lock(&self.threads);
         let mut open = threads
             .iter()
-            .filter_map(Weak::upgrade)
+            .filter_map(|(thread, _)| thread.upgrade())
             .filter_map(|it| Some((it.thread.id, it.position().path?)));
         open.next().filter(|_| open.next().is_none())
+    }
+
+    /// Whether another thread has a span open, and launches on `stream`: the one it has bound, or the default one.
+    pub(super) fn is_open_elsewhere_on(&self, stream: &Stream) -> bool {
+        let (own, handle) = (cuda::process::thread_id(), stream.as_raw() as usize);
+        let is_default = self.shared.settings.default_stream.as_ref() == Some(stream);
+        let open = |(thread, bound): &(Weak<SharedThread>, Arc<AtomicUsize>)| {
+            Some((thread.upgrade().filter(|it| it.thread.id != own)?.position().path?, bound.load(Acquire)))
+        };
+        // Collected, so that CUPTI's callbacks do not wait for the lock on the paths as well.
+        let others: Vec<_> = lock(&self.threads).iter().filter_map(open).collect();
+        others.into_iter().any(|(path, bound)| {
+            bound == handle || (bound == 0 && is_default && self.shared.paths.get(path).key.place.is_bound())
+        })
     }
 
     pub(super) fn named(&self, path: PathId) -> Named {

@@ -127,6 +127,24 @@ fn the_library_is_found_in_a_toolkit_in_a_wheel_and_at_a_given_path() {
     }
 }
 
+#[test]
+fn a_library_that_was_refused_does_not_hide_the_one_that_works() {
+    let root = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+    let useless = maps.split_whitespace().find(|word| word.contains("/libgcc_s")).unwrap();
+    std::fs::copy(useless, root.path().join("libcupti.so.13")).unwrap();
+    std::os::unix::fs::symlink(sim::library_path().unwrap(), root.path().join("libcupti.so.12")).unwrap();
+    let process = VARIABLES.into_iter().fold(Subprocess::new(), |process, other| process.env(other, ""));
+    process.env("LD_LIBRARY_PATH", root.path()).run(|| {
+        Rig::new(tracing_cuda::builder()).check(|rig| {
+            for _ in 0..2 {
+                assert!(rig.record_with(Options::new(), || rig.spin(1)).has(Measure::Kernel));
+                wait_until_off(rig);
+            }
+        });
+    });
+}
+
 /// `.ci/cupti` runs this with each of NVIDIA's wheels on `PYTHONPATH`.
 #[test]
 #[ignore = "it needs one of NVIDIA's wheels"]

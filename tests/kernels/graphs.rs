@@ -3,7 +3,7 @@
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
-use sim::{CaptureMode, CuptiStaging, Graph, RecordedGraph};
+use sim::{CaptureMode, CuptiStaging, Graph, RecordedGraph, Subprocess};
 use tracing::info_span;
 use tracing_cuda::profile::{GroupBy, Measure, Verdict};
 use tracing_cuda::{Profile, Stream};
@@ -236,10 +236,12 @@ fn a_capture_that_begins_deep_in_an_old_loop_puts_nothing_under_a_wrong_span() {
                 linear.in_scope(|| launch(2));
             }
         };
-        let graph = info_span!("serve").in_scope(|| {
-            for _ in 0..60 {
-                model(&|_| ());
-            }
+        // Each pass has its own entry: the children of one that stayed open would count as steps, and notice at once.
+        let step = info_span!("step");
+        for _ in 0..60 {
+            step.in_scope(|| model(&|_| ()));
+        }
+        let graph = step.in_scope(|| {
             rig.gpu.capture(&rig.stream, CaptureMode::Global, || model(&|micros| rig.spin(micros))).unwrap()
         });
         let profile = replayed(rig, &graph);
@@ -266,6 +268,106 @@ fn a_capture_during_a_recording_needs_no_bound_stream() {
         assert_eq!(replayed.map(|entry| entry.name()).collect::<Vec<_>>(), ["a", "b"]);
         assert_times(&profile, ["a", "b"], [1, 2]);
     });
+}
+
+/// Enters a span on another thread that has the stream bound, and says whether that thread read a graph.
+fn bystander_reads_the_graph(rig: &Rig) -> bool {
+    let (stream, before) = (Stream::from(&rig.stream), rig.sim.calls().of("cuGraphGetNodes"));
+    let enter = move || {
+        let _bound = stream.bind();
+        info_span!("bystander").in_scope(|| ());
+    };
+    std::thread::spawn(enter).join().unwrap();
+    rig.sim.calls().of("cuGraphGetNodes") > before
+}
+
+#[test]
+fn a_second_thread_on_a_capturing_stream_leaves_the_graph_unread_and_its_kernels_under_the_replay() {
+    Rig::run(|rig| {
+        let between_spans = capture(rig, || {
+            two_spans(rig, 1, 1);
+            assert!(!bystander_reads_the_graph(rig));
+            two_spans(rig, 1, 1);
+        });
+        let in_a_span = info_span!("capture").in_scope(|| {
+            capture(rig, || {
+                assert!(!bystander_reads_the_graph(rig));
+                two_spans(rig, 2, 2);
+            })
+        });
+        for graph in [between_spans, in_a_span] {
+            let profile = replayed(rig, &graph);
+            assert_eq!((own_time(&profile, "replay"), profile.entries().len()), (us(6), 1));
+            assert_says(&profile, "let no other thread have a span open on it");
+        }
+    });
+}
+
+#[test]
+fn a_capture_that_cupti_saw_begin_keeps_its_spans_beside_a_second_thread() {
+    Rig::run(|rig| {
+        let _recording = rig.handle.record_kernels(simulated());
+        let graph = capture(rig, || {
+            assert!(!bystander_reads_the_graph(rig));
+            two_spans(rig, 1, 1);
+        });
+        assert_times(&replayed(rig, &graph), ["replay", "replay/a", "replay/b"], [0, 1, 2]);
+    });
+}
+
+#[test]
+fn a_capture_on_the_default_stream_keeps_its_spans_while_other_threads_have_none_open_on_it() {
+    Subprocess::new().run(|| {
+        let sim = sim::Sim::start();
+        let gpu = sim.gpu(0);
+        let stream = gpu.stream();
+        let handle = install(tracing_cuda::builder().default_stream(Stream::from(&stream)));
+        Rig { handle, stream, gpu, sim }.check(|rig| {
+            let (gpu, stream, barrier) = (&rig.gpu, &rig.stream, &std::sync::Barrier::new(4));
+            let pause = || [(); 2].map(|()| barrier.wait());
+            let graph = std::thread::scope(|scope| {
+                scope.spawn(|| {
+                    let _bound = Stream::from(stream).bind();
+                    info_span!("warm_up").in_scope(|| gpu.spin(stream, us(1)));
+                    pause();
+                });
+                scope.spawn(|| info_span!("without_a_context").in_scope(pause));
+                scope.spawn(|| {
+                    let _bound = Stream::from(gpu.stream()).bind();
+                    info_span!("on_another_stream").in_scope(pause);
+                });
+                barrier.wait();
+                let graph = gpu.capture(stream, CaptureMode::Global, || two_spans(rig, 1, 1));
+                barrier.wait();
+                graph.unwrap()
+            });
+            assert_times(&replayed(rig, &graph), ["replay", "replay/a", "replay/b"], [0, 1, 2]);
+        });
+    });
+}
+
+#[test]
+fn a_stream_or_context_that_ends_during_its_capture_is_not_used_again() {
+    for resets_the_device in [false, true] {
+        Rig::run(|rig| {
+            let _recording = rig.handle.record_kernels(simulated());
+            let gpu = rig.sim.gpu(1);
+            let stream = gpu.stream();
+            gpu.begin_capture(&stream, CaptureMode::Global);
+            info_span!("captured").in_scope(|| gpu.spin(&stream, us(1)));
+            if resets_the_device {
+                std::mem::forget((stream, gpu));
+                // SAFETY: nothing of that context is used again.
+                unsafe { cudarc::driver::sys::cuDevicePrimaryCtxReset_v2(1) }.result().unwrap();
+            } else {
+                drop(stream);
+                std::mem::forget(gpu);
+            }
+            let before = rig.sim.my_calls();
+            info_span!("eager").in_scope(|| ());
+            assert_eq!(rig.sim.my_calls(), before);
+        });
+    }
 }
 
 #[test]

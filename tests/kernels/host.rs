@@ -137,3 +137,26 @@ fn kernel_records_give_a_verdict_where_events_cannot() {
         }
     });
 }
+
+#[test]
+fn a_snapshot_does_not_take_kernels_that_cupti_still_holds_for_idle_time() {
+    Rig::run(|rig| {
+        let (recording, other) = (rig.handle.record_kernels(simulated()), rig.gpu.stream());
+        let _gate = rig.sim.gate(&other);
+        let run = |micros| {
+            rig.spin(micros);
+            rig.stream.synchronize().unwrap();
+            assert!(rig.handle.flush(PATIENCE));
+        };
+        info_span!("step").in_scope(|| {
+            run(1);
+            // Every buffer now has an unfinished kernel.
+            (0..50).for_each(|_| rig.gpu.spin(&other, us(1)));
+            run(100_000);
+        });
+        assert!(rig.handle.flush(PATIENCE));
+        let snapshot = recording.snapshot();
+        assert_eq!(own_time(&snapshot, "step"), us(1));
+        assert!(snapshot.verdicts().all(|(_, verdict)| verdict != Verdict::HostBound), "{snapshot}");
+    });
+}

@@ -2,6 +2,7 @@
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
 
 use sim::{CaptureMode, CuptiStaging, Sim, Subprocess};
 use tracing::info_span;
@@ -76,17 +77,79 @@ fn a_dropped_recording_detaches_once_its_work_has_ended() {
 }
 
 #[test]
-fn detaching_waits_for_a_graph_capture_to_end() {
+fn a_capture_during_a_recording_survives_its_end_and_rules_out_finalizing() {
     Rig::run(|rig| {
         let recording = rig.handle.record_kernels(simulated());
         let finish = || {
             drop(recording.finish());
-            (0..3).for_each(|_| assert!(rig.handle.flush(PATIENCE)));
-            assert_eq!(cupti_status(&rig.handle), "detaching");
+            wait_until_off(rig);
         };
         rig.gpu.capture(&rig.stream, CaptureMode::Global, finish).unwrap();
-        wait_until_off(rig);
-        assert!(!rig.sim.cupti().is_in_driver);
+        assert!(rig.sim.cupti().is_in_driver);
+        assert_says(cupti_status(&rig.handle), "not finalized");
+    });
+}
+
+/// Leaves CUPTI in `cuptiFinalize` until the gate opens.
+fn start_finalizing(rig: &Rig) -> sim::Gate {
+    let recording = rig.handle.record_kernels(simulated());
+    let gate = rig.sim.gate(&rig.stream);
+    drop(recording);
+    eventually(|| rig.sim.cupti().is_finalizing);
+    gate
+}
+
+#[test]
+fn finalizing_holds_back_a_graph_launch_and_a_capture_but_no_kernel() {
+    for is_capture in [false, true] {
+        Rig::run(|rig| {
+            let capture = || rig.gpu.capture(&rig.stream, CaptureMode::Global, || rig.spin(3)).unwrap();
+            let graph = capture();
+            let gate = start_finalizing(rig);
+            let start = Instant::now();
+            (0..30).for_each(|_| rig.spin(1));
+            assert!(start.elapsed() < PATIENCE && rig.sim.cupti().is_finalizing);
+            std::thread::spawn(move || {
+                std::thread::sleep(us(20_000));
+                gate.open();
+            });
+            if is_capture {
+                drop(capture())
+            } else {
+                graph.replay()
+            }
+            assert!(!rig.sim.cupti().is_in_driver);
+        });
+    }
+}
+
+#[test]
+fn finalizing_behind_a_hung_kernel_lets_a_graph_launch_go_in_the_end() {
+    Subprocess::new().run(|| {
+        let rig = Rig::new(tracing_cuda::builder());
+        let graph = rig.gpu.capture(&rig.stream, CaptureMode::Global, || rig.spin(3)).unwrap();
+        let _gate = start_finalizing(&rig);
+        graph.replay();
+        assert!(rig.sim.cupti().is_finalizing);
+    });
+}
+
+#[test]
+fn attaching_waits_for_a_capture_to_end() {
+    Rig::run(|rig| {
+        let (_bound, handle) = (Stream::from(&rig.stream).bind(), rig.handle.clone());
+        let mut starting = None;
+        let model = || {
+            info_span!("a").in_scope(|| rig.spin(1));
+            starting = Some(std::thread::spawn(move || handle.record_kernels(simulated())));
+            for _ in 0..50 {
+                info_span!("a").in_scope(|| std::thread::sleep(us(1000)));
+            }
+            assert_eq!(rig.sim.cupti().subscriptions, 0);
+        };
+        rig.gpu.capture(&rig.stream, CaptureMode::Global, model).unwrap();
+        let _recording = starting.unwrap().join().unwrap();
+        eventually(|| rig.sim.cupti().is_recording);
     });
 }
 
@@ -172,15 +235,14 @@ fn a_capture_that_fails_to_begin_or_to_end_is_counted_rightly() {
         assert!(!rig.sim.cupti().is_in_driver);
 
         let other = rig.gpu.stream();
-        drop(rig.record(|| {
+        let profile = rig.record(|| {
             rig.gpu.begin_capture(&rig.stream, CaptureMode::Global);
             assert!(rig.gpu.end_capture(&other).is_err());
-        }));
-        assert!(rig.handle.flush(PATIENCE));
-        assert_eq!(cupti_status(&rig.handle), "detaching");
-        rig.gpu.end_capture(&rig.stream).unwrap();
-        wait_until_off(rig);
-        assert!(!rig.sim.cupti().is_in_driver);
+            info_span!("a").in_scope(|| rig.spin(3));
+            let graph = rig.gpu.end_capture(&rig.stream).unwrap();
+            info_span!("replay").in_scope(|| graph.replay());
+        });
+        assert_eq!(own_time(&profile, "replay/a"), us(3));
     });
 }
 
@@ -315,6 +377,33 @@ fn exit_with_records_pending_keeps_the_programs_own_code() {
         info_span!("a").in_scope(|| rig.spin(60_000_000));
         rig.handle.flush(us(10_000));
         std::process::exit(7)
+    }) else {
+        return;
+    };
+    assert_eq!((outcome.status.code(), &*outcome.stderr), (Some(7), ""));
+}
+
+#[test]
+fn records_are_not_switched_during_exit() {
+    type Late = Box<dyn FnOnce()>;
+    static LATE: std::sync::atomic::AtomicPtr<Late> = std::sync::atomic::AtomicPtr::new(std::ptr::null_mut());
+    extern "C" fn after_the_layers_handlers() {
+        // SAFETY: it came from `Box::into_raw`, on this thread, and is used once.
+        let late = unsafe { Box::from_raw(LATE.load(Relaxed)) };
+        late();
+    }
+    let Some(outcome) = Subprocess::new().output(|| {
+        // SAFETY: the handler is a plain function.
+        unsafe { libc::atexit(after_the_layers_handlers) };
+        let rig = Rig::new(tracing_cuda::builder());
+        let recording = rig.handle.record_kernels(simulated());
+        let late: Late = Box::new(move || {
+            drop(recording);
+            // SAFETY: no preconditions.
+            unsafe { libc::_exit(if rig.sim.cupti().is_recording { 7 } else { 8 }) }
+        });
+        LATE.store(Box::into_raw(Box::new(late)), Relaxed);
+        std::process::exit(0)
     }) else {
         return;
     };

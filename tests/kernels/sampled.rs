@@ -90,6 +90,20 @@ fn a_replayed_graph_gets_its_spans_kernel_time_and_the_status_says_what_that_cos
 }
 
 #[test]
+fn a_window_whose_records_lack_times_gives_no_estimate() {
+    with_windows(|rig, sums| {
+        rig.sim.stage_cupti(sim::CuptiStaging { loses_times: true, ..Default::default() });
+        eventually(|| {
+            info_span!("a").in_scope(|| (0..20).for_each(|_| rig.spin(10)));
+            cupti_status(&rig.handle).contains("s apart")
+        });
+        assert!(rig.handle.flush(PATIENCE));
+        assert_eq!(*sums.lock().unwrap(), HashMap::new());
+        assert_says(cupti_status(&rig.handle), "dropped");
+    });
+}
+
+#[test]
 fn an_idle_program_gets_no_window() {
     with_windows(|rig, _| {
         for _ in 0..3 {

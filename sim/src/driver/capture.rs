@@ -131,6 +131,7 @@ impl Driver {
     }
 
     pub fn end_capture(&mut self, stream: Handle) -> Answer<Handle> {
+        cupti::note_first_argument(stream.0);
         let (stream, caller) = (self.stream(stream)?, self.caller);
         let capture = self.capture_of(stream).ok_or(ILLEGAL_STATE)?;
         if capture.origin != stream {

@@ -6,7 +6,7 @@ use super::codes::*;
 use super::context::Owner;
 use super::table::Handle;
 use super::timeline::Moment;
-use super::{Driver, device};
+use super::{Driver, cupti, device};
 
 pub const LEGACY: Handle = Handle(1);
 pub const PER_THREAD: Handle = Handle(2);
@@ -75,6 +75,7 @@ impl Driver {
     }
 
     pub fn destroy_stream(&mut self, handle: Handle) -> Answer {
+        cupti::note_first_argument(handle.0);
         let stream = self.stream(handle)?;
         if !self.streams[stream].created {
             return Err(INVALID_HANDLE);

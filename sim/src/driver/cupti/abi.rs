@@ -129,8 +129,10 @@ fn subscribed(subscriber: u64) -> Answer<MutexGuard<'static, Cupti>> {
 
 fn finalize() -> Answer {
     let is_capturing = !entry::lock_state().captures.is_empty();
+    lock().counters.is_finalizing = true;
     entry::drain_and_pay(costs::FINALIZE);
     let mut cupti = lock();
+    cupti.counters.is_finalizing = false;
     cupti.note_waiting_call();
     cupti.counters.misuses +=
         u64::from(!IS_IN_EXIT_CALLBACK.get() || is_capturing || cupti.buffers.held() > 0);

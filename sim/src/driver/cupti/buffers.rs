@@ -78,8 +78,9 @@ impl Cupti {
     }
 
     /// Says whether that filled a buffer.
-    fn place(&mut self, record: Pending) -> bool {
+    fn place(&mut self, mut record: Pending) -> bool {
         const LARGEST_RECORD: usize = 256;
+        record.is_timed = !self.staging.loses_times || self.buffers.below(2) == 0;
         let slot = self.buffers.below(OPEN);
         let is_dropped = self.staging.records_to_drop > 0;
         self.staging.records_to_drop -= usize::from(is_dropped);

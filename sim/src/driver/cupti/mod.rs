@@ -44,6 +44,8 @@ pub struct CuptiStaging {
     pub records_per_buffer: usize,
     /// This many of the next records are dropped, as if there were no buffer for them.
     pub records_to_drop: usize,
+    /// About half of the records have no times, as when the device has no memory for them.
+    pub loses_times: bool,
     /// More than one stands for another client's timestamp callback, which gives ticks instead of nanoseconds.
     pub ticks_per_nanosecond: u64,
 }
@@ -57,6 +59,7 @@ impl Default for CuptiStaging {
             seed: 1,
             records_per_buffer: 2_000,
             records_to_drop: 0,
+            loses_times: false,
             ticks_per_nanosecond: 1,
         }
     }
@@ -67,6 +70,8 @@ impl Default for CuptiStaging {
 pub struct CuptiCounters {
     /// From `cuptiSubscribe` to `cuptiFinalize`: unsubscribing is not enough.
     pub is_in_driver: bool,
+    /// Whether a thread is in `cuptiFinalize`.
+    pub is_finalizing: bool,
     /// Whether it has a subscriber.
     pub is_subscribed: bool,
     /// Whether allocations and frees give records.
@@ -84,7 +89,7 @@ pub struct CuptiCounters {
     /// Buffers that it has returned.
     pub buffers_returned: u64,
     /// Requests that got no buffer or a misaligned one, dead subscribers used, and `cuptiFinalize` outside an exit
-    /// callback, during a graph capture or with buffers held.
+    /// callback, during a graph capture or launch, or with buffers held.
     pub misuses: u64,
 }
 
@@ -242,6 +247,10 @@ pub fn around(call: Call, run: impl FnOnce() -> u32) -> u32 {
     }
     let correlation = LAST_CORRELATION.fetch_add(1, Relaxed).wrapping_add(1);
     let is_followed = call_back(call, correlation, None);
+    if matches!(call, Call::cuGraphLaunch | Call::cuStreamBeginCapture_v2) {
+        let counters = &mut lock().counters;
+        counters.misuses += u64::from(counters.is_finalizing);
+    }
     let result = run();
     let queued = QUEUED.try_with(RefCell::take).unwrap_or_default();
     let is_launch = costs::host(call, false) > 0;

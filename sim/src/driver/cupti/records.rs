@@ -48,6 +48,7 @@ pub struct Pending {
     node: u64,
     end: Moment,
     nanos: u64,
+    pub is_timed: bool,
 }
 
 impl Pending {
@@ -74,6 +75,7 @@ impl Pending {
             node,
             end,
             nanos: activity.nanos,
+            is_timed: true,
         }
     }
 
@@ -103,7 +105,9 @@ impl Pending {
     pub fn write(&self, out: &mut [u8], now: u64) {
         out.fill(NOISE);
         let mut put = |offset: usize, bytes: &[u8]| out[offset..][..bytes.len()].copy_from_slice(bytes);
-        let at = |before: u64| if self.has_ended(now) { timestamp(self.end.time() - before) } else { 0 };
+        let at = |before: u64| {
+            if self.is_timed && self.has_ended(now) { timestamp(self.end.time() - before) } else { 0 }
+        };
         let (start, end) = (at(self.nanos).to_ne_bytes(), at(0).to_ne_bytes());
         put(0, &self.kind().to_ne_bytes());
         let (device, stream, correlation) = match &self.subject {
