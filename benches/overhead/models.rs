@@ -37,13 +37,14 @@ pub fn overhead(gpu: &Gpu) {
         let peers = [
             Peer::none(),
             Peer::bare(),
+            Peer::ours("counting alone", builder().budget(Budget::new(1e-6).expect("a share"))),
             Peer::ours("default mode", builder()),
             Peer::ours("timing everything", builder().budget(Budget::UNLIMITED)),
             Peer::pooled_pairs(&stream),
             Peer::synchronizing(&stream),
         ];
         let spans = peers.each_ref().map(|peer| spans(&workload, peer));
-        let mut round = |_| -> [f64; 6] {
+        let mut round = |_| -> [f64; 7] {
             std::array::from_fn(|index| {
                 let step = peers[index].run(|| mean_step(&mut replay, &spans[index]));
                 peers[index].flush();

@@ -13,11 +13,16 @@ use crate::shared::{Path, PathCounts, PathId, PathKey, Place, Shared, SharedThre
 /// Past the limit on paths, many keys lead to one row. The keys are then forgotten now and again.
 const MAX_KEYS: usize = 128 * 1024;
 
+/// The size of the cache in front of the table of keys, as a power of two.
+const RECENT_BITS: u32 = 9;
+
 pub(super) type RowId = u32;
 
 pub(super) struct Row {
     pub(super) shared: Arc<PathCounts>,
     pub(super) path: PathId,
+    pub(super) children: Parent,
+    pub(super) has_fields: bool,
     /// Untimed segments that the worker has yet to be told of.
     segments: u32,
     /// Its entries need only be counted: they are short, no steps, and have no listed field.
@@ -47,11 +52,45 @@ pub(super) struct Counts {
     rows: Vec<Row>,
     /// By a path's key, packed.
     by_key: HashMap<u64, RowId>,
+    recent: Recent,
     /// By a row and a hash of attribute values.
     by_values: HashMap<(RowId, u64), RowId>,
     by_path: HashMap<PathId, RowId>,
     /// The rows that have segments.
     counted: Vec<RowId>,
+}
+
+/// Keys and their rows, each in one of two neighbouring slots. No key is zero.
+struct Recent(Box<[(u64, RowId); 1 << RECENT_BITS]>);
+
+impl Default for Recent {
+    fn default() -> Self {
+        Self(Box::new([(0, 0); 1 << RECENT_BITS]))
+    }
+}
+
+impl Recent {
+    #[inline(always)]
+    fn slot(key: u64) -> usize {
+        (key.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> (64 - RECENT_BITS)) as usize
+    }
+
+    #[inline(always)]
+    fn get(&self, key: u64) -> Option<RowId> {
+        let (found, row) = self.0[Self::slot(key)];
+        if found == key {
+            return Some(row);
+        }
+        let (found, row) = self.0[Self::slot(key) ^ 1];
+        (found == key).then_some(row)
+    }
+
+    fn insert(&mut self, key: u64, row: RowId) {
+        let before = std::mem::replace(&mut self.0[Self::slot(key)], (key, row));
+        if before.0 != 0 {
+            self.0[Self::slot(key) ^ 1] = before;
+        }
+    }
 }
 
 /// The part of a key that all children of an entry share, if they are in its place and have no work field.
@@ -72,29 +111,32 @@ impl Parent {
     pub(super) fn path(self) -> Option<PathId> {
         ((self.0 >> 40) as PathId).checked_sub(1)
     }
-
-    /// The same place, under another path.
-    #[inline]
-    pub(super) fn under(self, path: PathId) -> Self {
-        Self((u64::from(path) + 1) << 40 | self.0 & ((1 << 40) - 1))
-    }
 }
 
 impl Counts {
-    #[inline]
-    pub(super) fn child(&self, parent: Parent, site: SiteId) -> Option<RowId> {
-        self.by_key.get(&parent.key(site, 0)).copied()
+    /// `None` if the row is not in the cache, where [`Self::find`] puts it.
+    #[inline(always)]
+    pub(super) fn recent_child(&self, parent: Parent, site: SiteId) -> Option<RowId> {
+        self.recent.get(parent.key(site, 0))
+    }
+
+    #[inline(always)]
+    pub(super) fn get(&self, id: RowId) -> Option<&Row> {
+        self.rows.get(id as usize)
     }
 
     #[inline]
     pub(super) fn find(&mut self, key: PathKey, shared: &Shared, thread: &SharedThread) -> RowId {
         let packed = Parent::new(key.parent, key.place).key(key.site, key.size);
-        if let Some(&row) = self.by_key.get(&packed) {
-            return row;
-        }
-        let row = self.insert(shared.paths.find(&shared.sites, key, &Fields::default()), thread);
-        self.by_key.insert(packed, row);
-        row
+        self.recent.get(packed).unwrap_or_else(|| {
+            let row = self.by_key.get(&packed).copied().unwrap_or_else(|| {
+                let row = self.insert(shared.paths.find(&shared.sites, key, &Fields::default()), thread);
+                self.by_key.insert(packed, row);
+                row
+            });
+            self.recent.insert(packed, row);
+            row
+        })
     }
 
     /// The row for the entries of `row` that have these attribute values.
@@ -122,11 +164,14 @@ impl Counts {
         }
         *self.by_path.entry(path.id).or_insert_with(|| {
             let (id, sampler) = (path.id, *lock(&path.sampler));
+            let (children, has_fields) = (Parent::new(Some(id), path.key.place), path.has_fields);
             let shared = Arc::new(PathCounts::new(path));
             lock(&thread.inbox).paths.push(Arc::clone(&shared));
             self.rows.push(Row {
                 shared,
                 path: id,
+                children,
+                has_fields,
                 segments: 0,
                 is_plain: false,
                 stays_open: false,
@@ -137,13 +182,14 @@ impl Counts {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn add_segments(&mut self, id: RowId, segments: u32) {
         let row = &mut self.rows[id as usize];
-        if row.segments == 0 {
+        let before = row.segments;
+        row.segments = before.saturating_add(segments);
+        if before == 0 {
             self.counted.push(id);
         }
-        row.segments = row.segments.saturating_add(segments);
     }
 
     /// How many rows have segments.

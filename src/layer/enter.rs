@@ -221,7 +221,7 @@ impl Stack {
                 _ if is_end => (Purpose::End, Room::ANY_STEP),
                 _ => (Purpose::Window, Room::WINDOW),
             };
-            recorded = match self.can_send() && !self.shared.saturated.load(Relaxed) {
+            recorded = match self.can_send() && !self.shared.is_saturated() {
                 true => self.record(boundary, purpose, room, 0),
                 false => Err(Untimed::Backlog),
             };

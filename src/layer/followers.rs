@@ -58,7 +58,7 @@ impl CudaLayer {
         {
             self.kernels.on_exit(span, path, stack.innermost().map(|depth| open_span(&stack.frames[depth])));
             if crate::kernels::is_capture_check_due(stack.boundaries) {
-                stack.fast_until = stack.boundaries;
+                stack.counted_until = stack.boundaries;
             }
         }
     }

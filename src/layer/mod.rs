@@ -6,6 +6,7 @@ mod exit;
 mod fields;
 mod followers;
 mod outbox;
+mod plain;
 mod segments;
 mod stack;
 mod streams;
@@ -32,8 +33,8 @@ use crate::shared::{Shared, SiteId};
 thread_local! {
     /// One for each layer that this thread has entered a span of.
     static STACKS: RefCell<Vec<Stack>> = const { RefCell::new(Vec::new()) };
-    /// The frames on all of them, so that a layer that is off can leave after one load.
-    static FRAMES: Cell<usize> = const { Cell::new(0) };
+    /// How many of them have a span open, so that a layer that is off can leave after one load.
+    static OPEN_STACKS: Cell<usize> = const { Cell::new(0) };
 }
 
 /// The `tracing` layer. [`builder`](crate::builder) makes one.
@@ -68,15 +69,21 @@ impl CudaLayer {
         STACKS.try_with(|stacks| stacks.try_borrow_mut().ok().map(|mut stacks| work(&mut stacks))).ok()?
     }
 
+    /// The first stack is the only one that is tried for counting, so an idle one gives way.
     #[inline(always)]
     fn own<'a>(&self, stacks: &'a mut [Stack]) -> Option<&'a mut Stack> {
-        stacks.iter_mut().find(|stack| Arc::ptr_eq(&stack.shared, &self.shared))
+        let index = stacks.iter().position(|stack| Arc::ptr_eq(&stack.shared, &self.shared))?;
+        if index > 0 && stacks[0].frames.is_empty() {
+            stacks.swap(0, index);
+            return stacks.first_mut();
+        }
+        stacks.get_mut(index)
     }
 
     /// Runs `work` on this thread's stack, if any span is open on the thread.
     #[inline(always)]
     fn with_open_spans<T>(&self, work: impl FnOnce(&mut Stack) -> T) -> Option<T> {
-        (FRAMES.get() > 0 && !self.shared.origin.is_forked()).then_some(())?;
+        (OPEN_STACKS.get() > 0 && !self.shared.origin.is_forked()).then_some(())?;
         self.with_stacks(|stacks| self.own(stacks).map(work))?
     }
 
@@ -104,9 +111,28 @@ impl CudaLayer {
         metadata().map_or(SiteId::HIDDEN, |metadata| self.shared.sites.note_span(id, metadata))
     }
 
-    /// Says whether the entry is on the stack.
+    /// Tries a counting path on the thread's first stack, and says whether it took the boundary. It does so only if that
+    /// stack has seen this layer's epoch, and so is this layer's.
+    #[inline(always)]
+    fn count(&self, path: impl FnOnce(&mut Stack) -> bool) -> bool {
+        let epoch = self.shared.epoch();
+        let count = |stacks: &mut Vec<Stack>| stacks.first_mut().is_some_and(|it| it.epoch == epoch && path(it));
+        !self.is_followed() && self.with_stacks(count) == Some(true)
+    }
+
     #[inline(never)]
-    fn enter_slow(&self, id: &span::Id, site: SiteId, spans: &impl Spans) -> bool {
+    fn enter_uncounted<S>(&self, id: &span::Id, ctx: Context<'_, S>)
+    where
+        S: Subscriber + for<'a> LookupSpan<'a>,
+    {
+        if !self.shared.is_on() {
+            self.with_open_spans(|stack| stack.enter_ignored(id));
+            return;
+        }
+        let site = self.site(id, || ctx.metadata(id));
+        if site == SiteId::HIDDEN && !self.follows_hidden_spans() {
+            return;
+        }
         self.find_dispatch(id);
         let entered = self.with_stacks(|stacks| {
             let stack = match self.own(stacks) {
@@ -118,16 +144,31 @@ impl CudaLayer {
                 return Ok(false);
             }
             stack.has_room().then_some(()).ok_or(Untimed::TooDeep)?;
-            stack.enter(id, site, spans);
+            if self.is_followed() || !stack.enter_timed(id, site) {
+                stack.enter(id, site, &ctx);
+            }
             self.tell_of_enter(stack);
             Ok(true)
         });
-        entered.unwrap_or(Err(Untimed::Reentrant)).unwrap_or_else(|reason| {
-            if site != SiteId::HIDDEN {
-                self.shared.refuse(reason, Binding::current().map(|_| site));
+        match entered.unwrap_or(Err(Untimed::Reentrant)) {
+            // The range opens after the layer's own work and closes before it, so that it holds none of that.
+            Ok(true) => self.nvtx.on_enter(id, &ctx),
+            Err(reason) if site != SiteId::HIDDEN => self.shared.refuse(reason, Binding::current().map(|_| site)),
+            _ => {}
+        }
+    }
+
+    #[inline(never)]
+    fn exit_uncounted(&self, id: &span::Id, spans: impl Spans) {
+        self.with_open_spans(|stack| {
+            let Some(depth) = stack.exiting(id) else { return };
+            self.nvtx.on_exit(id);
+            let path = stack.frames[depth].path;
+            if self.is_followed() || !stack.exit_timed(id, &spans) {
+                stack.exit(depth, &spans);
             }
-            false
-        })
+            self.tell_of_exit(id, path, stack);
+        });
     }
 
     /// A subscriber in a `Box` or an `Arc` does not pass `on_register_dispatch` on, and a layer that `reload` swaps in
@@ -178,37 +219,31 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for CudaLayer {
         self.nvtx.on_record(id, values, &ctx);
     }
 
+    // These two are kept small enough to be inlined, with every call last. A forked child may count: that takes no lock.
     #[inline]
     fn on_enter(&self, id: &span::Id, ctx: Context<'_, S>) {
-        if !self.shared.is_on() {
-            self.with_open_spans(|stack| stack.enter_ignored(id));
+        let is_enabled = self.shared.enabled.load(Relaxed);
+        if !is_enabled && OPEN_STACKS.get() == 0 {
             return;
         }
-        let site = self.site(id, || ctx.metadata(id));
-        if site == SiteId::HIDDEN && !self.follows_hidden_spans() {
-            return;
-        }
-        // The range opens after the layer's own work and closes before it, so that it holds none of that.
-        let is_counted = !self.is_followed()
-            && self.with_stacks(|stacks| self.own(stacks).is_some_and(|stack| stack.enter_fast(id, site)))
-                == Some(true);
-        if is_counted || self.enter_slow(id, site, &ctx) {
+        let count = |site| self.count(|stack| stack.enter_counted(id, site));
+        if !is_enabled || !self.shared.sites.of_span(id).is_some_and(count) {
+            self.enter_uncounted(id, ctx);
+        } else if self.nvtx.is_attached() && !self.shared.origin.is_forked() {
             self.nvtx.on_enter(id, &ctx);
         }
     }
 
     #[inline]
     fn on_exit(&self, id: &span::Id, ctx: Context<'_, S>) {
-        self.with_open_spans(|stack| {
-            if !self.is_followed() && stack.exit_fast(id) {
-                self.nvtx.on_exit(id);
-            } else if let Some(depth) = stack.exiting(id) {
-                self.nvtx.on_exit(id);
-                let path = stack.frames[depth].path;
-                stack.exit(depth, &ctx);
-                self.tell_of_exit(id, path, stack);
-            }
-        });
+        if OPEN_STACKS.get() == 0 {
+            return;
+        }
+        if !self.count(|stack| stack.exit_counted(id)) {
+            self.exit_uncounted(id, ctx);
+        } else if self.nvtx.is_attached() && !self.shared.origin.is_forked() {
+            self.nvtx.on_exit(id);
+        }
     }
 
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {

@@ -79,6 +79,7 @@ impl Outbox {
         self.push(record);
         self.sent = self.sent.wrapping_add(1);
         if self.sent.is_multiple_of(WAKE_EVERY) {
+            shared.backlog.fetch_add(WAKE_EVERY as usize, Relaxed);
             shared.wake_worker();
         }
     }

@@ -69,7 +69,7 @@ impl Stack {
     /// Takes in what happened since the last slow boundary. Gives the time before, if the epoch has changed.
     #[inline]
     pub(super) fn catch_up(&mut self) -> Option<u64> {
-        if let Some(stream) = self.counting_on.filter(|_| self.boundaries != self.slow_boundary) {
+        if let Some(stream) = self.counting_on.filter(|_| self.boundaries != self.uncounted_boundary) {
             self.streams[stream].is_after_event = false;
         }
         let epoch = self.shared.epoch();
@@ -127,10 +127,11 @@ impl Stack {
         self.streams[stream].checkpoint_at = now;
         for frame in self.frames.iter_mut().filter(|frame| frame.scope.stream == Ok(stream)) {
             let row = &mut self.counts[frame.row];
+            // A fast path must not lead back to an entry that stays open.
+            frame.kind = Kind::Slow;
             // `entered_at` can be a tick early.
             if now.saturating_sub(row.shared.entered_at.get()) >= STAYS_OPEN_NS + TICK_NS {
-                (frame.stays_open, frame.kind) = (true, Kind::Slow);
-                (row.stays_open, row.is_plain) = (true, false);
+                (frame.stays_open, row.stays_open, row.is_plain) = (true, true, false);
             }
         }
         true
@@ -175,7 +176,7 @@ impl Stack {
         let &Boundary { stream, now, timing, .. } = boundary;
         let recorded = self.streams.event(stream, room, now, own_start);
         match recorded {
-            Ok(Recorded { slot: Some(_), .. }) => self.pay(boundary, purpose),
+            Ok(Recorded { slot: Some(_), .. }) => self.pay(stream, now, timing, purpose),
             Ok(_) => {}
             Err(reason) => {
                 if let Some(index) = boundary.measured.filter(|_| purpose == Purpose::Window) {
@@ -192,7 +193,7 @@ impl Stack {
     }
 
     #[inline(always)]
-    fn pay(&mut self, &Boundary { stream, now, timing, .. }: &Boundary, purpose: Purpose) {
+    pub(super) fn pay(&mut self, stream: StreamId, now: u64, timing: Timing, purpose: Purpose) {
         let (cost_ns, limiter) = (self.streams.event_cost_ns(stream), &self.shared.limiter);
         self.thread.events.add(1);
         self.thread.cost_ns.add(cost_ns as u64);
@@ -332,35 +333,15 @@ impl Stack {
         }
     }
 
-    /// Call last of all in the slow path. It opens the fast path as far as the next block, if nothing needs more.
+    /// Call last of all in the slow path.
     #[inline]
     pub(super) fn finish_boundary(&mut self, had_event_on: Option<StreamId>) {
         let top = self.innermost().map(|depth| &self.frames[depth]);
         let (path, scope) = (top.map(|top| top.path), top.map(|top| top.scope));
         self.count_on(scope.and_then(|scope| scope.stream.ok()));
-        let position = self.boundaries;
         self.pass_boundary(path);
-        self.slow_boundary = self.boundaries;
-
-        let is_top_live = self.frames.last().is_some_and(|top| top.is_live());
-        // Only the slow path counts the entries that a full schedule drops.
-        let scope = scope.filter(|scope| is_top_live && scope.phase != Some(Phase::Active));
-        let fast_boundaries = match scope.map(|it| (it.stream, self.timing(it.phase))) {
-            Some((Ok(stream), Timing::Sampled)) => match self.measured.iter().rfind(|it| it.stream == stream)
-            {
-                Some(entry) if entry.is_in_window => 0,
-                Some(entry) => BLOCK - 1 - position.wrapping_sub(entry.began_at) % BLOCK,
-                None => BLOCK - 1,
-            },
-            // With a default stream, the thread is bound as soon as it has a context.
-            Some((Err(Untimed::Unbound), timing))
-                if timing != Timing::Recorded && self.shared.settings.default_stream.is_none() =>
-            {
-                BLOCK - 1
-            }
-            _ => 0,
-        };
-        self.fast_until = self.boundaries.wrapping_add(fast_boundaries);
+        self.uncounted_boundary = self.boundaries;
+        self.open_fast_path();
         if let Some(stream) = had_event_on.filter(|_| self.shared.settings.synchronize) {
             self.streams.synchronize(stream);
         }

@@ -1,29 +1,28 @@
-//! One thread's open spans, and the fast path for entries that are only counted.
-//!
-//! The fast path reads no clock and calls no driver. The slow path, in `enter` and `exit`, says how many boundaries may
-//! take it before something has to be decided again.
+//! One thread's open spans, and all else that the layer keeps for the thread.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Release;
 
 use tracing::span;
 
-use super::FRAMES;
+use super::OPEN_STACKS;
 use super::counts::{Counts, Parent, RowId};
 use super::outbox::Outbox;
+use super::plain::TimedBlock;
 use super::segments::Measured;
 use super::streams::{StreamId, Streams};
 use crate::clock;
 use crate::cuda::Binding;
 use crate::model::{EntryId, Untimed};
-use crate::shared::{PathId, Phase, Place, Position, Shared, SharedThread, SiteId};
+use crate::shared::{PathId, Phase, Place, Position, Shared, SharedThread};
 
 const MAX_DEPTH: usize = 4096;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Kind {
-    /// It came by the fast path, and can leave by it.
+    /// It came by one of the two fast paths, and can leave by the same one.
     Counted,
+    Timed,
     Slow,
     /// Hidden by the filter, or entered while the layer was off. It only holds its place.
     Ignored,
@@ -31,6 +30,7 @@ pub(super) enum Kind {
 
 /// What an entry passes on to the entries inside it.
 #[derive(Clone, Copy)]
+#[repr(C)] // Its small fields then fill one word, and are copied as one.
 pub(super) struct Scope {
     pub(super) binding: Option<Binding>,
     pub(super) stream: Result<StreamId, Untimed>,
@@ -63,7 +63,7 @@ pub(super) struct Frame {
 }
 
 impl Frame {
-    #[inline]
+    #[inline(always)]
     pub(super) fn new(
         span: &span::Id,
         kind: Kind,
@@ -101,16 +101,18 @@ pub(super) struct Stack {
     pub(super) counts: Counts,
     /// How many span boundaries the thread has passed. It wraps.
     pub(super) boundaries: u32,
-    /// The fast path is closed when `boundaries` gets here, or when the epoch is another.
-    pub(super) fast_until: u32,
+    /// Plain entries are only counted until `boundaries` gets here, or are timed in this block.
+    pub(super) counted_until: u32,
+    pub(super) timed_block: Option<TimedBlock>,
+    /// Both end when the layer's epoch is another.
     pub(super) epoch: u64,
     /// The time when this thread saw the epoch change: a clock for entries that may not read one.
     pub(super) about_now: u64,
     /// Entries beyond [`MAX_DEPTH`], which are taken to exit in order.
     excess: usize,
 
-    /// `boundaries` after the last one that took the slow path.
-    pub(super) slow_boundary: u32,
+    /// `boundaries` after the last one that was more than counted.
+    pub(super) uncounted_boundary: u32,
     /// The stream whose segments are in `counts`.
     pub(super) counting_on: Option<StreamId>,
     /// The open entries that are measured, outermost first.
@@ -131,11 +133,12 @@ impl Stack {
             frames: Vec::new(),
             counts: Counts::default(),
             boundaries: 0,
-            fast_until: 0,
+            counted_until: 0,
+            timed_block: None,
             epoch: shared.epoch(),
             about_now: now,
             excess: 0,
-            slow_boundary: 0,
+            uncounted_boundary: 0,
             counting_on: None,
             measured: Vec::new(),
             crowded_until: 0,
@@ -144,50 +147,6 @@ impl Stack {
             rng: fastrand::Rng::with_seed(now ^ thread.thread.id.rotate_right(20)),
             thread,
         })
-    }
-
-    #[inline(always)]
-    fn is_fast(&self) -> bool {
-        self.boundaries != self.fast_until && self.shared.epoch() == self.epoch
-    }
-
-    /// Counts the entry if that is all that it needs, and says whether it was.
-    #[inline(always)]
-    pub(super) fn enter_fast(&mut self, span: &span::Id, site: SiteId) -> bool {
-        if !self.is_fast() || self.frames.len() >= MAX_DEPTH {
-            return false;
-        }
-        let Some(parent) = self.frames.last_mut() else { return false };
-        let Some(id) = self.counts.child(parent.children, site) else { return false };
-        let row = &self.counts[id];
-        if !row.is_plain || parent.stays_open || parent.scope.binding != Binding::current() {
-            return false;
-        }
-        parent.segments += 1;
-        let (children, scope, path) = (parent.children.under(row.path), parent.scope, row.path);
-        row.shared.entered_at.set(self.about_now);
-        self.thread.untimed[scope.untimed as usize].add(1);
-        // Unlike `push`, this makes room first, so that the frame is built in its place.
-        self.frames
-            .extend(std::iter::once_with(|| Frame::new(span, Kind::Counted, children, scope, id, path)));
-        FRAMES.set(FRAMES.get() + 1);
-        self.pass_boundary(Some(path));
-        true
-    }
-
-    #[inline(always)]
-    pub(super) fn exit_fast(&mut self, span: &span::Id) -> bool {
-        let [.., parent, frame] = &self.frames[..] else { return false };
-        if frame.span != *span || frame.kind != Kind::Counted || !self.is_fast() {
-            return false;
-        }
-        let (row, segments, outer_path) = (frame.row, frame.segments + 1, parent.path);
-        self.counts.add_segments(row, segments);
-        self.counts[row].shared.untimed.add(1);
-        self.frames.truncate(self.frames.len() - 1);
-        FRAMES.set(FRAMES.get() - 1);
-        self.pass_boundary(Some(outer_path));
-        true
     }
 
     #[inline(always)]
@@ -201,15 +160,19 @@ impl Stack {
         let has_room = self.frames.len() < MAX_DEPTH;
         if !has_room {
             self.excess += 1;
-            self.fast_until = self.boundaries;
+            self.close_fast_path();
         }
         has_room
     }
 
     #[inline]
     pub(super) fn push(&mut self, frame: Frame) {
+        OPEN_STACKS.set(OPEN_STACKS.get() + usize::from(self.frames.is_empty()));
+        if self.frames.len() == self.frames.capacity() {
+            // Exactly, since the fast paths take the capacity for the limit.
+            self.frames.reserve_exact(self.frames.len().max(16).min(MAX_DEPTH - self.frames.len()));
+        }
         self.frames.push(frame);
-        FRAMES.set(FRAMES.get() + 1);
     }
 
     #[inline]
@@ -219,7 +182,7 @@ impl Stack {
         } else {
             self.frames.remove(depth);
         }
-        FRAMES.set(FRAMES.get() - 1);
+        OPEN_STACKS.set(OPEN_STACKS.get() - usize::from(self.frames.is_empty()));
     }
 
     /// Holds the entry's place, so that its exit is not taken for that of an outer entry of the same span.
@@ -228,7 +191,7 @@ impl Stack {
             let untimed = Untimed::Unbound;
             let scope = Scope { binding: None, stream: Err(untimed), untimed, phase: None };
             self.push(Frame::new(span, Kind::Ignored, Parent::new(None, Place::Unbound), scope, 0, 0));
-            self.fast_until = self.boundaries;
+            self.close_fast_path();
         }
     }
 
@@ -262,7 +225,7 @@ impl Stack {
 
 impl Drop for Stack {
     fn drop(&mut self) {
-        FRAMES.set(FRAMES.get() - self.frames.len());
+        OPEN_STACKS.set(OPEN_STACKS.get() - usize::from(!self.frames.is_empty()));
         // In a forked child, the locks may be held for ever.
         if !self.shared.origin.is_forked() {
             self.counts.hand_on_samplers();

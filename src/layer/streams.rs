@@ -40,6 +40,13 @@ struct Found {
     stream: Result<StreamId, Untimed>,
 }
 
+impl Found {
+    #[inline(always)]
+    fn holds_for(&self, binding: Option<Binding>) -> bool {
+        self.binding == binding && self.context.is_none_or(|context| Context::current() == Ok(context))
+    }
+}
+
 /// The thread's last record.
 #[derive(Clone, Copy)]
 struct Last {
@@ -79,19 +86,19 @@ impl Streams {
             return Err(Untimed::Unbound);
         }
         let id = match self.found {
-            Some(found)
-                if found.binding == binding
-                    && about_now < found.expires_at
-                    && found.context.is_none_or(|context| Context::current() == Ok(context)) =>
-            {
-                found.stream?
-            }
+            Some(found) if about_now < found.expires_at && found.holds_for(binding) => found.stream?,
             _ => self.find(binding, about_now)?,
         };
         if self[id].stream.is_none() {
             self[id].stream = Some(self.bound()?.pinned_to(&self[id].shared.location));
         }
         Ok(id)
+    }
+
+    /// Whether [`Self::current`] would give this stream again.
+    #[inline(always)]
+    pub(super) fn is_current(&self, id: StreamId, binding: Option<Binding>) -> bool {
+        self.found.is_some_and(|found| found.stream == Ok(id) && found.holds_for(binding))
     }
 
     /// Call when the stream has no open entry left, so that the layer does not keep it alive.
@@ -244,7 +251,19 @@ impl Streams {
         Ok(())
     }
 
-    /// Gives the boundary at `now` an event. It never shares event number `own_start`, or an entry would read zero.
+    /// The last event, if no launch fits between it and `now`. Never number `own_start`, or an entry would read zero.
+    #[inline(always)]
+    pub(super) fn share_event(&mut self, id: StreamId, now: u64, own_start: u64) -> Option<Recorded> {
+        let is_own = own_start == self[id].recorded;
+        let last = self.last.as_mut().filter(|last| {
+            let latest = (last.used_at + SHARING_WINDOW_NS).min(last.returned_at + LONGEST_SHARING_NS);
+            last.stream == id && now <= latest && last.barriers == cuda::barriers() && !is_own
+        })?;
+        last.used_at = now;
+        Some(Recorded { slot: None, host_ns: last.host_ns, took_ns: 0 })
+    }
+
+    /// Gives the boundary at `now` an event, shared or new.
     #[inline(always)]
     pub(super) fn event(
         &mut self,
@@ -259,15 +278,8 @@ impl Streams {
     #[inline(always)]
     fn try_event(&mut self, id: StreamId, room: Room, now: u64, own_start: u64) -> Result<Recorded, Failure> {
         let alive = self[id].check()?;
-        let recorded = self[id].recorded;
-        if let Some(last) = &mut self.last
-            && last.stream == id
-            && now <= (last.used_at + SHARING_WINDOW_NS).min(last.returned_at + LONGEST_SHARING_NS)
-            && last.barriers == cuda::barriers()
-            && own_start != recorded
-        {
-            last.used_at = now;
-            return Ok(Recorded { slot: None, host_ns: last.host_ns, took_ns: 0 });
+        if let Some(shared) = self.share_event(id, now, own_start) {
+            return Ok(shared);
         }
         self.make_room(id, 1, room, alive)?;
         let slot = self[id].record(room, alive)?;

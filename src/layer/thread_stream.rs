@@ -131,7 +131,7 @@ impl ThreadStream {
     }
 
     /// Records the oldest free event, or a new one.
-    #[inline]
+    #[inline(always)]
     pub(super) fn record(&mut self, room: Room, alive: Alive) -> Result<Slot, Failure> {
         let oldest = self.recorded + 1 - self.slots.len() as u64;
         if oldest > self.released {
@@ -142,7 +142,8 @@ impl ThreadStream {
         }
         let (slot, stream) = (self.slots[0], self.stream.as_ref());
         self.shared.pool.record(slot, stream.ok_or(Failure::Untimed(Untimed::Unbound))?, alive)?;
-        self.slots.rotate_left(1);
+        self.slots.pop_front();
+        self.slots.push_back(slot);
         self.recorded += 1;
         self.shared.note_recorded();
         Ok(slot)

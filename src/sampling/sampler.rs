@@ -13,6 +13,8 @@ pub(crate) const BLOCK: u32 = 128;
 const LONG_PAUSE: f64 = 4.0;
 /// A path's first entry counts as coming this long after the one before.
 const FIRST_GAP_NS: f64 = 1e9;
+/// In the mean, a gap counts for at most this many usual ones.
+const LONGEST_GAP: f64 = 8.0;
 /// Entries differ in length. A block that this many in a row did not reach is given up, and windows start over.
 const MAX_MISSES: u8 = 8;
 
@@ -77,11 +79,13 @@ impl Sampler {
             return None;
         }
         let window_interval = limiter.events.interval(f64::from(self.window_events()) * event_ns, now);
-        let windows = usual_gap_ns / window_interval / probability;
+        let windows_in = |gap_ns| gap_ns / window_interval / probability;
         Some(Plan {
             weight: (1.0 / probability - 1.0) as f32 + std::mem::take(&mut self.refused),
-            due_block: (rng.f64() < windows).then_some(self.next_block),
-            extra: ((windows - 1.0) / f64::from(self.blocks())) as f32,
+            due_block: (rng.f64() < windows_in(usual_gap_ns)).then_some(self.next_block),
+            // One pause earns one window, so that the step after it is not slowed much.
+            extra: ((windows_in(if self.gaps == 0 { gap_ns } else { self.mean_gap_ns }) - 1.0)
+                / f64::from(self.blocks())) as f32,
             ..Plan::starting(now)
         })
     }
@@ -94,9 +98,10 @@ impl Sampler {
             return FIRST_GAP_NS;
         }
         let gap_ns = now.saturating_sub(before) as f64;
+        // Without the cap, a program that works in bursts would spend the budget of its pauses on its steps.
+        let longest_ns = if self.gaps == 0 { FIRST_GAP_NS } else { LONGEST_GAP * self.mean_gap_ns.max(1.0) };
         self.gaps = (self.gaps + 1).min(256);
-        // The cap keeps one idle hour from causing oversampling for thousands of entries afterwards.
-        self.mean_gap_ns += (gap_ns.min(FIRST_GAP_NS) - self.mean_gap_ns) / f64::from(self.gaps);
+        self.mean_gap_ns += (gap_ns.min(longest_ns).min(FIRST_GAP_NS) - self.mean_gap_ns) / f64::from(self.gaps);
         gap_ns
     }
 

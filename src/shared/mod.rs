@@ -11,7 +11,7 @@ mod stream;
 mod thread;
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::sync::{Arc, Mutex, OnceLock};
 
@@ -33,6 +33,8 @@ use crate::settings::Settings;
 
 /// Threads that can start between two passes of the worker.
 const MAX_NEW_THREADS: usize = 4096;
+/// Records that may wait for the worker or the GPU, over all threads. Beyond this, threads stop timing.
+const MAX_BACKLOG: usize = 64 * 1024;
 /// How often the worker tells launching threads the time.
 pub(crate) const TICK_NS: u64 = 100 * MILLISECOND;
 
@@ -45,11 +47,12 @@ pub(crate) struct Shared {
     pub(crate) limiter: Limiter,
     pub(crate) enabled: AtomicBool,
     /// Rises at every tick, and whenever a recording starts or ends. A thread that sees it change looks at the rest.
+    /// Each layer has its own range of values.
     epoch: AtomicU64,
     /// The layer and all its handles are gone.
     pub(crate) stopped: AtomicBool,
-    /// The worker holds as many unfinished entries as it may.
-    pub(crate) saturated: AtomicBool,
+    /// The records that the worker held at its last look, and about how many threads have sent since.
+    pub(crate) backlog: AtomicUsize,
     /// Some thread has entered a span on a stream.
     pub(crate) is_bound: AtomicBool,
     /// A recording with no schedule is running, and has room.
@@ -71,6 +74,7 @@ pub(crate) struct Shared {
 
 impl Shared {
     pub(crate) fn new(settings: Settings, enabled: bool) -> (Arc<Self>, Receiver<Arc<SharedThread>>) {
+        static NEXT_EPOCHS: AtomicU64 = AtomicU64::new(0);
         let (new_threads, receiver) = mpsc::sync_channel(MAX_NEW_THREADS);
         let shared = Self {
             origin: Origin::here(),
@@ -79,9 +83,9 @@ impl Shared {
             limiter: Limiter::new(settings.budget),
             settings,
             enabled: enabled.into(),
-            epoch: 0.into(),
+            epoch: NEXT_EPOCHS.fetch_add(1 << 36, Relaxed).into(),
             stopped: false.into(),
-            saturated: false.into(),
+            backlog: 0.into(),
             is_bound: false.into(),
             is_recording: false.into(),
             schedule: RunningSchedule::default(),
@@ -109,6 +113,11 @@ impl Shared {
     /// Makes every thread take the slow path at its next span boundary.
     pub(crate) fn advance_epoch(&self) {
         self.epoch.fetch_add(1, Release);
+    }
+
+    #[inline]
+    pub(crate) fn is_saturated(&self) -> bool {
+        self.backlog.load(Relaxed) > MAX_BACKLOG
     }
 
     /// Whether a recording wants every entry.

@@ -19,8 +19,6 @@ use crate::cuda::DriverError;
 use crate::model::{Batch, Calls, Fields, Incident, Series, StreamStatus, Untimed, UntimedCounts};
 use crate::shared::{Shared, SharedStream, SharedThread, lock};
 
-/// Records that may wait for the GPU, over all streams. Beyond this, threads stop timing.
-const MAX_WAITING: usize = 64 * 1024;
 /// Threads that have ended and whose counts the worker has yet to pass on, or that are alive.
 const MAX_THREADS: usize = 64 * 1024;
 
@@ -83,8 +81,7 @@ impl Tracker {
             let error = reader.drain(&self.shared, &mut self.timelines, &mut self.outputs, now);
             self.last_error = error.or(self.last_error);
         }
-        let waiting: usize = self.timelines.values().map(|timeline| timeline.ops.len()).sum();
-        self.shared.saturated.store(waiting > MAX_WAITING, Relaxed);
+        self.shared.backlog.store(self.timelines.values().map(|timeline| timeline.ops.len()).sum(), Relaxed);
     }
 
     pub(super) fn hand_over_events(&mut self, poller: &mut Poller) {
