@@ -9,7 +9,7 @@ use crate::profile::Coverage;
 use crate::setup::Exports;
 use crate::shared::Shared;
 use crate::worker::{Collected, Worker};
-use crate::{Profile, RecordOptions, Recording, Result, Schedule, Status, clock};
+use crate::{Profile, RecordOptions, Recording, Result, Schedule, Status};
 
 /// Records, inspects and switches a layer, from any thread. Clones are cheap.
 #[derive(Clone)]
@@ -75,10 +75,9 @@ impl Handle {
     }
 
     /// Waits until every entry that has exited so far has finished on the GPU and reached the metrics and sinks.
-    /// Returns whether that happened within `timeout`. Call it before the program exits.
+    /// Returns whether that happened within `timeout`. Call it before the program exits, or destroys or resets a context.
     pub fn flush(&self, timeout: Duration) -> bool {
-        let now = clock::now();
-        self.worker().wait(timeout, |progress| progress.delivered_until > now)
+        self.worker().flush(timeout)
     }
 
     /// What is on, what has been timed and, if nothing has, why. It never waits for the GPU or the driver.

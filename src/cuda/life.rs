@@ -2,7 +2,8 @@
 //!
 //! The driver says whether a primary context is active, and can keep it so for a while. For other contexts there is
 //! no safe test: the program has to exit its spans and flush before it destroys one. If it does not, `cuCtxGetId` is
-//! the last defence, which works on current drivers but is not promised to.
+//! the last defence, which works on current drivers but is not promised to. The same rule holds for a reset, which
+//! ends a primary context whatever references it has.
 
 use std::ffi::c_int;
 use std::sync::atomic::AtomicUsize;

@@ -116,7 +116,8 @@ impl CudaLayer {
     #[inline(always)]
     fn count(&self, path: impl FnOnce(&mut Stack) -> bool) -> bool {
         let epoch = self.shared.epoch();
-        let count = |stacks: &mut Vec<Stack>| stacks.first_mut().is_some_and(|it| it.epoch == epoch && path(it));
+        let count =
+            |stacks: &mut Vec<Stack>| stacks.first_mut().is_some_and(|it| it.epoch == epoch && path(it));
         !self.is_followed() && self.with_stacks(count) == Some(true)
     }
 
@@ -153,7 +154,9 @@ impl CudaLayer {
         match entered.unwrap_or(Err(Untimed::Reentrant)) {
             // The range opens after the layer's own work and closes before it, so that it holds none of that.
             Ok(true) => self.nvtx.on_enter(id, &ctx),
-            Err(reason) if site != SiteId::HIDDEN => self.shared.refuse(reason, Binding::current().map(|_| site)),
+            Err(reason) if site != SiteId::HIDDEN => {
+                self.shared.refuse(reason, Binding::current().map(|_| site))
+            }
             _ => {}
         }
     }

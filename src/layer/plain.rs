@@ -69,8 +69,10 @@ impl Stack {
             && !self.streams[stream].lacks_counts
             && !settings.synchronize
         {
-            let kept =
-                Kept { by_plain: self.shared.is_recording(), by_schedule: is_active && schedule.is_running() };
+            let kept = Kept {
+                by_plain: self.shared.is_recording(),
+                by_schedule: is_active && schedule.is_running(),
+            };
             self.timed_block = Some(TimedBlock { until, stream, block: block as u16, timing, kept });
         }
     }

@@ -101,7 +101,8 @@ impl Sampler {
         // Without the cap, a program that works in bursts would spend the budget of its pauses on its steps.
         let longest_ns = if self.gaps == 0 { FIRST_GAP_NS } else { LONGEST_GAP * self.mean_gap_ns.max(1.0) };
         self.gaps = (self.gaps + 1).min(256);
-        self.mean_gap_ns += (gap_ns.min(longest_ns).min(FIRST_GAP_NS) - self.mean_gap_ns) / f64::from(self.gaps);
+        self.mean_gap_ns +=
+            (gap_ns.min(longest_ns).min(FIRST_GAP_NS) - self.mean_gap_ns) / f64::from(self.gaps);
         gap_ns
     }
 

@@ -18,7 +18,7 @@ mod timeline;
 mod tracker;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::sync::mpsc::Receiver;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
@@ -52,6 +52,7 @@ pub(crate) struct Worker {
     progress: Mutex<Progress>,
     passed: Condvar,
     waiters: AtomicU32,
+    flushes: AtomicU64,
     pub(crate) failed_sinks: AtomicU32,
 }
 
@@ -82,6 +83,7 @@ impl Worker {
             progress: Mutex::default(),
             passed: Condvar::new(),
             waiters: 0.into(),
+            flushes: 0.into(),
             failed_sinks: 0.into(),
         });
         let own = Arc::clone(&worker);
@@ -107,6 +109,14 @@ impl Worker {
         if !self.shared.origin.is_forked() {
             lock(&self.new_sinks).push(sink);
         }
+    }
+
+    /// Waits until all that has exited has reached the sinks. The worker then makes no driver call of its own accord until
+    /// the next entry or flush, so that the program can destroy or reset a context.
+    pub(crate) fn flush(&self, timeout: Duration) -> bool {
+        self.flushes.fetch_add(1, SeqCst);
+        let now = clock::now();
+        self.wait(timeout, |progress| progress.delivered_until > now)
     }
 
     /// Hurries the worker until `done`, and says whether that came in time.
@@ -138,25 +148,36 @@ impl Worker {
         let mut sinks = Vec::new();
         let mut batch = Batch::default();
         let mut delivered_at = 0;
+        // The counts of flushes and of entries at the last flush.
+        let mut flushed = (0, 0);
         loop {
             let is_last = self.shared.stopped.load(Acquire);
             let now = clock::now();
             self.awake_at.store(now, Relaxed);
+            let flushes = self.flushes.load(SeqCst);
 
             let mut tracker = self.drained();
+            let entered = tracker.totals().entered;
             if now - tick.at >= TICK_NS {
-                tick = self.tick(tick, Tick { at: now, entered: tracker.totals().entered });
+                tick = self.tick(tick, Tick { at: now, entered });
             }
             tracker.hand_over_events(&mut poller);
             let (look_for_faults, silent_loops) =
                 (tracker.has_untimed_work(now), tracker.take_silent_loops(now));
             drop(tracker);
-            poller.poll(look_for_faults);
+            let do_chores = flushed != (flushes, entered);
+            poller.poll(do_chores, look_for_faults);
             let busy: Vec<_> =
                 silent_loops.iter().filter(|it| Poller::is_busy(it)).map(|it| it.key).collect();
             #[cfg(feature = "cupti")]
             let counted_at = clock::now();
             let oldest_pending = lock(&self.tracker).advance(&mut poller, &busy, &mut batch);
+            if do_chores {
+                poller.destroy_retired();
+            }
+            if flushed.0 != flushes && oldest_pending.is_none() {
+                flushed = (flushes, entered);
+            }
             #[cfg(feature = "cupti")]
             let has_window = self.poll_kernels(counted_at, &mut batch);
             #[cfg(not(feature = "cupti"))]

@@ -81,13 +81,12 @@ impl Poller {
         self.contexts.values().any(Context::is_waiting)
     }
 
-    /// Reads every event that has finished.
-    pub(super) fn poll(&mut self, look_for_faults: bool) {
+    /// Reads every event that has finished. Only with `do_chores` is a context called that has no unread event.
+    pub(super) fn poll(&mut self, do_chores: bool, look_for_faults: bool) {
         let now = clock::now();
         for (&life, context) in &mut self.contexts {
             let is_unused = context.clock.is_some() && now > context.used_at + KEEP_UNUSED_CLOCK;
-            let has_chores = look_for_faults || is_unused || !context.retired.is_empty();
-            if context.is_waiting() || (life.is_primary && has_chores) {
+            if context.is_waiting() || (life.is_primary && do_chores && (look_for_faults || is_unused)) {
                 context.visit(life, &mut self.error, |context, alive, error| {
                     context.poll(life, now, alive, error)
                 });
@@ -99,6 +98,18 @@ impl Poller {
                 context.failure.is_none() && (context.clock.is_some() || !context.retired.is_empty());
             !context.streams.is_empty() || (has_leftovers && !is_crowded)
         });
+    }
+
+    /// Destroys the events of closed streams. In a context that is not primary, that waits for its next poll.
+    pub(super) fn destroy_retired(&mut self) {
+        for (&life, context) in &mut self.contexts {
+            if life.is_primary && !context.retired.is_empty() {
+                context.visit(life, &mut self.error, |context, alive, _| {
+                    context.clean_up(false, alive);
+                    Ok(())
+                });
+            }
+        }
     }
 
     /// Whether the program's stream is known to have unfinished work.

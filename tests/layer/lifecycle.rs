@@ -129,6 +129,26 @@ fn events_of_a_destroyed_context_are_never_touched_again() {
 }
 
 #[test]
+fn after_a_flush_the_worker_leaves_the_driver_alone_so_that_the_program_can_reset() {
+    let sim = Sim::start();
+    let (gpu, layer) = (sim.gpu(0), Installed::new(tracing_cuda::builder()));
+    let handle = &layer.handle;
+    let calls = std::sync::OnceLock::new();
+    layer.on_threads(1, |_| {
+        gpu.context().bind_to_thread().unwrap();
+        let _bound = Stream::legacy().bind();
+        (0..10).for_each(|_| info_span!("work").in_scope(|| ()));
+        assert!(handle.flush(PATIENCE));
+        calls.set(sim.calls_on("tracing-cuda")).unwrap();
+    });
+    // The thread has ended, so there are events to destroy.
+    std::thread::sleep(ms(400));
+    assert_eq!(&sim.calls_on("tracing-cuda"), calls.get().unwrap());
+    assert!(handle.flush(PATIENCE));
+    assert!(sim.calls().of("cuEventDestroy") > calls.get().unwrap().of("cuEventDestroy"));
+}
+
+#[test]
 fn a_span_that_outlives_its_context_does_not_stop_timing_in_the_next() {
     let sim = Sim::start();
     let (layer, _bound) = (Installed::new(tracing_cuda::builder()), Stream::per_thread().bind());
