@@ -15,7 +15,7 @@ const LEAST_FOR_EVENTS: f64 = 0.2;
 /// The most of the events' part that the ends of measured entries may take, so that there are always windows.
 const MOST_FOR_ENDS: f64 = 0.6;
 /// What counting one entry costs in the middle of a model's step, where the layer's data has left the nearest cache.
-const COUNTING_NS: f64 = 40.0;
+const COUNTING_NS: f64 = 100.0;
 
 /// A ceiling on the share of wall-clock time that timing may cost, summed over all threads.
 ///
