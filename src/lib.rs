@@ -1,4 +1,4 @@
-//! GPU times for `tracing` spans: in a profiler table, as OpenTelemetry metrics, and as NVTX ranges in Nsight Systems.
+//! GPU times for `tracing` spans: in a profile, as Prometheus or OpenTelemetry metrics, and as NVTX ranges in Nsight.
 //!
 //! ```
 //! use tracing_subscriber::prelude::*;
@@ -11,13 +11,14 @@
 //! tracing::info_span!("decode").in_scope(|| { /* launch kernels */ });
 //! let profile = recording.finish();
 //! assert_eq!(profile.entries()[0].name(), "decode");
-//! println!("{profile}");
+//! println!("{}", profile.summary());
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
 //! The unit is an [`Entry`]: one enter-to-exit of a span on one thread. Its GPU time is the time that passed on the
 //! thread's [bound](Stream::bind) stream between two events, idle gaps included. A worker thread reads the events, so
-//! the program never waits for the GPU. Outside a [`Recording`], steps are sampled to keep within a [`Budget`].
+//! the program never waits for the GPU. A [`Recording`] times every entry. Otherwise the layer keeps to a [`Budget`]:
+//! it counts every entry, measures each step, and samples how that time is split among spans.
 //!
 //! | To | Use |
 //! | --- | --- |

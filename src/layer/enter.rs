@@ -168,7 +168,7 @@ impl Stack {
             schedule.dropped.fetch_add(1, Relaxed);
         }
         Kept {
-            by_plain: self.shared.is_recording(),
+            by_unscheduled: self.shared.is_recording(),
             by_schedule: phase == Some(Phase::Active) && !is_dropped,
         }
     }

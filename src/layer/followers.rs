@@ -12,7 +12,7 @@ use crate::shared::PathId;
 impl CudaLayer {
     /// Whether every boundary has to take the slow path.
     #[inline(always)]
-    pub(super) fn is_followed(&self) -> bool {
+    pub(super) fn needs_every_boundary(&self) -> bool {
         #[cfg(feature = "cupti")]
         return crate::kernels::wants_every_boundary();
         #[cfg(not(feature = "cupti"))]

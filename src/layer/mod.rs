@@ -1,4 +1,4 @@
-//! The hot path: what runs on the program's own threads. Nothing here waits, for the GPU or for the worker.
+//! The hot path: what runs on the program's own threads. Only the debug mode `synchronize` ever waits for the GPU.
 
 mod counts;
 mod enter;
@@ -118,11 +118,11 @@ impl CudaLayer {
         let epoch = self.shared.epoch();
         let count =
             |stacks: &mut Vec<Stack>| stacks.first_mut().is_some_and(|it| it.epoch == epoch && path(it));
-        !self.is_followed() && self.with_stacks(count) == Some(true)
+        !self.needs_every_boundary() && self.with_stacks(count) == Some(true)
     }
 
     #[inline(never)]
-    fn enter_uncounted<S>(&self, id: &span::Id, ctx: Context<'_, S>)
+    fn enter_timed_or_slow<S>(&self, id: &span::Id, ctx: Context<'_, S>)
     where
         S: Subscriber + for<'a> LookupSpan<'a>,
     {
@@ -145,7 +145,7 @@ impl CudaLayer {
                 return Ok(false);
             }
             stack.has_room().then_some(()).ok_or(Untimed::TooDeep)?;
-            if self.is_followed() || !stack.enter_timed(id, site) {
+            if self.needs_every_boundary() || !stack.enter_timed(id, site) {
                 stack.enter(id, site, &ctx);
             }
             self.tell_of_enter(stack);
@@ -162,12 +162,12 @@ impl CudaLayer {
     }
 
     #[inline(never)]
-    fn exit_uncounted(&self, id: &span::Id, spans: impl Spans) {
+    fn exit_timed_or_slow(&self, id: &span::Id, spans: impl Spans) {
         self.with_open_spans(|stack| {
             let Some(depth) = stack.exiting(id) else { return };
             self.nvtx.on_exit(id);
             let path = stack.frames[depth].path;
-            if self.is_followed() || !stack.exit_timed(id, &spans) {
+            if self.needs_every_boundary() || !stack.exit_timed(id, &spans) {
                 stack.exit(depth, &spans);
             }
             self.tell_of_exit(id, path, stack);
@@ -231,7 +231,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for CudaLayer {
         }
         let count = |site| self.count(|stack| stack.enter_counted(id, site));
         if !is_enabled || !self.shared.sites.of_span(id).is_some_and(count) {
-            self.enter_uncounted(id, ctx);
+            self.enter_timed_or_slow(id, ctx);
         } else if self.nvtx.is_attached() && !self.shared.origin.is_forked() {
             self.nvtx.on_enter(id, &ctx);
         }
@@ -243,7 +243,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for CudaLayer {
             return;
         }
         if !self.count(|stack| stack.exit_counted(id)) {
-            self.exit_uncounted(id, ctx);
+            self.exit_timed_or_slow(id, ctx);
         } else if self.nvtx.is_attached() && !self.shared.origin.is_forked() {
             self.nvtx.on_exit(id);
         }

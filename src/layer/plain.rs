@@ -1,4 +1,4 @@
-//! The fast paths, for plain entries: short ones that are no steps, have no listed field, and exit in order.
+//! The fast paths, for plain entries: short ones that are no steps, have no attribute or work field, and exit in order.
 //!
 //! Such an entry needs no decision of its own. The slow path, in `enter` and `exit`, decides for the rest of a block
 //! whether its boundaries are counted or timed. A fast path that finds anything unusual changes nothing and returns
@@ -70,7 +70,7 @@ impl Stack {
             && !settings.synchronize
         {
             let kept = Kept {
-                by_plain: self.shared.is_recording(),
+                by_unscheduled: self.shared.is_recording(),
                 by_schedule: is_active && schedule.is_running(),
             };
             self.timed_block = Some(TimedBlock { until, stream, block: block as u16, timing, kept });

@@ -11,7 +11,7 @@ use crate::model::Untimed;
 use crate::shared::{FIRST_GUESS_AT_COST_NS, Shared, SharedStream, SharedThread, lock};
 
 /// The cheapest launch takes over 800 ns to queue, so none was made between two boundaries this close.
-const SHARING_WINDOW_NS: u64 = 600;
+const SHARING_GAP_NS: u64 = 600;
 /// How long after its record an event can be shared by a chain of such boundaries.
 const LONGEST_SHARING_NS: u64 = 2000;
 /// Beyond this, the idle stream that was bound longest ago is closed.
@@ -256,7 +256,7 @@ impl Streams {
     pub(super) fn share_event(&mut self, id: StreamId, now: u64, own_start: u64) -> Option<Recorded> {
         let is_own = own_start == self[id].recorded;
         let last = self.last.as_mut().filter(|last| {
-            let latest = (last.used_at + SHARING_WINDOW_NS).min(last.returned_at + LONGEST_SHARING_NS);
+            let latest = (last.used_at + SHARING_GAP_NS).min(last.returned_at + LONGEST_SHARING_NS);
             last.stream == id && now <= latest && last.barriers == cuda::barriers() && !is_own
         })?;
         last.used_at = now;

@@ -1,7 +1,7 @@
 //! All that passes between launching threads and the worker. Neither side knows more of the other.
 //!
-//! A launching thread takes a lock here only the first time that it meets a callsite or a call path, and the worker
-//! holds none of these locks for more than a lookup.
+//! A launching thread takes a lock here only for a new callsite or call path, an entry's attributes and work, or an
+//! entry that it refuses. The worker holds none of these locks for more than a lookup.
 
 mod paths;
 mod record;

@@ -82,12 +82,12 @@ pub(crate) struct Event {
 /// Which recordings want an entry.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Kept {
-    pub(crate) by_plain: bool,
+    pub(crate) by_unscheduled: bool,
     pub(crate) by_schedule: bool,
 }
 
 impl Kept {
     pub(crate) fn by_any(self) -> bool {
-        self.by_plain || self.by_schedule
+        self.by_unscheduled || self.by_schedule
     }
 }

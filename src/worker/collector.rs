@@ -88,7 +88,8 @@ impl Collector {
 
     /// An entry that was already open when the recording began is left out, since only half of it was seen.
     pub(super) fn wants(&self, kept: Kept, entered_at: u64) -> bool {
-        entered_at >= self.started_at && if self.is_scheduled { kept.by_schedule } else { kept.by_plain }
+        entered_at >= self.started_at
+            && if self.is_scheduled { kept.by_schedule } else { kept.by_unscheduled }
     }
 
     pub(super) fn wants_exited(&self, kept: Kept, entered_at: u64, exited_at: u64) -> bool {

@@ -165,14 +165,14 @@ impl Worker {
             let (look_for_faults, silent_loops) =
                 (tracker.has_untimed_work(now), tracker.take_silent_loops(now));
             drop(tracker);
-            let do_chores = flushed != (flushes, entered);
-            poller.poll(do_chores, look_for_faults);
+            let may_call_idle = flushed != (flushes, entered);
+            poller.poll(may_call_idle, look_for_faults);
             let busy: Vec<_> =
                 silent_loops.iter().filter(|it| Poller::is_busy(it)).map(|it| it.key).collect();
             #[cfg(feature = "cupti")]
             let counted_at = clock::now();
             let oldest_pending = lock(&self.tracker).advance(&mut poller, &busy, &mut batch);
-            if do_chores {
+            if may_call_idle {
                 poller.destroy_retired();
             }
             if flushed.0 != flushes && oldest_pending.is_none() {

@@ -81,12 +81,12 @@ impl Poller {
         self.contexts.values().any(Context::is_waiting)
     }
 
-    /// Reads every event that has finished. Only with `do_chores` is a context called that has no unread event.
-    pub(super) fn poll(&mut self, do_chores: bool, look_for_faults: bool) {
+    /// Reads every event that has finished. Only with `may_call_idle` is a context called that has no unread event.
+    pub(super) fn poll(&mut self, may_call_idle: bool, look_for_faults: bool) {
         let now = clock::now();
         for (&life, context) in &mut self.contexts {
             let is_unused = context.clock.is_some() && now > context.used_at + KEEP_UNUSED_CLOCK;
-            if context.is_waiting() || (life.is_primary && do_chores && (look_for_faults || is_unused)) {
+            if context.is_waiting() || (life.is_primary && may_call_idle && (look_for_faults || is_unused)) {
                 context.visit(life, &mut self.error, |context, alive, error| {
                     context.poll(life, now, alive, error)
                 });

@@ -37,8 +37,8 @@ impl Totals {
     }
 }
 
-/// One path's counters, with the values that the sinks have been told.
-struct Told {
+/// One path's counters, with the values that were last reported to the sinks.
+struct Reported {
     counts: Arc<PathCounts>,
     timed: u64,
     untimed: u64,
@@ -46,9 +46,9 @@ struct Told {
     work: f64,
 }
 
-/// How much a counter has risen since it was last told.
-fn since<T: Copy + std::ops::Sub<Output = T>>(told: &mut T, now: T) -> T {
-    now - std::mem::replace(told, now)
+/// How much a counter has risen since it was last reported.
+fn since<T: Copy + std::ops::Sub<Output = T>>(reported: &mut T, now: T) -> T {
+    now - std::mem::replace(reported, now)
 }
 
 pub(super) struct Reader {
@@ -68,7 +68,7 @@ pub(super) struct Reader {
     /// This position has been reported as a stall, or found to be none.
     pub(super) is_position_judged: bool,
     has_new_counts: bool,
-    paths: Vec<Told>,
+    paths: Vec<Reported>,
 }
 
 impl Reader {
@@ -103,9 +103,10 @@ impl Reader {
             (self.moved_at, self.is_position_judged, self.has_new_counts) = (now, false, true);
         }
         let mut inbox = lock(&self.shared.inbox);
-        let told = |counts| Told { counts, timed: 0, untimed: 0, skipped: Skipped::default(), work: 0.0 };
+        let reported =
+            |counts| Reported { counts, timed: 0, untimed: 0, skipped: Skipped::default(), work: 0.0 };
         let (known, error) = (self.paths.len(), inbox.error.take());
-        self.paths.extend(inbox.paths.drain(..).map(told));
+        self.paths.extend(inbox.paths.drain(..).map(reported));
         let mut next_ring = self.ring.take().or_else(|| inbox.ring.take());
         drop(inbox);
         if self.paths.len() > known {
@@ -203,10 +204,10 @@ impl Reader {
         if !std::mem::take(&mut self.has_new_counts) {
             return;
         }
-        for told in &mut self.paths {
-            let (counts, path) = (&told.counts, &told.counts.path);
-            let timed = since(&mut told.timed, counts.timed.get());
-            let untimed = since(&mut told.untimed, counts.untimed.get());
+        for reported in &mut self.paths {
+            let (counts, path) = (&reported.counts, &reported.counts.path);
+            let timed = since(&mut reported.timed, counts.timed.get());
+            let untimed = since(&mut reported.untimed, counts.untimed.get());
             #[cfg(feature = "cupti")]
             if timed + untimed > 0 {
                 outputs.calls_by_path.push((path.without_values, timed + untimed));
@@ -214,10 +215,10 @@ impl Reader {
             if !path.key.place.is_bound() {
                 continue;
             }
-            let work = since(&mut told.work, counts.work.get());
+            let work = since(&mut reported.work, counts.work.get());
             let skipped = Skipped {
-                segments: since(&mut told.skipped.segments, counts.skipped_segments.get()),
-                work: since(&mut told.skipped.work, counts.skipped_work.get()),
+                segments: since(&mut reported.skipped.segments, counts.skipped_segments.get()),
+                work: since(&mut reported.skipped.work, counts.skipped_work.get()),
             };
             outputs.sums.add_skipped(path.id, skipped);
             if timed + untimed > 0 || work > 0.0 {
@@ -233,7 +234,7 @@ impl Reader {
 
     /// The thread's counters for every path that it has entered.
     pub(super) fn counts(&self) -> impl Iterator<Item = &PathCounts> {
-        self.paths.iter().map(|told| &*told.counts)
+        self.paths.iter().map(|reported| &*reported.counts)
     }
 
     pub(super) fn counts_of(&self, path: PathId) -> Option<&PathCounts> {

@@ -50,7 +50,7 @@ pub(super) struct Running {
     /// The time for which it was the innermost timed entry, and whether that holds other entries' time.
     self_ns: u64,
     is_partial: bool,
-    /// Its timed segments, less the cost of events, and where they begin in their piece.
+    /// Its timed segments, less the cost of events, and how many its measured entry had before them.
     own_ns: f64,
     first_segment: usize,
     failure: Option<Untimed>,
@@ -60,6 +60,8 @@ pub(super) struct Running {
 struct Measuring {
     entry: Measure,
     piece: Piece,
+    /// Timed segments in the pieces that it has already reported.
+    reported_segments: usize,
     began_at: u64,
     is_broken: bool,
 }
@@ -215,7 +217,7 @@ impl Timeline {
             self_ns: 0,
             is_partial: false,
             own_ns: 0.0,
-            first_segment: self.measuring.last().map_or(0, |measuring| measuring.piece.timed.len()),
+            first_segment: self.measuring.last().map_or(0, |it| it.reported_segments + it.piece.timed.len()),
             failure: None,
         });
     }
@@ -233,7 +235,13 @@ impl Timeline {
             is_sampled,
             ..self.spare.pop().unwrap_or_default()
         };
-        self.measuring.push(Measuring { entry, piece, began_at: self.position.ns, is_broken: false });
+        self.measuring.push(Measuring {
+            entry,
+            piece,
+            reported_segments: 0,
+            began_at: self.position.ns,
+            is_broken: false,
+        });
     }
 
     fn checkpoint(&mut self, outputs: &mut Outputs) {
@@ -292,8 +300,11 @@ impl Timeline {
     /// An attribute that was recorded inside the entry has moved it to another path.
     #[cold]
     fn rename_segments(&mut self, done: &Running, path: PathId) {
-        let segments = self.measuring.last_mut().into_iter().flat_map(|measuring| &mut measuring.piece.timed);
-        for segment in segments.skip(done.first_segment).filter(|segment| segment.key == done.entry.path) {
+        let Some(measuring) = self.measuring.last_mut() else { return };
+        let first = done.first_segment.saturating_sub(measuring.reported_segments);
+        for segment in
+            measuring.piece.timed.iter_mut().skip(first).filter(|segment| segment.key == done.entry.path)
+        {
             segment.key = path;
         }
     }
@@ -326,6 +337,7 @@ impl Timeline {
 
 impl Measuring {
     fn report(&mut self, outputs: &mut Outputs) {
+        self.reported_segments += self.piece.timed.len();
         if !std::mem::take(&mut self.is_broken) {
             outputs.sums.add_piece(&mut self.piece);
         }

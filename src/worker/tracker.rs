@@ -1,4 +1,4 @@
-//! Everything that is known on the host, from enter to sample. It never calls the driver.
+//! Turns the threads' records and the poller's readings into batches, profiles and the status. It never calls the driver.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -31,8 +31,8 @@ pub(crate) struct Tracker {
     watch: Watch,
     /// The counts of threads that have ended.
     retired: Totals,
-    /// The counts that the sinks have been told.
-    told: Totals,
+    /// The counts that were last reported to the sinks.
+    reported: Totals,
     last_error: Option<DriverError>,
 }
 
@@ -68,7 +68,7 @@ impl Tracker {
             timelines: Timelines::new(),
             outputs,
             retired: Totals::default(),
-            told: Totals::default(),
+            reported: Totals::default(),
             last_error: None,
         }
     }
@@ -187,9 +187,9 @@ impl Tracker {
         }
         self.outputs.sums.fill(batch, &self.outputs.paths, now);
         let totals = self.totals();
-        batch.untimed = totals.untimed.since(&self.told.untimed);
-        batch.cost_ns = totals.cost_ns - self.told.cost_ns;
-        self.told = totals;
+        batch.untimed = totals.untimed.since(&self.reported.untimed);
+        batch.cost_ns = totals.cost_ns - self.reported.cost_ns;
+        self.reported = totals;
         batch.pending = self.pending();
         batch.oldest_pending = self.oldest_pending(now);
     }

@@ -136,6 +136,23 @@ fn only_listed_fields_become_attributes_even_if_recorded_late() {
 }
 
 #[test]
+fn a_late_attribute_gets_the_time_that_a_long_step_has_not_yet_reported() {
+    let (rig, backend) = rig(tracing_cuda::builder().attributes(["batch"]));
+    info_span!("step").in_scope(|| {
+        (0..20).for_each(|_| info_span!("before").in_scope(|| rig.spin(us(10))));
+        let work = info_span!("work", batch = Empty).entered();
+        rig.spin(ms(400));
+        std::thread::sleep(ms(300));
+        info_span!("checkpoint").in_scope(|| rig.spin(ms(1)));
+        rig.spin(ms(500));
+        work.record("batch", 4);
+    });
+    drop(rig.flushed());
+    let seconds = backend.by("gpu.span.time", "batch");
+    assert!(seconds.get("4").is_some_and(|&seconds| seconds > 0.495), "{seconds:?}");
+}
+
+#[test]
 fn a_field_with_endless_values_is_capped_and_loses_no_call() {
     let (rig, backend) = rig(tracing_cuda::builder().attributes(["id"]));
     (0..100_000).for_each(|id| info_span!("work", id).in_scope(|| ()));

@@ -9,6 +9,8 @@ pub const KERNEL_LAUNCH: u64 = 2_100;
 pub const COPY: u64 = 2_800;
 pub const FILL: u64 = QUICKEST_LAUNCH;
 pub const UNTIMED_RECORD: u64 = 135;
+/// With costs off, events this close are an empty pair. It is what an empty pair reads with costs on.
+pub const BACK_TO_BACK: u64 = 1_300;
 /// What CUPTI's callbacks and records add to a launch, from their share of a step of the two host-bound recordings.
 /// A followed allocation or free is charged the same, which is a guess.
 pub const TRACED_LAUNCH: u64 = 1_900;

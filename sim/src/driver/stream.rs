@@ -38,6 +38,11 @@ pub struct Stream {
 }
 
 impl Stream {
+    /// When its last command ends.
+    pub fn end(&self) -> u64 {
+        self.tail.time()
+    }
+
     pub fn flags(&self) -> u32 {
         if self.ordering == Ordering::NonBlocking { NON_BLOCKING_FLAG } else { 0 }
     }
