@@ -22,6 +22,9 @@ pub(super) struct Position {
     /// How far off `ns` may be after that. `None` if the clocks are not tied together.
     pub(super) error_ns: Option<u32>,
     pub(super) lag_ns: u64,
+    host_ns: u64,
+    /// How far the stream has fallen behind the host inside the open entries. It needs no tie between the clocks.
+    behind_ns: f64,
     /// What all events so far have cost.
     pub(super) cost_ns: f64,
 }
@@ -55,11 +58,17 @@ impl Position {
         let lag_ns =
             ns.saturating_add_signed(correction_ns as i64).saturating_sub(host_ns + u64::from(took_ns));
 
+        // The slew is taken off so that drift cannot add up.
+        let lost_ns = elapsed * (1.0 - MAX_SLEW) - host_ns.saturating_sub(self.host_ns) as f64;
+        let behind_ns = if is_inside { (self.behind_ns + lost_ns).max(0.0) } else { 0.0 };
+        let has_fallen_behind = behind_ns > (BACKLOG_LAG + u64::from(took_ns)) as f64;
+
         // With no clock to tell, only what every event costs its stream is taken off.
-        let had_backlog = error_ns.is_none_or(|error_ns| lag_ns > BACKLOG_LAG + u64::from(error_ns));
+        let had_backlog =
+            has_fallen_behind || error_ns.is_none_or(|error_ns| lag_ns > BACKLOG_LAG + u64::from(error_ns));
         let cost_ns = if had_backlog { &stream.stream_cost_ns } else { &stream.host_cost_ns };
         let cost_ns = self.cost_ns + f64::from(cost_ns.load(Relaxed));
-        Self { event: self.event + 1, ns, correction_ns, error_ns, lag_ns, cost_ns }
+        Self { event: self.event + 1, ns, correction_ns, error_ns, lag_ns, host_ns, behind_ns, cost_ns }
     }
 
     /// The lag of an entry that began at `start` and ends here.

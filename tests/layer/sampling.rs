@@ -187,7 +187,10 @@ fn weights_add_up_to_the_calls_for_a_parent_that_is_never_whole_in_a_window() {
         (0..150).for_each(|_| linear.in_scope(|| rig.spin(us(20))));
         rig.sim.skip(ms(4));
     };
-    (0..499).for_each(|_| run());
+    // Skipping runs the GPU ten times as fast, which would stretch the time before the worker knows these spans.
+    run();
+    drop(rig.flushed());
+    (1..499).for_each(|_| run());
     // Entries after a span's last sample wait for its next one.
     drop(rig.flushed());
     rig.record(run);
