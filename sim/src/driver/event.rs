@@ -85,10 +85,11 @@ impl Driver {
             (true, false) => costs.event_after_work,
             (true, true) => costs.event_after_event,
         };
-        // An empty pair reads what an event costs the stream, whatever the host's speed. With costs off that is zero.
+        // An empty pair reads what an event costs the stream, whatever the host's speed. With costs off, 1 ns.
         let is_free = timed && duration == 0 && self.streams[stream].last_was_event;
-        let is_back_to_back = now < self.streams[stream].end().saturating_add(costs::BACK_TO_BACK);
-        let arrival = if is_free && is_back_to_back { 0 } else { now + costs.event_latency };
+        let idle_since = self.streams[stream].end();
+        let is_back_to_back = now.checked_sub(idle_since).is_some_and(|ns| ns < costs::BACK_TO_BACK);
+        let arrival = if is_free && is_back_to_back { idle_since + 1 } else { now + costs.event_latency };
         self.streams[stream].last_was_event |= timed;
         let end = self.schedule(stream, &Moment::at(arrival), duration);
         let event = &mut self.events[handle];
