@@ -68,6 +68,7 @@ pub(crate) struct Progress {
 struct Tick {
     at: u64,
     entered: u64,
+    entries_a_second: f64,
 }
 
 impl Worker {
@@ -144,7 +145,7 @@ impl Worker {
 
     fn run(&self) {
         let mut poller = Poller::default();
-        let mut tick = Tick { at: clock::now(), entered: 0 };
+        let mut tick = Tick { at: clock::now(), entered: 0, entries_a_second: 0.0 };
         let mut sinks = Vec::new();
         let mut batch = Batch::default();
         let mut delivered_at = 0;
@@ -159,7 +160,7 @@ impl Worker {
             let mut tracker = self.drained();
             let entered = tracker.totals().entered;
             if now - tick.at >= TICK_NS {
-                tick = self.tick(tick, Tick { at: now, entered });
+                tick = self.tick(tick, now, entered);
             }
             tracker.hand_over_events(&mut poller);
             let (look_for_faults, silent_loops) =
@@ -222,12 +223,14 @@ impl Worker {
     }
 
     /// Tells launching threads that time has passed, and takes the cost of their counting out of the budget.
-    fn tick(&self, last: Tick, now: Tick) -> Tick {
-        let entries_a_second =
-            now.entered.saturating_sub(last.entered) as f64 * 1e9 / (now.at - last.at) as f64;
+    fn tick(&self, last: Tick, at: u64, entered: u64) -> Tick {
+        let latest = entered.saturating_sub(last.entered) as f64 * 1e9 / (at - last.at) as f64;
+        // The rate falls slowly, and not in a pause, so that a burst does not begin over the budget.
+        let kept = if latest > 0.0 { 0.9 } else { 1.0 };
+        let entries_a_second = latest.max(kept * last.entries_a_second);
         self.shared.limiter.set_counting_rate(entries_a_second);
         self.shared.advance_epoch();
-        now
+        Tick { at, entered, entries_a_second }
     }
 
     /// A sink that panics is dropped, so that the others go on.
