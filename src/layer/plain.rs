@@ -133,7 +133,7 @@ impl Stack {
     #[inline(always)]
     fn event_in(&mut self, block: TimedBlock, room: Room, own_start: u64) -> Option<Recorded> {
         let now = clock::now();
-        if let Some(shared) = self.streams.share_event(block.stream, now, own_start) {
+        if let Some(shared) = self.streams.share_event(block.stream, room, now, own_start) {
             return Some(shared);
         }
         let recorded = self.streams.event(block.stream, room, now, own_start).ok()?;

@@ -252,12 +252,21 @@ impl Streams {
     }
 
     /// The last event, if no launch fits between it and `now`. Never number `own_start`, or an entry would read zero.
+    /// It needs room like a new one, since an entry that begins here will record its exit.
     #[inline(always)]
-    pub(super) fn share_event(&mut self, id: StreamId, now: u64, own_start: u64) -> Option<Recorded> {
-        let is_own = own_start == self[id].recorded;
+    pub(super) fn share_event(
+        &mut self,
+        id: StreamId,
+        room: Room,
+        now: u64,
+        own_start: u64,
+    ) -> Option<Recorded> {
+        if own_start == self[id].recorded || !self[id].fits(1, room) {
+            return None;
+        }
         let last = self.last.as_mut().filter(|last| {
             let latest = (last.used_at + SHARING_GAP_NS).min(last.returned_at + LONGEST_SHARING_NS);
-            last.stream == id && now <= latest && last.barriers == cuda::barriers() && !is_own
+            last.stream == id && now <= latest && last.barriers == cuda::barriers()
         })?;
         last.used_at = now;
         Some(Recorded { slot: None, host_ns: last.host_ns, took_ns: 0 })
@@ -278,7 +287,7 @@ impl Streams {
     #[inline(always)]
     fn try_event(&mut self, id: StreamId, room: Room, now: u64, own_start: u64) -> Result<Recorded, Failure> {
         let alive = self[id].check()?;
-        if let Some(shared) = self.share_event(id, now, own_start) {
+        if let Some(shared) = self.share_event(id, room, now, own_start) {
             return Ok(shared);
         }
         self.make_room(id, 1, room, alive)?;

@@ -25,6 +25,8 @@ pub(super) struct Position {
     host_ns: u64,
     /// How far the stream has fallen behind the host inside the open entries. It needs no tie between the clocks.
     behind_ns: f64,
+    /// The part of that which is the events' own doing.
+    delay_ns: f64,
     /// What all events so far have cost.
     pub(super) cost_ns: f64,
 }
@@ -66,9 +68,24 @@ impl Position {
         // With no clock to tell, only what every event costs its stream is taken off.
         let had_backlog =
             has_fallen_behind || error_ns.is_none_or(|error_ns| lag_ns > BACKLOG_LAG + u64::from(error_ns));
-        let cost_ns = if had_backlog { &stream.stream_cost_ns } else { &stream.host_cost_ns };
-        let cost_ns = self.cost_ns + f64::from(cost_ns.load(Relaxed));
-        Self { event: self.event + 1, ns, correction_ns, error_ns, lag_ns, host_ns, behind_ns, cost_ns }
+        let [on_host_ns, on_stream_ns] =
+            [&stream.host_cost_ns, &stream.stream_cost_ns].map(|ns| f64::from(ns.load(Relaxed)));
+        let (cost_ns, delay_ns) = match had_backlog {
+            true => (on_stream_ns, on_stream_ns),
+            false => cost_when_host_bound(on_host_ns, on_stream_ns, behind_ns, self.delay_ns),
+        };
+        let cost_ns = self.cost_ns + cost_ns;
+        Self {
+            event: self.event + 1,
+            ns,
+            correction_ns,
+            error_ns,
+            lag_ns,
+            host_ns,
+            behind_ns,
+            delay_ns,
+            cost_ns,
+        }
     }
 
     /// The lag of an entry that began at `start` and ends here.
@@ -78,5 +95,30 @@ impl Position {
             end_ns: self.lag_ns,
             error_ns: start.error_ns?.max(self.error_ns?),
         })
+    }
+}
+
+/// What an event adds to the segment that it ends, and how late the events have left the stream.
+///
+/// One that is behind a short kernel is late by its cost on the stream too, until the stream is idle again.
+fn cost_when_host_bound(
+    on_host_ns: f64,
+    on_stream_ns: f64,
+    behind_ns: f64,
+    delay_before_ns: f64,
+) -> (f64, f64) {
+    let delay_ns = behind_ns.min((delay_before_ns - on_host_ns).max(0.0) + on_stream_ns);
+    (on_host_ns + delay_ns - delay_before_ns, delay_ns)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_event_behind_a_short_kernel_lengthens_its_segment_and_shortens_the_next() {
+        assert_eq!(cost_when_host_bound(1000.0, 2000.0, 0.0, 0.0), (1000.0, 0.0));
+        assert_eq!(cost_when_host_bound(1000.0, 2000.0, 9000.0, 0.0), (3000.0, 2000.0));
+        assert_eq!(cost_when_host_bound(1000.0, 2000.0, 0.0, 2000.0), (-1000.0, 0.0));
     }
 }

@@ -133,9 +133,13 @@ impl Timeline {
     pub(super) fn advance(&mut self, mut readings: impl Iterator<Item = Reading>, outputs: &mut Outputs) {
         while let Some(op) = self.ops.front() {
             let event = op.event();
-            if let Some((event, host_ns)) = event.filter(|(event, _)| event.slot.is_some()) {
-                let Some(reading) = readings.next() else { break };
-                self.reach(event, reading, host_ns);
+            match event {
+                Some((event @ Event { slot: Some(_), .. }, host_ns)) => {
+                    let Some(reading) = readings.next() else { break };
+                    self.reach(event, reading, host_ns);
+                }
+                Some((Event { block: Some(block), .. }, _)) => self.add_empty_segment(block),
+                _ => {}
             }
             match (self.ops.pop_front(), self.measuring.last_mut()) {
                 (Some(Op::Enter(entry, _)), _) => self.enter(entry),
@@ -195,6 +199,14 @@ impl Timeline {
             }
             None if event.lacks_counts => {}
             None => piece.untimed_ns += ns,
+        }
+    }
+
+    /// A segment whose ends share an event. Untimed ones like it are counted, so it belongs in its path's mean.
+    #[inline]
+    fn add_empty_segment(&mut self, block: u16) {
+        if let Some((measuring, owner)) = self.measuring.last_mut().zip(self.running.last()) {
+            measuring.piece.timed.push(Segment { key: owner.entry.path, block: block.into(), ns: 0.0 });
         }
     }
 
