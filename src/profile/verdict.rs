@@ -13,10 +13,16 @@ struct Boundary {
     at_ns: u64,
     lag_ns: u64,
     error_ns: u32,
+    is_of_step: bool,
 }
 
-/// The evidence up to each event of one stream, so that nested steps cost no more than others.
-struct History(Vec<(u64, Evidence)>);
+/// What the events of one stream show.
+#[derive(Default)]
+struct History {
+    whole: Evidence,
+    /// The evidence up to each start and end of a step, so that nested steps cost no more than others.
+    until: Vec<(u64, Evidence)>,
+}
 
 impl Profile {
     /// Every step, in the order of entering, with what held it up. Kernel records decide, where there are any.
@@ -32,15 +38,16 @@ impl Profile {
     /// Whether, going by events alone, no kernel ran on any stream that entries were timed on.
     pub(super) fn seem_streams_empty(&self) -> bool {
         let streams = if self.activities.is_empty() { self.histories() } else { HashMap::default() };
-        let evidence = || streams.values().filter_map(History::whole);
+        let evidence = || streams.values().map(|history| &history.whole);
         evidence().any(Evidence::seems_empty) && !evidence().any(Evidence::shows_work)
     }
 
     fn histories(&self) -> HashMap<(u32, u64), History> {
         let mut streams: HashMap<_, Vec<Boundary>> = HashMap::default();
-        for gpu in self.entries.iter().filter_map(Entry::timed) {
-            let Some(lag) = gpu.lag else { continue };
-            let boundary = |at_ns, lag_ns| Boundary { at_ns, lag_ns, error_ns: lag.error_ns };
+        for entry in &self.entries {
+            let Some(gpu @ GpuTime { lag: Some(lag), .. }) = entry.timed() else { continue };
+            let boundary =
+                |at_ns, lag_ns| Boundary { at_ns, lag_ns, error_ns: lag.error_ns, is_of_step: entry.is_step };
             let ends = [boundary(gpu.start_ns, lag.start_ns), boundary(gpu.end_ns(), lag.end_ns)];
             streams.entry(gpu.track.key()).or_default().extend(ends);
         }
@@ -52,22 +59,20 @@ impl History {
     fn new(mut boundaries: Vec<Boundary>) -> Self {
         // The stable sort is the faster one on what is nearly in order.
         boundaries.sort_by_key(|boundary| (boundary.at_ns, Reverse(boundary.lag_ns)));
-        boundaries.dedup_by_key(|boundary| boundary.at_ns);
-        let (mut evidence, mut last_ns) = (Evidence::default(), boundaries[0].at_ns);
-        let add = |Boundary { at_ns, lag_ns, error_ns }| {
-            evidence.add(Interval { ns: at_ns - last_ns, lag_ns, error_ns, is_timed: true });
+        let (mut history, mut last_ns) = (Self::default(), boundaries[0].at_ns);
+        for shared in boundaries.chunk_by(|a, b| a.at_ns == b.at_ns) {
+            let Boundary { at_ns, lag_ns, error_ns, .. } = shared[0];
+            history.whole.add(Interval { ns: at_ns - last_ns, lag_ns, error_ns, is_timed: true });
             last_ns = at_ns;
-            (at_ns, evidence)
-        };
-        Self(boundaries.into_iter().map(add).collect())
-    }
-
-    fn whole(&self) -> Option<&Evidence> {
-        self.0.last().map(|(_, evidence)| evidence)
+            if shared.iter().any(|boundary| boundary.is_of_step) {
+                history.until.push((at_ns, history.whole));
+            }
+        }
+        history
     }
 
     fn judge(&self, step: &GpuTime) -> Option<Verdict> {
-        let at = |ns| &self.0[self.0.partition_point(|(at_ns, _)| *at_ns < ns)].1;
-        self.whole()?.judge(at(step.start_ns), at(step.end_ns()))
+        let at = |ns| &self.until[self.until.partition_point(|(at_ns, _)| *at_ns < ns)].1;
+        self.whole.judge(at(step.start_ns), at(step.end_ns()))
     }
 }
