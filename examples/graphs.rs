@@ -37,9 +37,9 @@ fn main() -> Result<(), Box<dyn Error>> {
     }
     let profile = recording.finish();
 
-    println!("{}\n{profile}", profile.summary());
     if let Some(path) = std::env::args_os().nth(1) {
         profile.export_chrome_trace(path)?;
     }
+    println!("{}\n{profile}", profile.summary());
     Ok(())
 }
