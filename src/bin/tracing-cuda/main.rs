@@ -112,7 +112,7 @@ fn diff(reader: Reader, args: args::Diff) -> Result<ExitCode> {
     if !rows.is_empty() {
         parts.push(format!("{} of {} rows", rows.len(), diff.rows().len()));
     }
-    warn(format_args!("Slower by more than {percent}%: {}.", parts.join(", and ")));
+    warn(format_args!("Slower by more than {percent}%: {}.", parts.join(", ")));
     Ok(ExitCode::from(SLOWER))
 }
 
