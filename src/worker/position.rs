@@ -71,7 +71,8 @@ impl Position {
         let [on_host_ns, on_stream_ns] =
             [&stream.host_cost_ns, &stream.stream_cost_ns].map(|ns| f64::from(ns.load(Relaxed)));
         let (cost_ns, delay_ns) = match had_backlog {
-            true => (on_stream_ns, on_stream_ns),
+            // An event right behind another costs less than one behind a kernel: just the time between them.
+            true => (on_stream_ns.min(elapsed), on_stream_ns),
             false => cost_when_host_bound(on_host_ns, on_stream_ns, behind_ns, self.delay_ns),
         };
         let cost_ns = self.cost_ns + cost_ns;

@@ -140,13 +140,35 @@ fn a_step_that_detailed_timing_slowed_stays_out_of_the_distribution() {
     let rig = Rig::with(with_budget(0.1));
     rig.sim.set_measured_costs(true);
     let (step, inner) = (info_span!("step"), info_span!("inner"));
-    run(&rig, |_| step.in_scope(|| (0..10).for_each(|_| inner.in_scope(|| work(&rig, us(5))))));
+    // Even if every pair of boundaries shares an event, 20 events make this step of 50 us take 90.
+    run(&rig, |_| step.in_scope(|| (0..20).for_each(|_| inner.in_scope(|| work(&rig, us(5) / 2)))));
     let seen = rig.flushed();
     let late: Vec<_> = seen.samples.iter().skip(5000).filter(|sample| sample.entry().is_step()).collect();
     assert!(late.iter().any(|step| step.entry().gpu_time().unwrap() > us(75)), "no step was slowed");
 
     let typical: Vec<_> = late.iter().filter_map(|step| step.typical_time()).collect();
     assert!(typical.len() > 100 && typical.iter().all(|&time| time < us(60)), "{:?}", typical.iter().max());
+}
+
+#[test]
+fn events_with_nothing_between_them_take_no_time_from_their_step() {
+    let rig = Rig::with(tracing_cuda::builder().share_events(false));
+    rig.sim.set_measured_costs(true);
+    let (step, empty) = (info_span!("step"), info_span!("empty"));
+    for _ in 0..2000 {
+        rig.gated(|| {
+            let _step = step.enter();
+            work(&rig, ms(1));
+            (0..20).for_each(|_| empty.in_scope(|| ()));
+        });
+        rig.stream.synchronize().unwrap();
+    }
+    let seen = rig.flushed();
+    // The events that are free at start-up time 2,048 entries, and those are given as read.
+    let slowed = seen.samples.iter().skip(2100).filter(|sample| sample.entry().gpu_time() > Some(us(1050)));
+    let typical: Vec<_> = slowed.filter_map(Sample::typical_time).collect();
+    assert!(typical.len() > 5, "{typical:?}");
+    typical.into_iter().for_each(|time| assert_within(time, ms(1), 0.005));
 }
 
 #[test]
