@@ -299,6 +299,8 @@ impl Attachment {
     pub(super) fn unsubscribe(&self) {
         // Without a subscriber, graphs can be launched unseen while CUPTI is still in the driver.
         hazards::forbid_finalizing();
+        // Another thread may hold this attachment a moment longer. The next one must wait for that, and not give up.
+        IS_RECORDING.store(false, Relaxed);
         let access = DriverAccess::acquire_watched();
         if access.is_some() && callbacks::fatal_error().is_none() {
             // SAFETY: the subscriber is live, since only finalizing ends it.
