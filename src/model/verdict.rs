@@ -10,8 +10,9 @@ const CAUGHT_UP_NS: u64 = 10_000;
 const MAX_IDLE_INTERVAL_NS: u64 = 250_000;
 /// The share of a step that has to point one way.
 const MAJORITY: f64 = 0.6;
-/// An event behind even a tiny kernel is this much later than one on an empty stream.
-const KERNEL_LAG_NS: u64 = 3_000;
+/// An event this much later than the last two had to wait for a kernel. With no kernel before it, none of 440 events
+/// on an H100 was 1 us later. A higher limit misses tiny kernels from a slow host, such as a debug build.
+const KERNEL_LAG_NS: u64 = 1_500;
 /// No shorter interval holds a kernel. Events alone follow each other faster.
 const KERNEL_INTERVAL_NS: u64 = 4_000;
 /// Fewer events than this are too few to say that a stream is empty.
@@ -19,7 +20,8 @@ const ENOUGH_EVENTS: u64 = 32;
 
 /// What to tell the user of a stream that [seems empty](Evidence::seems_empty).
 pub(crate) const EMPTY_STREAM: &str = "Nothing seems to run on the bound stream: check the bind, which must name the \
-    stream that the kernels are launched on. Spans that each wait for the GPU look the same.";
+    stream that the kernels are launched on. Spans that each wait for the GPU look the same, and so do kernels \
+    that end before their span does.";
 
 /// What held a step up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -122,5 +124,26 @@ impl Evidence {
                 Verdict::CannotTell
             }
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The verdict on a stream that keeps up with the host, but reaches every tenth event `late_ns` later.
+    fn verdict(late_ns: u64) -> Option<Verdict> {
+        let mut evidence = Evidence::default();
+        for event in 0..200 {
+            let lag_ns = 6_500 + if event % 10 == 0 { late_ns } else { 0 };
+            evidence.add(Interval { ns: 15_000, lag_ns, error_ns: 6_000, is_timed: true });
+        }
+        evidence.judge(&Evidence::default(), &evidence)
+    }
+
+    #[test]
+    fn the_last_2_us_of_a_kernel_are_a_sign_of_work_and_the_jitter_of_an_empty_stream_is_none() {
+        assert_eq!(verdict(2_000), Some(Verdict::HostBound));
+        assert_eq!(verdict(1_000), Some(Verdict::CannotTell));
     }
 }
