@@ -10,11 +10,13 @@ const CAUGHT_UP_NS: u64 = 10_000;
 const MAX_IDLE_INTERVAL_NS: u64 = 250_000;
 /// The share of a step that has to point one way.
 const MAJORITY: f64 = 0.6;
-/// An event this much later than the last two had to wait for a kernel. With no kernel before it, none of 440 events
+/// An event this much later than those before it had to wait for a kernel. With no kernel before it, none of 440 events
 /// on an H100 was 1 us later. A higher limit misses tiny kernels from a slow host, such as a debug build.
 const KERNEL_LAG_NS: u64 = 1_500;
 /// No shorter interval holds a kernel. Events alone follow each other faster.
 const KERNEL_INTERVAL_NS: u64 = 4_000;
+/// If the clock's error changes by more than this, the clocks were tied together anew, which moves every lag.
+const SAME_TIE_NS: u64 = 100;
 /// Fewer events than this are too few to say that a stream is empty.
 const ENOUGH_EVENTS: u64 = 32;
 
@@ -57,7 +59,8 @@ pub(crate) struct Evidence {
     events: u64,
     events_after_work: u64,
     work_ns: u64,
-    last_lags_ns: [u64; 2],
+    last_lags_ns: [u64; 3],
+    last_error_ns: u64,
 }
 
 /// The time between two events, and how late the GPU reached the second.
@@ -86,9 +89,14 @@ impl Evidence {
             self.caught_up_ns += ns;
         }
 
+        if std::mem::replace(&mut self.last_error_ns, error_ns).abs_diff(error_ns) > SAME_TIE_NS {
+            self.last_lags_ns = [u64::MAX; 3];
+        }
+        // The median passes over an event that waited for a kernel, and over one whose slow record hid its lag.
+        let [last, second, third] = self.last_lags_ns;
+        let median_ns = third.clamp(last.min(second), last.max(second));
         // An empty stream reaches an event within the clock's error, and the lag can be too high by as much again.
-        let [last, before] = self.last_lags_ns;
-        let empty_lag_ns = last.max(before).min(2 * error_ns);
+        let empty_lag_ns = median_ns.min(2 * error_ns);
         if self.events >= 2
             && ns >= KERNEL_INTERVAL_NS
             && lag_ns >= empty_lag_ns.saturating_add(KERNEL_LAG_NS)
@@ -99,7 +107,7 @@ impl Evidence {
             self.work_ns = self.work_ns.saturating_add(ns.min(queued_ns));
         }
         self.events += 1;
-        self.last_lags_ns = [lag_ns, last];
+        self.last_lags_ns = [lag_ns, last, second];
     }
 
     /// Whether kernels are seen to run on the stream. An empty one keeps up with the host too.
@@ -131,19 +139,31 @@ impl Evidence {
 mod tests {
     use super::*;
 
-    /// The verdict on a stream that keeps up with the host, but reaches every tenth event `late_ns` later.
-    fn verdict(late_ns: u64) -> Option<Verdict> {
+    /// The verdict on 200 events that keep up with the host. `event` gives each one's lag and the clock's error.
+    fn verdict(event: impl Fn(u64) -> (u64, u32)) -> Verdict {
         let mut evidence = Evidence::default();
-        for event in 0..200 {
-            let lag_ns = 6_500 + if event % 10 == 0 { late_ns } else { 0 };
-            evidence.add(Interval { ns: 15_000, lag_ns, error_ns: 6_000, is_timed: true });
+        for (lag_ns, error_ns) in (0..200).map(event) {
+            evidence.add(Interval { ns: 25_000, lag_ns, error_ns, is_timed: true });
         }
-        evidence.judge(&Evidence::default(), &evidence)
+        evidence.judge(&Evidence::default(), &evidence).unwrap()
     }
 
     #[test]
     fn the_last_2_us_of_a_kernel_are_a_sign_of_work_and_the_jitter_of_an_empty_stream_is_none() {
-        assert_eq!(verdict(2_000), Some(Verdict::HostBound));
-        assert_eq!(verdict(1_000), Some(Verdict::CannotTell));
+        for (period, error_ns) in [(2, 6_000), (2, 19_000), (3, 19_000), (10, 6_000), (10, 19_000)] {
+            let late_by = |ns| verdict(|n| (6_500 + if n % period == 0 { ns } else { 0 }, error_ns));
+            assert_eq!(
+                [late_by(2_000), late_by(1_000)],
+                [Verdict::HostBound, Verdict::CannotTell],
+                "{period}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_slow_record_and_a_new_tie_between_the_clocks_are_no_sign_of_work() {
+        assert_eq!(verdict(|n| (if n % 5 == 0 { 0 } else { 6_500 }, 6_000)), Verdict::CannotTell);
+        let tied_anew = |n| if n / 10 % 2 == 0 { (6_500, 6_000) } else { (12_500, 13_000) };
+        assert_eq!(verdict(tied_anew), Verdict::CannotTell);
     }
 }
