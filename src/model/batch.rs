@@ -139,7 +139,7 @@ pub struct Sample {
 }
 
 impl Sample {
-    /// The entry.
+    /// The entry. If some entries inside it were not timed, its self time is the mean of those that it stands for.
     pub fn entry(&self) -> &Entry {
         &self.entry
     }

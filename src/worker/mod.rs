@@ -158,6 +158,9 @@ impl Worker {
             let flushes = self.flushes.load(SeqCst);
 
             let mut tracker = self.drained();
+            #[cfg(feature = "cupti")]
+            let counted_at = clock::now();
+            tracker.count_and_drain(&mut batch);
             let entered = tracker.totals().entered;
             if now - tick.at >= TICK_NS {
                 tick = self.tick(tick, now, entered);
@@ -170,8 +173,6 @@ impl Worker {
             poller.poll(may_call_idle, look_for_faults);
             let busy: Vec<_> =
                 silent_loops.iter().filter(|it| Poller::is_busy(it)).map(|it| it.key).collect();
-            #[cfg(feature = "cupti")]
-            let counted_at = clock::now();
             let oldest_pending = lock(&self.tracker).advance(&mut poller, &busy, &mut batch);
             if may_call_idle {
                 poller.destroy_retired();

@@ -84,6 +84,15 @@ impl Tracker {
         self.shared.backlog.store(self.timelines.values().map(|timeline| timeline.ops.len()).sum(), Relaxed);
     }
 
+    /// Reads the threads' counters, and then takes in what was sent before that. So a pass has the calls and the
+    /// times of the same entries, however long it takes. A partly timed sample's self time is their ratio.
+    pub(super) fn count_and_drain(&mut self, batch: &mut Batch) {
+        for reader in &mut self.readers {
+            reader.collect_counts(&mut self.outputs, &mut batch.calls);
+        }
+        self.drain();
+    }
+
     pub(super) fn hand_over_events(&mut self, poller: &mut Poller) {
         for timeline in self.timelines.values_mut().filter(|timeline| !timeline.new_events.is_empty()) {
             poller.stream(&timeline.stream).waiting.extend(timeline.new_events.drain(..));
@@ -174,8 +183,8 @@ impl Tracker {
 
     fn fill(&mut self, batch: &mut Batch, now: u64) {
         self.readers.retain_mut(|reader| {
-            reader.collect_counts(&mut self.outputs, &mut batch.calls);
             if reader.has_ended {
+                reader.collect_counts(&mut self.outputs, &mut batch.calls);
                 self.retired.add_thread(&reader.shared);
             }
             !reader.has_ended
