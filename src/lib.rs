@@ -1,11 +1,16 @@
 //! GPU times for `tracing` spans: in a profile, as Prometheus or OpenTelemetry metrics, and as NVTX ranges in Nsight.
 //!
 //! ```
+//! # let sim = sim::Sim::start();
+//! # let stream = sim.gpu(0).stream();
 //! use tracing_subscriber::prelude::*;
 //!
 //! let (layer, gpu) = tracing_cuda::builder().build(); // Before the model is built.
 //! tracing::subscriber::set_global_default(tracing_subscriber::registry().with(layer))?;
-//! let _bound = tracing_cuda::Stream::per_thread().bind(); // The stream that this thread launches on.
+//!
+//! // `stream` is the cudarc stream that your program launches on.
+//! // In candle, it is `device.as_cuda_device()?.cuda_stream()`.
+//! let _bound = tracing_cuda::Stream::from(&stream).bind(); // On each thread that launches.
 //!
 //! let recording = gpu.record();
 //! tracing::info_span!("decode").in_scope(|| { /* launch kernels */ });
