@@ -41,6 +41,9 @@
 #[cfg(feature = "buffers")]
 pub mod buffers;
 mod builder;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod cli;
 mod clock;
 #[allow(unsafe_code)]
 mod cuda;

@@ -8,7 +8,7 @@ use super::inbox::Launch;
 use super::placement::Unplaced;
 use crate::model::Entry;
 use crate::profile::ActivityKind;
-use crate::profile::format::{format_memory, format_ns};
+use crate::profile::text::format::{format_memory, format_ns};
 
 /// The most spans or threads that a note lists.
 const MAX_NAMES: usize = 5;

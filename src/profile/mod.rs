@@ -1,12 +1,8 @@
 //! Profiles and their reports. This is plain data: it knows neither CUDA nor `tracing`.
 
 mod activity;
+mod data;
 pub(crate) mod diff;
-pub(crate) mod escape;
-mod file;
-mod flame;
-pub(crate) mod format;
-pub(crate) mod grid;
 mod intervals;
 mod kernel_verdict;
 pub(crate) mod measure;
@@ -14,141 +10,28 @@ mod names;
 mod process;
 pub mod pytorch;
 mod ranks;
+mod read;
 mod report;
-mod short;
+mod saved;
 mod steps;
 mod summary;
-mod table;
-mod trace;
+pub(crate) mod text;
 mod verdict;
-
-use std::collections::BTreeMap;
+mod write;
 
 #[cfg(feature = "cupti")]
 pub(crate) use activity::FIRST_GRAPH_ENTRY_ID;
 pub(crate) use activity::{Activity, ActivityKind, Wait};
+pub(crate) use data::Coverage;
+pub use data::Profile;
 pub use diff::{Change, Diff, DiffRow};
-pub(crate) use file::write_whole;
 pub use measure::Measure;
 pub use process::Process;
 pub use ranks::Ranks;
+pub use read::Reader;
 pub use report::{GroupBy, Order, Report, Row, Times};
 pub use summary::Summary;
-pub use trace::Reader;
+pub(crate) use write::file::write_whole;
 
 pub use crate::model::{Entry, Untimed, Value, Verdict};
 pub(crate) use crate::model::{EntryId, Fields, GpuTime, Lag, Site, Thread, Track, UntimedCounts};
-
-/// The entries of a recording. [`Profile::summary`] says why it was slow.
-///
-/// It prints as PyTorch's profiler table, and [`Profile::report`] has the other views.
-///
-/// ```
-/// use tracing_subscriber::prelude::*;
-///
-/// let (layer, gpu) = tracing_cuda::builder().build();
-/// let _subscriber = tracing::subscriber::set_default(tracing_subscriber::registry().with(layer));
-/// let recording = gpu.record();
-/// tracing::info_span!("decode").in_scope(|| { /* launch kernels */ });
-/// let profile = recording.finish();
-/// assert_eq!(profile.entries()[0].name(), "decode");
-/// println!("{}", profile.summary());
-/// ```
-#[derive(Clone, Debug, PartialEq)]
-pub struct Profile {
-    entries: Vec<Entry>,
-    activities: Vec<Activity>,
-    /// In the order of their entries' ids, and then of time.
-    waits: Vec<Wait>,
-    /// Device memory that each entry itself allocated less what it freed, if that was followed.
-    memory: Option<BTreeMap<EntryId, i64>>,
-    coverage: Coverage,
-    process: Process,
-}
-
-/// What a profile lacks, and why. Entries that it holds without a GPU time carry their own reason.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Coverage {
-    /// Entries left out because the recording had reached its memory limit.
-    pub(crate) over_limit: u64,
-    /// Entries that never reached the recording, so that not even their host times are known.
-    pub(crate) lost: UntimedCounts,
-    /// Entries left out because they had not exited yet.
-    pub(crate) open: u64,
-    /// Some work ran on the GPU without leaving a kernel record, so the GPU was busier than the records show.
-    pub(crate) lacks_kernels: bool,
-    /// Whole sentences for the footer: what is wrong, and what to do.
-    pub(crate) notes: Vec<String>,
-}
-
-impl Profile {
-    /// A profile of this process. `entries` may be in any order.
-    pub(crate) fn recorded(entries: Vec<Entry>, coverage: Coverage) -> Self {
-        Self::new(entries, coverage, Process::current())
-    }
-
-    fn new(mut entries: Vec<Entry>, coverage: Coverage, process: Process) -> Self {
-        // A thread's ids rise in the order of entering, so parents come before their children.
-        entries.sort_unstable_by_key(|entry| (entry.host_start_ns, entry.id));
-        Self { entries, activities: Vec::new(), waits: Vec::new(), memory: None, coverage, process }
-    }
-
-    /// The kernels, copies and fills, in any order.
-    pub(crate) fn set_activities(&mut self, mut activities: Vec<Activity>) {
-        fn key(activity: &Activity) -> impl Ord {
-            (activity.start_ns, activity.duration_ns, activity.track.key(), activity.entry, &activity.name)
-        }
-        activities.sort_unstable_by(|a, b| key(a).cmp(&key(b)));
-        self.activities = activities;
-    }
-
-    /// The kernels, copies and fills in the order of starting, each with its position among the activities.
-    fn work(&self) -> impl Iterator<Item = (usize, &Activity)> + Clone {
-        self.activities.iter().enumerate().filter(|(_, activity)| activity.kind.is_work())
-    }
-
-    pub(crate) fn set_waits(&mut self, mut waits: Vec<Wait>) {
-        waits.sort_by_key(|wait| (wait.entry, wait.start_ns));
-        self.waits = waits;
-    }
-
-    fn waits_of(&self, entry: &Entry) -> &[Wait] {
-        let rest = &self.waits[self.waits.partition_point(|wait| wait.entry < entry.id)..];
-        &rest[..rest.partition_point(|wait| wait.entry == entry.id)]
-    }
-
-    /// Lets `edit` change the entries and the coverage, and puts the entries back in order.
-    #[cfg(feature = "cupti")]
-    pub(crate) fn edit(&mut self, edit: impl FnOnce(&mut Vec<Entry>, &mut Coverage)) {
-        edit(&mut self.entries, &mut self.coverage);
-        self.entries.sort_by_key(|entry| (entry.host_start_ns, entry.id));
-    }
-
-    pub(crate) fn set_memory(&mut self, net_bytes: impl IntoIterator<Item = (EntryId, i64)>) {
-        self.memory = Some(net_bytes.into_iter().filter(|&(_, bytes)| bytes != 0).collect());
-    }
-
-    /// A whole sentence for the footer.
-    pub(crate) fn add_note(&mut self, note: String) {
-        self.coverage.notes.push(note);
-    }
-
-    fn memory_of(&self, entry: &Entry) -> Option<i64> {
-        self.memory.as_ref()?.get(&entry.id).copied()
-    }
-
-    /// The process that was recorded.
-    pub fn process(&self) -> &Process {
-        &self.process
-    }
-
-    /// Every entry, in the order of entering.
-    pub fn entries(&self) -> &[Entry] {
-        &self.entries
-    }
-
-    /// How many entries were left out because a limit was reached.
-    pub fn dropped(&self) -> u64 {
-        self.coverage.over_limit.saturating_add(self.coverage.lost.total())
-    }
-}

@@ -4,7 +4,7 @@ use std::{env, fmt, fs};
 
 use serde::{Deserialize, Serialize};
 
-use super::escape::Printable;
+use crate::profile::text::escape::Printable;
 
 /// Where launchers put a process's rank, the most specific first.
 const RANK_VARIABLES: [&str; 5] = ["RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID"];

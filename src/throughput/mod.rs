@@ -137,5 +137,5 @@ pub fn format_time(time_us: Option<f64>, time_ms: Option<f64>, time_s: Option<f6
         (None, None, Some(s)) => s * 1e6,
         _ => return Err(Error::invalid_input("give exactly one of time_us, time_ms and time_s")),
     };
-    Ok(crate::profile::format::format_time(time_us))
+    Ok(crate::profile::text::format::format_time(time_us))
 }

@@ -4,9 +4,9 @@ use std::fmt;
 
 use super::{ExecutionStats, Latency};
 use crate::clock;
-use crate::profile::escape::Printable;
-use crate::profile::format::{format_ns, scaled};
-use crate::profile::grid::Grid;
+use crate::profile::text::escape::Printable;
+use crate::profile::text::format::{format_ns, scaled};
+use crate::profile::text::grid::Grid;
 
 impl ExecutionStats {
     /// PyTorch's text, then work per second, the noise, the latency quantiles, and the table of spans if there is one.

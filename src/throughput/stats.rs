@@ -9,8 +9,8 @@ use super::Latency;
 use crate::error::{Error, Result};
 use crate::profile::Profile;
 use crate::profile::diff::median::{MIN_SAMPLES, Median};
-use crate::profile::format::format_time;
 use crate::profile::measure::Time;
+use crate::profile::text::format::format_time;
 
 /// The result of a benchmark. It prints as PyTorch's four lines; [`report`](Self::report) has the rest.
 ///

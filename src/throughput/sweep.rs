@@ -8,9 +8,9 @@ use super::options::MAX_THREADS;
 use super::{ExecutionStats, Latency, Options};
 use crate::clock;
 use crate::error::{Error, Result};
-use crate::profile::escape::Printable;
-use crate::profile::format::{MISSING, format_ns, scaled};
-use crate::profile::grid::Grid;
+use crate::profile::text::escape::Printable;
+use crate::profile::text::format::{MISSING, format_ns, scaled};
+use crate::profile::text::grid::Grid;
 
 /// A result for each number of calling threads. It prints as a table.
 #[derive(Clone, Debug, PartialEq)]

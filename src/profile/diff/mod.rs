@@ -14,12 +14,12 @@ use self::median::MIN_SAMPLES;
 use self::row::Kind;
 pub use self::row::{Change, DiffRow};
 use self::samples::{Samples, Side, Total};
-use super::escape::Printable;
-use super::format::{count, format_ns};
 use super::measure::Tree;
 use super::steps::{self, Steps};
 use super::{Entry, GroupBy, Measure, Profile, Value};
 use crate::error::{Error, Result};
+use crate::profile::text::escape::Printable;
+use crate::profile::text::format::{count, format_ns};
 
 /// A unit of work that takes less than this is counted in thousands, to stay clear of the least noise.
 const LEAST_UNIT_NS: f64 = 100_000.0;

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use super::median::{MIN_SAMPLES, Median, NORMAL_99_PERCENT};
 use super::samples::Samples;
-use crate::profile::format::{MISSING, format_ns};
 use crate::profile::measure::Time;
+use crate::profile::text::format::{MISSING, format_ns};
 
 /// Two runs of one program differ by this share, or this much, however steady each is.
 const LEAST_SHARE: f64 = 0.02;

@@ -4,11 +4,11 @@ use std::fmt;
 
 use super::{Change, Diff, DiffRow};
 use crate::profile::Measure;
-use crate::profile::escape::Printable;
-use crate::profile::format::count;
-use crate::profile::grid::Grid;
-use crate::profile::short::{distinct, plain_kernel};
-use crate::profile::table::shortened;
+use crate::profile::text::escape::Printable;
+use crate::profile::text::format::count;
+use crate::profile::text::grid::Grid;
+use crate::profile::text::short::{distinct, plain_kernel};
+use crate::profile::text::table::shortened;
 
 const KERNEL_WIDTH: usize = 60;
 

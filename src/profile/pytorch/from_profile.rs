@@ -5,9 +5,9 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use super::{DeviceType, EventList, FunctionEvent, Kernel};
-use crate::profile::format::micros;
 use crate::profile::measure::Tree;
 use crate::profile::report::group::{MAX_FRAMES, frame};
+use crate::profile::text::format::micros;
 use crate::profile::{Entry, Measure, Profile, Site, Value};
 
 /// An event for each entry, with the tree built, and times counted from the first entry.

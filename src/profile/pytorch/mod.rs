@@ -57,4 +57,4 @@ pub use names::{MEMORY_EVENT_NAME, StringTable, demangle, filter_name, filter_st
 pub use table::Table;
 pub use totals::{SortBy, StackMetric, Totals};
 
-pub use super::format::{format_memory, format_time, format_time_share};
+pub use crate::profile::text::format::{format_memory, format_time, format_time_share};

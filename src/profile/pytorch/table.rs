@@ -5,7 +5,7 @@ use std::fmt;
 use super::event::shapes_text;
 use super::list::Columns;
 use super::{Averages, DeviceType, EventList, EventRef, FunctionEvent, FunctionEventAvg, SortBy, Totals};
-use crate::profile::table::{Layout, Line, Micros};
+use crate::profile::text::table::{Layout, Line, Micros};
 
 /// A table and its options. It is made when it is printed.
 ///

@@ -8,14 +8,14 @@ use std::path::Path;
 use foldhash::HashMap;
 
 use self::rounds::{Judgement, Rounds, Step, Straggler, median};
-use super::escape::Printable;
-use super::format::format_ns;
-use super::grid::Grid;
 use super::measure::{Tree, add};
 use super::names::{is_collective, is_waiting_call};
-use super::short::{cut, plain_kernel};
-use super::{Measure, Profile, Summary, trace, write_whole};
+use super::{Measure, Profile, Summary, write_whole};
 use crate::error::{Error, Result};
+use crate::profile::text::escape::Printable;
+use crate::profile::text::format::format_ns;
+use crate::profile::text::grid::Grid;
+use crate::profile::text::short::{cut, plain_kernel};
 
 /// The profiles of one job's processes. It prints how long each took over the steps, and names the straggler.
 ///
@@ -108,7 +108,9 @@ impl Ranks {
     /// Saves one timeline of all processes, which [`Profile::read_all`] reads back. The file appears whole or
     /// not at all, and a path that ends in `.gz` is compressed.
     pub fn export_chrome_trace(&self, path: impl AsRef<Path>) -> Result<()> {
-        write_whole(path.as_ref(), |out| trace::write(&self.profiles.iter().collect::<Vec<_>>(), out))
+        write_whole(path.as_ref(), |out| {
+            super::write::chrome::write(&self.profiles.iter().collect::<Vec<_>>(), out)
+        })
     }
 
     /// A sentence on the kernel or span whose time on the straggler is furthest above that on the others, if that

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::{Report, Row, Times};
 use crate::profile::Measure;
-use crate::profile::escape::{Printable, spreadsheet_text};
+use crate::profile::text::escape::{Printable, spreadsheet_text};
 
 /// Rises when a column changes its meaning or goes away.
 const VERSION: u32 = 1;

@@ -5,9 +5,9 @@ use std::fmt::{self, Formatter};
 use super::Report;
 use super::row::NOISE_FLOOR_NS;
 use super::text::Detail;
-use crate::profile::escape::Printable;
-use crate::profile::format::{self, count_entries, format_ns};
 use crate::profile::intervals::Intervals;
+use crate::profile::text::escape::Printable;
+use crate::profile::text::format::{self, count_entries, format_ns};
 use crate::profile::{Entry, Measure, Profile, Untimed, UntimedCounts, Verdict};
 
 /// The most step or span names that the footer lists.

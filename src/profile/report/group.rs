@@ -6,8 +6,8 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use crate::model::text::MAX_TEXT;
-use crate::profile::escape::Printable;
 use crate::profile::measure::Tree;
+use crate::profile::text::escape::Printable;
 use crate::profile::{Entry, Site, Value};
 
 /// The most frames that tell stacks apart.

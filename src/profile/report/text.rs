@@ -3,9 +3,9 @@
 use std::fmt;
 
 use super::{GroupBy, Report, Row, Times};
-use crate::profile::escape::Printable;
-use crate::profile::format::{MISSING, format_ns, micros, scaled};
-use crate::profile::table::{Layout, Line, Micros, tail};
+use crate::profile::text::escape::Printable;
+use crate::profile::text::format::{MISSING, format_ns, micros, scaled};
+use crate::profile::text::table::{Layout, Line, Micros, tail};
 use crate::profile::{Measure, Profile};
 
 const MAX_PATH_WIDTH: usize = 80;

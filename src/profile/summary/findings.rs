@@ -6,12 +6,12 @@ use super::devices::{Device, Split};
 use super::idle::Idle;
 use super::top::OUTSIDE_SPANS;
 use super::{Summary, share, waits};
-use crate::profile::escape::Printable;
-use crate::profile::format::{count, format_ns};
 use crate::profile::intervals::Intervals;
 use crate::profile::names::is_pageable;
-use crate::profile::short::cut;
 use crate::profile::steps::Steps;
+use crate::profile::text::escape::Printable;
+use crate::profile::text::format::{count, format_ns};
+use crate::profile::text::short::cut;
 use crate::profile::{Profile, Verdict};
 
 pub(super) const CANNOT_TELL: &str = "cannot tell";

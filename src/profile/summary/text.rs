@@ -7,9 +7,9 @@ use unicode_width::UnicodeWidthStr;
 use super::findings::quoted;
 use super::top::Top;
 use super::{Summary, share};
-use crate::profile::escape::Printable;
-use crate::profile::format::{count, format_ns};
-use crate::profile::short::{cut, distinct, plain_kernel, wrap};
+use crate::profile::text::escape::Printable;
+use crate::profile::text::format::{count, format_ns};
+use crate::profile::text::short::{cut, distinct, plain_kernel, wrap};
 
 const WIDTH: usize = 100;
 const NAME_WIDTH: usize = 68;

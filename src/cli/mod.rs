@@ -1,0 +1,15 @@
+//! The `tracing-cuda` command. Each subcommand has a file with its arguments and its work, and `command` lists them.
+
+mod command;
+mod console;
+mod diff;
+mod flame;
+mod input;
+mod merge;
+mod options;
+mod remote;
+mod summary;
+mod table;
+mod top;
+
+pub use command::main;
