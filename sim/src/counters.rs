@@ -50,8 +50,28 @@ pub struct Counters {
     pub allocations: u64,
     /// Frees of device memory.
     pub frees: u64,
+    /// Log callbacks that are registered now. They belong to the process, and outlive a session.
+    pub log_callbacks: u64,
     /// The summed durations of the kernels, copies and fills.
     pub gpu_work: Duration,
+}
+
+/// How the memory of one device is taken, in bytes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct DeviceMemory {
+    /// All of it, as `cuMemGetInfo` gives it.
+    pub total: u64,
+    /// What is left after `pool_reserved`, `graphs` and `outside_pools`.
+    pub free: u64,
+    /// Allocated from the device's pools, and not yet freed.
+    pub pool_used: u64,
+    /// What the pools hold, in use or not. They grow by 32 MiB at a time.
+    pub pool_reserved: u64,
+    /// What is mapped for the allocation nodes of graphs.
+    pub graphs: u64,
+    /// What `cuMemAlloc` gave, and what other processes hold.
+    pub outside_pools: u64,
 }
 
 /// The driver calls that some threads made since the session began.

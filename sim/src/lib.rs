@@ -30,6 +30,7 @@
 //! | To | Use |
 //! | --- | --- |
 //! | Stall, fault or slow the driver, move its clock, read its counters | [`Sim`] |
+//! | Limit or read device memory, and slow or fail the calls that read it | [`Sim::set_memory_limit`], [`Sim::memory`], [`Sim::set_cost`], [`Sim::fail`] |
 //! | Make streams, launch, read back, capture a graph; on a real GPU too | [`Gpu`], [`Event`] |
 //! | Test exit, `fork`, a global subscriber, or a missing, stub or old driver | [`Subprocess`] |
 //! | Run a test on a real GPU as well | [`on_each_driver`], [`on_each_gpu`] |
@@ -41,6 +42,32 @@
 //! - A process gets the driver that it looks for first: start a session before anything that touches CUDA.
 //! - A stream holds 1,021 commands. Behind a gate the next one, like a readback, blocks until the gate opens.
 //! - With no gate, a pair of events also measures the time for which the stream waited for the host.
+//!
+//! # Other programs
+//!
+//! A program that does not use this crate finds the library as `libcuda.so.1` through `LD_LIBRARY_PATH`, as those in
+//! `tests/clients` do. The first `cuInit` reads these variables:
+//!
+//! | Variable | Effect |
+//! | --- | --- |
+//! | `CUDA_SIM_COSTS=1` | Charges the [measured costs](Sim::set_measured_costs) |
+//! | `CUDA_SIM_MEMORY_MIB=N` | Gives each device N MiB of memory |
+//! | `CUDA_SIM_WAVE_NANOS=N` | A kernel that the driver does not know takes N ns for every 132 blocks of its grid |
+//! | `CUDA_SIM_ACCOUNT=FILE` | Writes the driver's own account of what ran in each span |
+//!
+//! For the account, the program calls `cuda_sim_enter(name, length)` and `cuda_sim_exit()` around each span. When an
+//! outermost span ends, the file gets one row of tab-separated values for each call path in it:
+//!
+//! | Column | Holds |
+//! | --- | --- |
+//! | `step` | A number that the rows of one outermost span share |
+//! | `path` | Span names joined by `/`, or nothing for work between steps. A graph's work has the path in which it was captured, below that of its launch |
+//! | `calls` | How often the path was entered |
+//! | `kernels`, `copies`, `fills`, `gpu_ns` | The work that it queued, and how long that runs, without its children |
+//! | `kept_bytes` | What it allocated from pools less what it freed, without its children |
+//! | `peak_bytes` | The most that was in use in all pools while it was open |
+//!
+//! At exit, a last line that starts with `#` counts [misuses](Counters::misuses) and ruined captures.
 
 #![warn(missing_docs)]
 
@@ -48,9 +75,10 @@ mod counters;
 mod driver;
 mod harness;
 
-pub use counters::{Calls, Counters};
+pub use counters::{Calls, Counters, DeviceMemory};
 pub use cudarc::driver::sys::CUresult;
 pub use driver::cupti::{CuptiCounters, CuptiStaging};
+pub use driver::logs::Logged;
 pub use harness::drivers::{on_each_driver, on_each_gpu};
 pub use harness::event::Event;
 pub use harness::gpu::{CaptureMode, Gpu};

@@ -2,9 +2,12 @@
 
 use std::ffi::{CStr, c_char, c_void};
 
-use super::codes::{self, Answer, INVALID_VALUE};
+use cudarc::driver::sys::CUmemPoolProps;
+
+use super::codes::{self, Answer, INVALID_VALUE, NOT_SUPPORTED};
 use super::graph::KernelParams;
 use super::ipc::IpcHandle;
+use super::logs::LogCallback;
 use super::memory::{HostAddress, Transfer::*};
 use super::table::Handle;
 use super::{device, entry, memo};
@@ -104,7 +107,7 @@ exports! { d;
     cuDeviceGetUuid_v2(out: Out<[u8; 16]>, dev: i32) =>
         out.set(device::uuid(dev)?.map(|byte| if d.is_mig { !byte } else { byte }));
     cuDeviceGetAttribute(out: Out<i32>, attribute: u32, dev: i32) => out.set(device::attribute(attribute, dev)?);
-    cuDeviceTotalMem_v2(out: Out<usize>, dev: i32) => device::check(dev).and_then(|_| out.set(device::MEMORY));
+    cuDeviceTotalMem_v2(out: Out<u64>, dev: i32) => out.set(d.pools.of_device(device::check(dev)?).total);
 
     cuDevicePrimaryCtxRetain(out: Out<Handle>, dev: i32) => out.set(d.retain_primary(dev)?);
     cuDevicePrimaryCtxRelease_v2(dev: i32) => d.release_primary(dev);
@@ -178,9 +181,11 @@ exports! { d;
     cuGraphDestroy(graph: Handle) => d.destroy_graph(graph);
     cuGraphExecDestroy(graph: Handle) => d.destroy_graph(graph);
 
+    cuModuleLoad(_out: Out<Handle>, _path: Text) => Err(NOT_SUPPORTED);
     cuModuleLoadData(out: Out<Handle>, ptx: Text) => out.set(d.load_module(ptx.get()?)?);
     cuModuleUnload(module: Handle) => d.unload_module(module);
     cuModuleGetFunction(out: Out<Handle>, module: Handle, name: Text) => out.set(d.function(module, name.get()?)?);
+    cuFuncSetAttribute(function: Handle, _attribute: u32, _value: i32) => d.function_name(function).map(drop);
     cuFuncGetName(out: Out<*const c_char>, function: Handle) => out.set(d.function_name(function)?);
     cuLaunchKernel(
         function: Handle, grid_x: u32, grid_y: u32, grid_z: u32, block_x: u32, block_y: u32, block_z: u32,
@@ -192,10 +197,35 @@ exports! { d;
         unsafe { d.launch(function, [grid_x, grid_y, grid_z], stream, parameters) }
     };
 
-    cuMemGetInfo_v2(free: Out<usize>, total: Out<usize>) =>
-        free.offer(d.free_memory()?).and(total.offer(device::MEMORY));
+    cuLogsRegisterCallback(callback: Option<LogCallback>, user_data: usize, out: Out<u64>) =>
+        out.offer(d.logs.register(callback, user_data)?);
+    cuLogsUnregisterCallback(id: u64) => d.logs.unregister(id);
+
+    cuDeviceGetDefaultMemPool(out: Out<Handle>, dev: i32) => out.set(d.pools.default_pool(dev)?);
+    cuDeviceGetMemPool(out: Out<Handle>, dev: i32) => out.set(d.pools.current_pool(dev)?);
+    cuDeviceSetMemPool(dev: i32, pool: Handle) => d.pools.set_current_pool(dev, pool);
+    cuMemPoolCreate(out: Out<Handle>, properties: *const CUmemPoolProps) =>
+        // SAFETY: the caller's promise about `properties` is the same.
+        out.set(unsafe { d.pools.create(properties) }?);
+    cuMemPoolDestroy(pool: Handle) => d.pools.destroy(pool);
+    cuMemPoolTrimTo(pool: Handle, keep: u64) => d.pools.trim(pool, keep);
+    cuMemPoolSetAttribute(pool: Handle, attribute: u32, value: *const c_void) =>
+        // SAFETY: the caller's promise about `value` is the same.
+        unsafe { d.pools.set_attribute(pool, attribute, value) };
+    cuDeviceGraphMemTrim(dev: i32) => d.pools.trim_graphs(dev);
+    // Whether the next three are safe beside a capture is not known, so the simulation takes the worse case.
+    cuMemPoolGetAttribute(pool: Handle, attribute: u32, value: *mut c_void) =>
+        // SAFETY: the caller's promise about `value` is the same.
+        d.forbid_during_captures().and_then(|()| unsafe { d.pools.attribute(pool, attribute, value) });
+    cuDeviceGetGraphMemAttribute(dev: i32, attribute: u32, out: Out<u64>) =>
+        d.forbid_during_captures().and_then(|()| out.set(d.pools.graph_attribute(dev, attribute)?));
+    cuMemGetInfo_v2(free: Out<u64>, total: Out<u64>) =>
+        d.memory_info().and_then(|memory| free.offer(memory.free).and(total.offer(memory.total)));
+
     cuMemAlloc_v2(out: Out<u64>, bytes: usize) => out.set(d.allocate(bytes)?);
-    cuMemAllocAsync(out: Out<u64>, bytes: usize, stream: Handle) => out.set(d.allocate_on(bytes, stream)?);
+    cuMemAllocAsync(out: Out<u64>, bytes: usize, stream: Handle) => out.set(d.allocate_on(bytes, None, stream)?);
+    cuMemAllocFromPoolAsync(out: Out<u64>, bytes: usize, pool: Handle, stream: Handle) =>
+        out.set(d.allocate_on(bytes, Some(pool), stream)?);
     cuMemFree_v2(address: u64) => d.free(address);
     cuMemFreeAsync(address: u64, stream: Handle) => d.free_on(address, stream);
     cuMemHostAlloc(out: Out<*mut c_void>, bytes: usize, _flags: u32) => out.set(d.allocate_pinned(bytes)?);

@@ -126,7 +126,7 @@ impl Driver {
         self.contexts[handle].id = None;
         self.streams.remove(self.contexts[handle].legacy_stream);
         self.captures.retain(|capture| capture.context.handle != handle);
-        self.memory.free_device_memory(|owner| owner.handle == handle);
+        self.free_memory_of(handle);
     }
 
     pub fn create_context(&mut self, device: i32) -> Answer<Handle> {

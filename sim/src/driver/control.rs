@@ -6,18 +6,24 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::codes::Stop;
-use super::costs::StreamCosts;
+use super::costs::{self, StreamCosts};
 use super::cupti::{self, CuptiCounters, CuptiStaging};
 use super::entry::{self, BLOCK_ALL_BUT, BLOCKED_CALLS, MEASURED_COSTS, NANOS_INSIDE, lock};
+use super::logs::Logged;
 use super::table::Handle;
 use super::timeline::Moment;
-use crate::counters::{Calls, Counters};
+use crate::counters::{Calls, Counters, DeviceMemory};
 
 /// See `Sim` for what each does. Handles are passed as numbers, and times as nanoseconds.
 pub struct Control {
     pub start_session: fn(),
     pub set_costs: fn(bool),
     pub set_queue_depth: fn(usize),
+    pub set_cost: fn(symbol: usize, nanos: u64),
+    pub set_memory_limit: fn(bytes: u64),
+    pub set_memory_of_other_processes: fn(device: usize, bytes: u64),
+    pub memory: fn(device: usize) -> DeviceMemory,
+    pub set_logged: fn(Logged),
     pub set_mig: fn(),
     pub reverse_times: fn(bool),
     pub close_gate: fn(stream: u64) -> Option<u64>,
@@ -46,10 +52,16 @@ static CUDA_SIM_CONTROL: Control = Control {
         BLOCK_ALL_BUT.store(0, Relaxed);
         MEASURED_COSTS.store(false, Relaxed);
         NANOS_INSIDE.set(0);
+        costs::STAGED.iter().for_each(|cost| cost.store(0, Relaxed));
         lock().start_session();
     },
     set_costs: |measured| cuda_sim_set_costs(measured),
     set_queue_depth: |depth| lock().queue_depth = depth,
+    set_cost: |symbol, nanos| costs::STAGED[symbol].store(nanos, Relaxed),
+    set_memory_limit: |bytes| lock().pools.set_total(bytes),
+    set_memory_of_other_processes: |device, bytes| lock().pools.set_other_processes(device, bytes),
+    memory: |device| lock().pools.of_device(device),
+    set_logged: |logged| lock().logs.logged = logged,
     set_mig: || lock().is_mig = true,
     reverse_times: |on| lock().has_reversed_times = on,
     close_gate: |stream| lock().close_gate(Handle(stream)).ok().map(|gate| gate.0),
@@ -94,6 +106,29 @@ extern "C" fn cuda_sim_set_costs(measured: bool) {
     super::memo::forget();
 }
 
+/// Tells the account that this thread entered a span.
+///
+/// # Safety
+/// `name` points to `length` bytes.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuda_sim_enter(name: *const u8, length: usize) {
+    // SAFETY: the caller vouches for the bytes.
+    let name = String::from_utf8_lossy(unsafe { std::slice::from_raw_parts(name, length) });
+    let driver = &mut *lock();
+    if let Some(account) = &mut driver.account {
+        account.enter(driver.caller, &name);
+    }
+}
+
+/// Tells the account that this thread left its innermost span.
+#[unsafe(no_mangle)]
+extern "C" fn cuda_sim_exit() {
+    let driver = &mut *lock();
+    if let Some(account) = &mut driver.account {
+        account.exit(driver.caller);
+    }
+}
+
 fn counters() -> Counters {
     let driver = lock();
     let events = driver.events.values().filter(|event| driver.is_alive(event.context));
@@ -101,6 +136,7 @@ fn counters() -> Counters {
     let primary_references = driver.contexts.values().map(|context| context.references()).sum();
     Counters {
         primary_references,
+        log_callbacks: driver.logs.callbacks() as u64,
         live_events: events.count() as u64,
         live_streams: streams.count() as u64,
         ..driver.counters

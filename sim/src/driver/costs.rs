@@ -1,6 +1,12 @@
 //! What calls cost on an H100 or H200 with driver 580, in nanoseconds.
 
+use std::sync::atomic::AtomicU64;
+
 use super::abi::Call::{self, *};
+use super::abi::SYMBOLS;
+
+/// For each call, the host cost that a test gave it, or zero.
+pub static STAGED: [AtomicU64; SYMBOLS.len()] = [const { AtomicU64::new(0) }; SYMBOLS.len()];
 
 /// The quickest that any kernel, copy, fill or graph was seen to queue. These calls take this long even with
 /// costs off, because a caller may rightly infer from a shorter interval that nothing was launched in it.

@@ -5,11 +5,13 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use super::abi::Call;
+use super::abi::{Call, SYMBOLS};
+use super::account::Account;
 use super::codes::*;
 use super::context::Owner;
+use super::environment::Settings;
 use super::timeline::{Moment, host_now};
-use super::{Driver, costs, cupti, memo};
+use super::{Driver, costs, cupti, logs, memo};
 
 pub static MEASURED_COSTS: AtomicBool = AtomicBool::new(false);
 /// Zero, or calls block on every thread but the one with this `pthread_t`.
@@ -48,11 +50,28 @@ impl Driver {
         if flags != 0 {
             return Err(INVALID_VALUE);
         }
-        if !std::mem::replace(&mut self.initialised, true) {
+        if !self.initialised {
+            self.apply(Settings::read().map_err(|problem| {
+                eprintln!("The simulated driver cannot start. {problem}");
+                INVALID_VALUE
+            })?);
+            self.initialised = true;
             // SAFETY: the handler is a function of this library, which is never unloaded.
             unsafe { libc::atexit(at_exit) };
         }
         Ok(())
+    }
+
+    fn apply(&mut self, settings: Settings) {
+        if settings.has_measured_costs {
+            self.stream_costs = costs::StreamCosts::MEASURED;
+            MEASURED_COSTS.store(true, Relaxed);
+        }
+        if let Some(bytes) = settings.memory {
+            self.pools.set_total(bytes);
+        }
+        self.wave_nanos = settings.wave_nanos.unwrap_or(0);
+        self.account = settings.account.map(Account::new);
     }
 
     /// Makes this a synchronising call, which returns at `moment`.
@@ -98,12 +117,20 @@ fn run(call: Call, body: &mut dyn FnMut(&mut Driver) -> Answer) -> Answer {
     }
     wait_while_blocked();
     let measured = MEASURED_COSTS.load(Relaxed);
-    let cost = costs::host(call, measured);
+    let staged_cost = costs::STAGED[call as usize].load(Relaxed);
+    let cost = if staged_cost > 0 { staged_cost } else { costs::host(call, measured) };
     let began = if measured || cost > 0 { host_now() } else { 0 };
 
     let (mut answer, epilogue) = attempt(call, body);
     if let Some((context, moment)) = &epilogue.wait {
         answer = wait(*context, moment);
+        if is_explicit_synchronize(call) {
+            lock_state().pools.release_above_thresholds();
+        }
+    }
+    if let Err(Stop::Error(code)) = answer {
+        let listeners = lock_state().logs.listeners_for(code);
+        logs::deliver(&listeners, SYMBOLS[call as usize], code);
     }
 
     // In a forked child, some thread of the parent may have held `COST_LOCK`.
@@ -114,6 +141,11 @@ fn run(call: Call, body: &mut dyn FnMut(&mut Driver) -> Answer) -> Answer {
         spin_until(began + cost);
     }
     answer
+}
+
+fn is_explicit_synchronize(call: Call) -> bool {
+    use Call::*;
+    matches!(call, cuStreamSynchronize | cuEventSynchronize | cuCtxSynchronize | cuCtxSynchronize_v2)
 }
 
 fn attempt(call: Call, body: &mut dyn FnMut(&mut Driver) -> Answer) -> (Answer, Epilogue) {
@@ -152,6 +184,7 @@ fn is_misuse(call: Call, answer: Answer) -> bool {
     match answer {
         Err(NOT_READY) => !matches!(call, Call::cuEventQuery | Call::cuStreamQuery),
         Err(CONTEXT_IS_DESTROYED | INVALID_HANDLE | INVALID_VALUE) => true,
+        Err(NOT_PERMITTED) => logs::is_in_callback(),
         _ => false,
     }
 }
@@ -164,6 +197,8 @@ fn preempt(driver: &Driver, call: Call) -> Option<Answer> {
         let pretends =
             matches!(call, Call::cuEventQuery | Call::cuEventRecord | Call::cuEventRecordWithFlags);
         Some(if pretends { Ok(()) } else { Err(NOT_INITIALIZED) })
+    } else if logs::is_in_callback() {
+        Some(Err(NOT_PERMITTED))
     } else if let Some(code) = driver.failing[call as usize] {
         Some(Err(Stop::Error(code)))
     } else if !driver.initialised && !matches!(call, Call::cuInit | Call::cuDriverGetVersion) {
@@ -242,6 +277,12 @@ pub fn spin_until(host_time: u64) -> u64 {
 extern "C" fn at_exit() {
     EXITING.store(true, Relaxed);
     memo::forget();
+    let mut driver = lock_state();
+    if let Some(account) = driver.account.take()
+        && !FORKED.load(Relaxed)
+    {
+        account.finish(&driver.counters);
+    }
 }
 
 // The forking thread takes the lock, so that the child never inherits it from a thread that it does not have.

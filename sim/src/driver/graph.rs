@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::ffi::c_void;
 use std::sync::Arc;
 
+use super::account::SpanPath;
 use super::activity::GraphNode;
 use super::codes::*;
 use super::memory::Transfer;
@@ -17,6 +18,8 @@ pub struct Node {
     pub command: Command,
     /// It was captured on another stream than the one that began the capture.
     pub is_on_branch: bool,
+    /// The span that was open when it was added, if the driver keeps an account.
+    captured_in: Option<SpanPath>,
 }
 
 /// A graph, instantiated or not. An instance has an id of its own.
@@ -93,9 +96,10 @@ impl Driver {
         Ok(())
     }
 
-    pub fn add_node(&mut self, graph: Handle, node: Node) -> Answer<Handle> {
+    pub fn add_node(&mut self, graph: Handle, command: Command, is_on_branch: bool) -> Answer<Handle> {
+        let captured_in = self.account.as_ref().map(|account| account.path(self.caller));
         let graph = self.graph(graph)?;
-        Arc::make_mut(&mut graph.nodes).push(node);
+        Arc::make_mut(&mut graph.nodes).push(Node { command, is_on_branch, captured_in });
         Ok(node_handle(graph.id, graph.nodes.len() - 1))
     }
 
@@ -106,7 +110,7 @@ impl Driver {
             Some(times) => Command::Loop { body, times },
             None => Command::Graph(body),
         };
-        self.add_node(graph, Node { command, is_on_branch: false })
+        self.add_node(graph, command, false)
     }
 
     /// # Safety
@@ -114,7 +118,7 @@ impl Driver {
     pub unsafe fn add_kernel_node(&mut self, graph: Handle, params: *const KernelParams) -> Answer<Handle> {
         // SAFETY: the caller vouches for both pointers.
         let command = unsafe { self.kernel((*params).function, (*params).grid, (*params).arguments) }?;
-        self.add_node(graph, Node { command, is_on_branch: false })
+        self.add_node(graph, command, false)
     }
 
     /// # Safety
@@ -154,8 +158,8 @@ impl Driver {
             Command::Graph(_) => 4,
             Command::Wait(_) => 6,
             Command::Record(_) => 7,
-            Command::Alloc => 10,
-            Command::Free => 11,
+            Command::Alloc(_) => 10,
+            Command::Free(_) => 11,
             Command::Loop { .. } => 13,
         })
     }
@@ -205,6 +209,7 @@ impl Driver {
                     }
                 }
                 command => {
+                    self.tally(command, node.captured_in.as_deref().unwrap_or_default());
                     let node = GraphNode {
                         id: u64::from(replay.exec) << 32 | u64::from(ordinal),
                         is_on_branch: node.is_on_branch,

@@ -43,6 +43,13 @@ pub fn is_harmless(call: Call) -> bool {
             | cuGraphNodeGetType
             | cuGraphKernelNodeGetParams_v2
             | cuFuncGetName
+            | cuFuncSetAttribute
+            | cuModuleGetFunction
+            | cuDeviceGetMemPool
+            | cuDeviceGetDefaultMemPool
+            | cuDeviceGetGraphMemAttribute
+            | cuMemPoolGetAttribute
+            | cuMemGetInfo_v2
             | cuMemAllocAsync
             | cuMemFreeAsync
             | cuMemsetD8Async

@@ -5,13 +5,13 @@ use std::ffi::c_void;
 
 use super::activity::{Activity, Direction, What};
 use super::codes::*;
-use super::context::Owner;
+use super::pool::Source;
 use super::stream::LEGACY;
 use super::table::Handle;
 use super::timeline::Moment;
 use super::work::Command;
-use super::{Driver, costs, device};
-use crate::DEVICES;
+use super::{Driver, costs};
+use crate::counters::DeviceMemory;
 
 /// Device addresses start here, outside the host's address space, and are never used twice.
 const FIRST_ADDRESS: u64 = 1 << 56;
@@ -50,9 +50,11 @@ impl Transfer {
 }
 
 struct Allocation {
-    context: Owner,
-    device: usize,
+    context: Handle,
+    source: Source,
     size: usize,
+    /// A graph's allocation has its address from the capture on, but takes memory only from each replay to its free.
+    takes_memory: bool,
     /// Grows to the last byte touched, so that an allocation that only kernels use costs nothing.
     bytes: Vec<u8>,
 }
@@ -60,19 +62,23 @@ struct Allocation {
 #[derive(Default)]
 pub struct Memory {
     device: BTreeMap<u64, Allocation>,
-    used: [usize; DEVICES],
     addresses_used: u64,
     /// Lengths by address.
     pinned: BTreeMap<usize, usize>,
 }
 
 impl Memory {
-    pub fn free_device_memory(&mut self, of: impl Fn(Owner) -> bool) {
-        self.device.retain(|_, allocation| {
-            let free = of(allocation.context);
-            self.used[allocation.device] -= if free { allocation.size } else { 0 };
-            !free
-        });
+    pub fn forget_device_memory(&mut self) {
+        self.device.clear();
+    }
+
+    /// Gives a new allocation its address.
+    fn insert(&mut self, context: Handle, source: Source, size: usize) -> u64 {
+        let address = FIRST_ADDRESS + self.addresses_used;
+        self.addresses_used += (size as u64).next_multiple_of(ALIGNMENT);
+        let takes_memory = !matches!(source, Source::Graph(_));
+        self.device.insert(address, Allocation { context, source, size, takes_memory, bytes: Vec::new() });
+        address
     }
 
     fn bytes(&mut self, address: u64, length: usize) -> Answer<&mut [u8]> {
@@ -116,32 +122,56 @@ impl Memory {
 }
 
 impl Driver {
-    pub fn free_memory(&mut self) -> Answer<usize> {
+    pub fn memory_info(&mut self) -> Answer<DeviceMemory> {
         let context = self.current()?;
-        Ok(device::MEMORY - self.memory.used[self.device_of(context) as usize])
+        self.forbid_during_captures()?;
+        Ok(self.pools.of_device(self.device_of(context) as usize))
+    }
+
+    /// Frees what a context had from `cuMemAlloc`. Allocations from a pool belong to the device, and outlive it.
+    pub fn free_memory_of(&mut self, context: Handle) {
+        self.memory.device.retain(|_, allocation| {
+            let is_freed = allocation.context == context && matches!(allocation.source, Source::Plain(_));
+            if is_freed {
+                self.pools.give_back(allocation.source, allocation.size as u64);
+            }
+            !is_freed
+        });
     }
 
     pub fn allocate(&mut self, size: usize) -> Answer<u64> {
         self.forbid_during_captures()?;
-        if size == 0 { Err(INVALID_VALUE) } else { self.allocate_on(size, LEGACY) }
+        if size == 0 {
+            return Err(INVALID_VALUE);
+        }
+        let stream = self.stream(LEGACY)?;
+        let device = self.device_of(self.streams[stream].context);
+        self.allocate_from(Source::Plain(device as usize), size, stream)
     }
 
-    pub fn allocate_on(&mut self, size: usize, stream: Handle) -> Answer<u64> {
+    /// Allocates from `pool`, or else from the current pool of the stream's device.
+    pub fn allocate_on(&mut self, size: usize, pool: Option<Handle>, stream: Handle) -> Answer<u64> {
         let stream = self.stream(stream)?;
         let context = self.streams[stream].context;
-        let device = self.device_of(context) as usize;
-        let memory = &mut self.memory;
+        let device = self.device_of(context);
+        let source = self.pools.source(pool.unwrap_or(self.pools.current_pool(device)?))?;
         if size == 0 {
             return Ok(0);
         }
-        if size > device::MEMORY - memory.used[device] {
+        if !self.is_capturing(stream) {
+            return self.allocate_from(source, size, stream);
+        }
+        if size as u64 > self.pools.of_device(device as usize).total {
             return Err(OUT_OF_MEMORY);
         }
-        let address = FIRST_ADDRESS + memory.addresses_used;
-        memory.addresses_used += (size as u64).next_multiple_of(ALIGNMENT);
-        memory.used[device] += size;
-        memory.device.insert(address, Allocation { context, device, size, bytes: Vec::new() });
-        self.observe_now(What::Alloc { address, bytes: size }, Command::Alloc, stream)?;
+        let address = self.memory.insert(context.handle, Source::Graph(device as usize), size);
+        self.submit(stream, Command::Alloc(address)).map(|()| address)
+    }
+
+    fn allocate_from(&mut self, source: Source, size: usize, stream: Handle) -> Answer<u64> {
+        self.pools.take(source, size as u64)?;
+        let address = self.memory.insert(self.streams[stream].context.handle, source, size);
+        self.observe_memory(What::Alloc { address, bytes: size }, source, size as i64, stream);
         Ok(address)
     }
 
@@ -155,21 +185,51 @@ impl Driver {
 
     pub fn free_on(&mut self, address: u64, stream: Handle) -> Answer {
         let stream = self.stream(stream)?;
-        if address != 0 {
-            let Allocation { device, size, .. } = self.memory.device.remove(&address).ok_or(INVALID_VALUE)?;
-            self.memory.used[device] -= size;
-            self.observe_now(What::Free { address, bytes: size }, Command::Free, stream)?;
+        if address == 0 {
+            return Ok(());
+        }
+        let &Allocation { source, size, .. } = self.memory.device.get(&address).ok_or(INVALID_VALUE)?;
+        match (source, self.is_capturing(stream)) {
+            (Source::Graph(_), true) => return self.submit(stream, Command::Free(address)),
+            (_, true) => return Err(INVALID_VALUE),
+            // The address stays valid, since the next replay allocates at it again.
+            (Source::Graph(_), false) => self.free_for_graph(address),
+            (_, false) => {
+                self.memory.device.remove(&address);
+                self.pools.give_back(source, size as u64);
+            }
+        }
+        self.observe_memory(What::Free { address, bytes: size }, source, -(size as i64), stream);
+        Ok(())
+    }
+
+    /// Runs a graph's allocation node.
+    pub fn allocate_for_graph(&mut self, address: u64) -> Answer {
+        let allocation = self.memory.device.get_mut(&address).ok_or(INVALID_VALUE)?;
+        if !allocation.takes_memory {
+            self.pools.take(allocation.source, allocation.size as u64)?;
+            allocation.takes_memory = true;
         }
         Ok(())
     }
 
-    /// On a capturing stream, adds `node` instead.
-    fn observe_now(&mut self, what: What, node: Command, stream: Handle) -> Answer {
-        if self.streams[stream].capture.is_some_and(|id| self.captures.iter().any(|open| open.id == id)) {
-            return self.submit(stream, node);
+    pub fn free_for_graph(&mut self, address: u64) {
+        if let Some(allocation) = self.memory.device.get_mut(&address)
+            && std::mem::take(&mut allocation.takes_memory)
+        {
+            self.pools.give_back(allocation.source, allocation.size as u64);
+        }
+    }
+
+    fn is_capturing(&self, stream: Handle) -> bool {
+        self.streams[stream].capture.is_some_and(|id| self.captures.iter().any(|open| open.id == id))
+    }
+
+    fn observe_memory(&mut self, what: What, source: Source, growth: i64, stream: Handle) {
+        if let (Some(account), Source::Pool(_)) = (&mut self.account, source) {
+            account.allocated(self.caller, growth);
         }
         self.observe(Activity { what, stream, end: &Moment::at(self.timeline.now()), nanos: 0, node: None });
-        Ok(())
     }
 
     pub fn allocate_pinned(&mut self, size: usize) -> Answer<*mut c_void> {

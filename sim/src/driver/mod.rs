@@ -5,6 +5,7 @@
 //! one through `control`.
 
 pub mod abi;
+mod account;
 mod activity;
 mod capture;
 mod codes;
@@ -14,12 +15,15 @@ pub mod costs;
 pub mod cupti;
 mod device;
 mod entry;
+mod environment;
 mod event;
 pub mod graph;
 mod ipc;
+pub mod logs;
 mod memo;
 mod memory;
 mod module;
+mod pool;
 mod stream;
 pub mod table;
 mod threads;
@@ -40,11 +44,16 @@ struct Driver {
     last_id: u64,
     threads: threads::Threads,
     memory: memory::Memory,
+    logs: logs::Logs,
 
     session: u16,
     timeline: Timeline,
     stream_costs: costs::StreamCosts,
     queue_depth: usize,
+    /// How long a kernel that the driver does not know takes for each wave of blocks.
+    wave_nanos: u64,
+    account: Option<account::Account>,
+    pools: pool::Pools,
     is_mig: bool,
     has_reversed_times: bool,
     contexts: Table<context::Context>,
@@ -72,10 +81,14 @@ impl Driver {
             last_id: 0,
             threads: Default::default(),
             memory: Default::default(),
+            logs: Default::default(),
             session,
             timeline: Timeline::default(),
             stream_costs: Default::default(),
             queue_depth: QUEUE_DEPTH,
+            wave_nanos: 0,
+            account: None,
+            pools: pool::Pools::new(session),
             is_mig: false,
             has_reversed_times: false,
             contexts: Table::new(Kind::Context, session),
@@ -96,12 +109,13 @@ impl Driver {
 
     /// Destroys every context, and forgets all faults and counts.
     fn start_session(&mut self) {
-        let Self { initialised, last_id, mut threads, mut memory, caller, .. } =
+        let Self { initialised, last_id, mut threads, mut memory, mut logs, caller, .. } =
             std::mem::replace(self, Self::new(self.session.checked_add(1).unwrap_or(1)));
         threads.start_session(caller);
-        memory.free_device_memory(|_| true);
+        memory.forget_device_memory();
+        logs.logged = Default::default();
         (self.initialised, self.last_id, self.caller) = (initialised, last_id, caller);
-        (self.threads, self.memory) = (threads, memory);
+        (self.threads, self.memory, self.logs) = (threads, memory, logs);
     }
 
     fn next_id(&mut self) -> u64 {
@@ -110,7 +124,7 @@ impl Driver {
     }
 
     fn is_stale(&self, handle: Handle) -> bool {
-        (1..self.session).contains(&handle.session())
+        self.contexts.is_from_earlier_session(handle)
     }
 
     /// The error for a handle that is not in its table.

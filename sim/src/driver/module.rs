@@ -1,12 +1,16 @@
 //! Modules and kernels. PTX is not run: a kernel is recognised by its text, and only takes time.
 
+use std::collections::HashMap;
 use std::ffi::{CStr, CString, c_char, c_void};
 
 use super::codes::*;
 use super::context::Owner;
 use super::table::Handle;
 use super::work::Command;
-use super::{Driver, costs};
+use super::{Driver, costs, device};
+
+/// How a module from the stand-in compilers in tests/clients begins.
+const NO_CODE: &str = "// no code";
 
 #[derive(Clone, Copy)]
 enum Behaviour {
@@ -38,13 +42,25 @@ pub struct Function {
     behaviour: Behaviour,
 }
 
-/// The handles of its functions.
-pub type Module = Vec<Handle>;
+impl Function {
+    fn new(context: Owner, name: &str, behaviour: Behaviour) -> Self {
+        let name = Box::leak(CString::new(name).expect("it came from C").into_boxed_c_str());
+        Self { context, name, behaviour }
+    }
+}
+
+pub struct Module {
+    context: Owner,
+    functions: HashMap<String, Handle>,
+    /// A module with no code has whichever kernel is asked for.
+    has_every_kernel: bool,
+}
 
 impl Driver {
     pub fn load_module(&mut self, ptx: &str) -> Answer<Handle> {
         let context = self.current()?;
-        if !ptx.contains(".version") {
+        let has_every_kernel = ptx.starts_with(NO_CODE);
+        if !ptx.contains(".version") && !has_every_kernel {
             return Err(INVALID_IMAGE);
         }
         let code: String =
@@ -52,30 +68,28 @@ impl Driver {
         let entries = code.split(".entry").skip(1).filter_map(|entry| entry.split_once('('));
         let functions = entries.map(|(name, body)| {
             let name = name.trim();
-            self.functions.insert(Function {
-                context,
-                name: Box::leak(CString::new(name).expect("it came from C").into_boxed_c_str()),
-                behaviour: Behaviour::of(name, body),
-            })
+            (name.to_owned(), self.functions.insert(Function::new(context, name, Behaviour::of(name, body))))
         });
-        let module = functions.collect();
+        let module = Module { context, functions: functions.collect(), has_every_kernel };
         Ok(self.modules.insert(module))
     }
 
     pub fn unload_module(&mut self, handle: Handle) -> Answer {
-        for function in self.modules.remove(handle).ok_or_else(|| self.unknown(handle))? {
+        for function in
+            self.modules.remove(handle).ok_or_else(|| self.unknown(handle))?.functions.into_values()
+        {
             self.functions.remove(function);
         }
         Ok(())
     }
 
     pub fn function(&mut self, module: Handle, name: &str) -> Answer<Handle> {
-        let Some(functions) = self.modules.get(module) else { return Err(self.unknown(module)) };
-        functions
-            .iter()
-            .copied()
-            .find(|&function| self.functions[function].name.to_bytes() == name.as_bytes())
-            .ok_or(NOT_FOUND)
+        let Some(module) = self.modules.get_mut(module) else { return Err(self.unknown(module)) };
+        if module.has_every_kernel && !module.functions.contains_key(name) {
+            let function = self.functions.insert(Function::new(module.context, name, Behaviour::Other));
+            module.functions.insert(name.to_owned(), function);
+        }
+        module.functions.get(name).copied().ok_or(NOT_FOUND)
     }
 
     pub fn function_name(&mut self, function: Handle) -> Answer<*const c_char> {
@@ -123,7 +137,11 @@ impl Driver {
                 (costs::device_traffic(12 * u64::from(elements)), None)
             }
             Behaviour::Fault(error) => (costs::device_traffic(0), Some(error)),
-            Behaviour::Other => (costs::device_traffic(0), None),
+            Behaviour::Other => {
+                let blocks = grid.into_iter().map(u64::from).fold(1, u64::saturating_mul);
+                let waves = blocks.div_ceil(device::MULTIPROCESSORS.into());
+                (waves.saturating_mul(self.wave_nanos).saturating_add(costs::device_traffic(0)), None)
+            }
         };
         Ok(Command::Kernel { function, name, grid, nanos, fault })
     }

@@ -34,6 +34,7 @@ pub enum Kind {
     Graph,
     Gate,
     Thread,
+    Pool,
 }
 
 pub struct Table<T> {
@@ -62,6 +63,10 @@ impl<T> Table<T> {
         }
         *place = Some(value);
         *handle
+    }
+
+    pub fn is_from_earlier_session(&self, handle: Handle) -> bool {
+        (1..self.session).contains(&handle.session())
     }
 
     pub fn get(&self, handle: Handle) -> Option<&T> {

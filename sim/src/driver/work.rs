@@ -4,7 +4,7 @@ use std::ffi::CStr;
 
 use super::activity::{Activity, GraphNode, What};
 use super::codes::{Answer, Stop};
-use super::graph::{Graph, Node};
+use super::graph::Graph;
 use super::memory::Transfer;
 use super::table::Handle;
 use super::timeline::Moment;
@@ -31,8 +31,9 @@ pub enum Command {
         body: Graph,
         times: u32,
     },
-    Alloc,
-    Free,
+    /// These two hold the allocation's address.
+    Alloc(u64),
+    Free(u64),
 }
 
 impl Driver {
@@ -40,7 +41,7 @@ impl Driver {
     pub fn submit(&mut self, stream: Handle, command: Command) -> Answer {
         if let Some(capture) = self.capture_to_add_to(stream)? {
             let (graph, is_on_branch) = (capture.graph, capture.origin != stream);
-            return self.add_node(graph, Node { command, is_on_branch }).map(drop);
+            return self.add_node(graph, command, is_on_branch).map(drop);
         }
         // Untimed events, and waits for them, take no place in the queue.
         let is_untimed = |event: &Handle| self.events.get(*event).is_some_and(|event| !event.timed);
@@ -52,7 +53,21 @@ impl Driver {
         let now = self.wait_for_room(stream)?;
         let timed_event = self.execute(stream, &command, now, None)?;
         self.occupy(stream, timed_event);
+        self.tally(&command, "");
         Ok(())
+    }
+
+    /// Enters a kernel, copy or fill in the account. `captured_in` is empty, except for a graph's node.
+    pub fn tally(&mut self, command: &Command, captured_in: &str) {
+        let Some(account) = &mut self.account else { return };
+        let (Command::Kernel { nanos, .. } | Command::Transfer { nanos, .. }) = command else { return };
+        let tally = account.tally(self.caller, captured_in);
+        tally.gpu_nanos += nanos;
+        match command {
+            Command::Transfer { transfer: Transfer::Fill { .. }, .. } => tally.fills += 1,
+            Command::Transfer { .. } => tally.copies += 1,
+            _ => tally.kernels += 1,
+        }
     }
 
     /// Says whether the command was a timed event.
@@ -77,7 +92,9 @@ impl Driver {
                 self.run(stream, transfer.what(), *nanos, now, node);
             }
             Command::Graph(graph) => self.replay(graph, stream, now)?,
-            Command::Loop { .. } | Command::Alloc | Command::Free => {}
+            Command::Alloc(address) => self.allocate_for_graph(*address)?,
+            Command::Free(address) => self.free_for_graph(*address),
+            Command::Loop { .. } => {}
         }
         Ok(false)
     }

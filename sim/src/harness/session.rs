@@ -11,7 +11,7 @@ use super::gpu::{Gpu, nanos};
 use super::library;
 use crate::driver::abi::{SYMBOLS, versions_of};
 use crate::driver::control::Control;
-use crate::{CUresult, Calls, Counters, CuptiCounters, CuptiStaging};
+use crate::{CUresult, Calls, Counters, CuptiCounters, CuptiStaging, DeviceMemory, Logged};
 
 static TURN: Mutex<()> = Mutex::new(());
 static ALLOWS_MISUSE: AtomicBool = AtomicBool::new(false);
@@ -84,6 +84,34 @@ impl Sim {
     /// calls of `cuCtxGetCurrent`, `cuCtxGetId` and `cuStreamIsCapturing` take a short cut, and are not counted.
     pub fn set_measured_costs(&self, on: bool) {
         (self.control.set_costs)(on);
+    }
+
+    /// Makes a call such as `"cuMemPoolGetAttribute"` keep the host busy for this long, whether or not the measured
+    /// costs are on. Zero gives it back its usual cost. No call takes less than the simulation's own 100 ns or so.
+    pub fn set_cost(&self, call: &str, cost: Duration) {
+        versions_of(call).into_iter().for_each(|symbol| (self.control.set_cost)(symbol, nanos(cost)));
+    }
+
+    /// Gives each device this many bytes of memory in place of 80 GiB. Allocations past that fail.
+    pub fn set_memory_limit(&self, bytes: u64) {
+        (self.control.set_memory_limit)(bytes);
+    }
+
+    /// Makes other processes hold this much of a device's memory.
+    pub fn set_memory_of_other_processes(&self, device: usize, bytes: u64) {
+        assert!(device < crate::DEVICES, "there is no device {device}");
+        (self.control.set_memory_of_other_processes)(device, bytes);
+    }
+
+    /// How a device's memory is taken now. Asking is not a driver call, so it is not counted and cannot fail.
+    pub fn memory(&self, device: usize) -> DeviceMemory {
+        assert!(device < crate::DEVICES, "there is no device {device}");
+        (self.control.memory)(device)
+    }
+
+    /// Chooses which failed calls reach the callbacks of `cuLogsRegisterCallback`.
+    pub fn set_logged(&self, logged: Logged) {
+        (self.control.set_logged)(logged);
     }
 
     /// How long this thread has spent inside the driver while costs were on, waits included.

@@ -4,7 +4,9 @@
 mod capture;
 mod contexts;
 mod events;
+mod logs;
 mod memory;
+mod pools;
 mod process;
 mod streams;
 
