@@ -128,7 +128,7 @@ def check_routes(server):
     check("/status", "budget of 1%" in status and status.count("Metrics: exported") == 2, status)
     table = fetch(server.admin, "/profile?steps=2&format=table", b"")
     check("/profile", all(name in table for name in expected.SHARES), table)
-    for path, body, names in [("/profile?seconds=0.5", b"", {"mlp", "spin"}), ("/flight", None, {"batch"})]:
+    for path, body, names in [("/profile?seconds=0.5&kernels=true", b"", {"mlp", "spin"}), ("/flight", None, {"batch"})]:
         found = {event["name"] for event in json.loads(fetch(server.admin, path, body))["traceEvents"]}
         check(path, names <= found, found)
 

@@ -52,6 +52,7 @@ pub struct Options {
     pub(crate) kernel_names: bool,
     pub(crate) sampled: bool,
     pub(crate) helper_threads: bool,
+    pub(crate) spans_wait: bool,
     pub(crate) library: Option<PathBuf>,
 }
 
@@ -80,10 +81,24 @@ impl Options {
         Self { sampled, ..self }
     }
 
-    /// Whether work that is launched outside any span goes to the span that is open on another thread, for runtimes
-    /// that launch from a thread of their own. While spans are open on several threads, it goes to none.
+    /// Whether work that a thread launches outside any span goes to the outermost span that is open on another thread.
+    /// This is for runtimes that launch from a thread of their own, such as CubeCL. That span must include the wait
+    /// for the result. While several threads have spans open, the work goes to no span.
+    ///
+    /// Inner spans get none of the work, because such a runtime can launch it after they have ended. If yours does
+    /// not, see [`spans_wait`](Self::spans_wait).
     pub fn helper_threads(self, helper_threads: bool) -> Self {
         Self { helper_threads, ..self }
+    }
+
+    /// States that the program lets [helper threads](Self::helper_threads) launch all pending work before it enters
+    /// or leaves a span, for example with CubeCL's `client.flush()`. Their work then goes to the innermost span.
+    ///
+    /// ```
+    /// let options = tracing_cuda::cupti::Options::new().helper_threads(true).spans_wait(true);
+    /// ```
+    pub fn spans_wait(self, spans_wait: bool) -> Self {
+        Self { spans_wait, ..self }
     }
 
     /// Loads this libcupti, or the one in this folder, and looks nowhere else. The variable `CUPTI_LIBRARY_PATH`

@@ -35,7 +35,8 @@ pub(super) fn add_to(profile: &mut Profile, collected: Collected) {
 
     for run in &collected.runs {
         let entry = run.launch.as_ref().and_then(|launch| entries.of(launch));
-        if entry.is_some() || !collected.is_scheduled {
+        let is_during_step = run.launch.as_ref().is_some_and(|launch| entries.has_latest_entry(launch));
+        if entry.is_some() || is_during_step || !collected.is_scheduled {
             notes.add_run(run, entry);
             activities.push(activity(&run.work, run.launch.as_ref(), entry.map(|entry| entry.id)));
         }
@@ -43,10 +44,10 @@ pub(super) fn add_to(profile: &mut Profile, collected: Collected) {
     let (mut graph_entries, mut in_graphs_ns) = (Vec::new(), HashMap::<EntryId, u64>::default());
     for replayed in &collected.replays {
         let parent = entries.of(&replayed.launch);
-        if parent.is_none() && collected.is_scheduled {
+        if parent.is_none() && collected.is_scheduled && !entries.has_latest_entry(&replayed.launch) {
             continue;
         }
-        notes.add_replay(replayed);
+        notes.add_replay(replayed, parent);
         let inside = replay::entries(replayed, parent, collected.clock_offset);
         for (work, place) in &replayed.nodes {
             let entry = place.ok().flatten().map(|span| &inside[span as usize]).or(parent);
@@ -125,15 +126,26 @@ impl<'a> Entries<'a> {
         match launch.owner?.entry {
             OwnerEntry::Counted => None,
             OwnerEntry::Known(id) => self.by_id.get(&id).copied(),
-            OwnerEntry::OnThread(thread) => {
-                let entries = self.by_thread.get(&thread)?;
-                let last =
-                    entries[..entries.partition_point(|entry| entry.host_start_ns <= launch.at_ns)].last();
-                let mut around =
-                    std::iter::successors(last.copied(), |entry| self.by_id.get(&entry.parent?).copied());
-                around.find(|entry| entry.host_end_ns() >= launch.at_ns)
+            OwnerEntry::InnermostOn(thread) => self.open_at(thread, launch.at_ns).next(),
+            // An outermost entry that began before the recording or outlasted it is missing. Its children must not get
+            // its work, unless they are steps.
+            OwnerEntry::OutermostOn(thread) => {
+                self.open_at(thread, launch.at_ns).filter(|entry| entry.is_step).last()
             }
         }
+    }
+
+    /// The entries that were open on a thread at this time, from the innermost to the outermost.
+    fn open_at(&self, thread: u64, at_ns: u64) -> impl Iterator<Item = &'a Entry> {
+        let entries = self.by_thread.get(&thread).map_or(&[][..], Vec::as_slice);
+        let last_entered = entries[..entries.partition_point(|entry| entry.host_start_ns <= at_ns)].last();
+        std::iter::successors(last_entered.copied(), |entry| self.by_id.get(&entry.parent?).copied())
+            .filter(move |entry| entry.host_end_ns() >= at_ns)
+    }
+
+    /// Whether a thread with no span made this launch during one of the profile's steps, or just after it.
+    fn has_latest_entry(&self, launch: &Launch) -> bool {
+        launch.latest_entry.is_some_and(|entry| self.by_id.contains_key(&entry))
     }
 }
 

@@ -55,7 +55,7 @@ pub(super) struct Collected {
     pub(super) during_ns: RangeInclusive<u64>,
     /// From CUPTI's clock to the host's.
     pub(super) clock_offset: i64,
-    /// A scheduled recording has only the work of its own entries.
+    /// A scheduled recording has only the work that was launched during its steps.
     pub(super) is_scheduled: bool,
     pub(super) has_memory: bool,
     pub(super) has_helpers: bool,
@@ -96,9 +96,10 @@ impl Collected {
     }
 
     fn wants(&self, launch: &Launch) -> bool {
+        let is_in_known_entry = launch.owner.is_some_and(|owner| matches!(owner.entry, OwnerEntry::Known(_)));
         self.during_ns.contains(&launch.at_ns)
             && (self.has_memory || queues_work(launch))
-            && (!self.is_scheduled || launch.owner.is_some_and(|owner| owner.entry != OwnerEntry::Counted))
+            && (!self.is_scheduled || is_in_known_entry || launch.latest_entry.is_some())
     }
 
     pub(super) fn expect(&mut self, launch: &Launch) {

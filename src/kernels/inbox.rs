@@ -24,6 +24,8 @@ const SHORTEST_WAIT: u64 = 20 * MICROSECOND;
 thread_local! {
     /// The correlation id and the start of the driver call that this thread is in.
     static CALL: Cell<(u32, u64)> = const { Cell::new((0, 0)) };
+    /// What this thread last stored in `Inbox::latest_entry`.
+    static OWN_LATEST_ENTRY: Cell<u64> = const { Cell::new(0) };
     static THREAD: Arc<Thread> = Arc::new(Thread { id: thread_id(), name: thread_name() });
 }
 
@@ -46,8 +48,10 @@ pub(super) enum OwnerEntry {
     /// It is neither timed nor recorded.
     Counted,
     Known(EntryId),
-    /// The innermost one on the thread with this id, for which a helper thread launched.
-    OnThread(u64),
+    /// A helper thread launched for the innermost entry on the thread with this id.
+    InnermostOn(u64),
+    /// A helper thread launched for the outermost entry on the thread with this id.
+    OutermostOn(u64),
 }
 
 #[derive(Clone, Debug)]
@@ -58,6 +62,9 @@ pub(super) struct Launch {
     pub(super) owner: Option<Owner>,
     /// Set for a graph, and where there is no owner.
     pub(super) thread: Option<Arc<Thread>>,
+    /// Set only if the launching thread had no span open: the entry that began last on any thread, if that was timed
+    /// or recorded. It tells a scheduled recording whether the launch came during one of its steps.
+    pub(super) latest_entry: Option<EntryId>,
 }
 
 /// A call that took long enough to have blocked.
@@ -99,14 +106,19 @@ pub(super) struct Inbox {
     /// How many uses of CUPTI there are, and how many of them want the work of helper threads.
     pub(super) uses: AtomicU32,
     pub(super) uses_of_helpers: AtomicU32,
+    /// How many uses state that each span waits for the work of helper threads.
+    pub(super) uses_of_waiting_spans: AtomicU32,
+    /// The id for [`Launch::latest_entry`], or zero.
+    latest_entry: AtomicU64,
     /// How often CUPTI has been attached.
     pub(super) attachments: AtomicU64,
 }
 
 impl Inbox {
     pub(super) fn new(spans: Arc<Spans>) -> Self {
-        let (unread, uses, uses_of_helpers, attachments) = Default::default();
-        Self { spans, unread, uses, uses_of_helpers, attachments }
+        let (unread, uses, uses_of_helpers, uses_of_waiting_spans, latest_entry, attachments) =
+            Default::default();
+        Self { spans, unread, uses, uses_of_helpers, uses_of_waiting_spans, latest_entry, attachments }
     }
 
     #[inline]
@@ -118,7 +130,29 @@ impl Inbox {
     pub(super) fn take(&self, messages: &mut Vec<Message>) -> Dropped {
         let mut unread = lock(&self.unread);
         std::mem::swap(&mut unread.messages, messages);
-        std::mem::take(&mut unread.dropped)
+        let dropped = std::mem::take(&mut unread.dropped);
+        drop(unread);
+        // Finding the outermost path takes a lock, which CUPTI's callbacks should not wait for.
+        for message in messages {
+            if let Message::Launch(Launch { owner: Some(owner), .. }) = message
+                && matches!(owner.entry, OwnerEntry::OutermostOn(_))
+            {
+                owner.path = self.spans.outermost(owner.path);
+            }
+        }
+        dropped
+    }
+
+    /// Notes that this thread has entered a span. An entry that is only counted has no id, and withdraws only this
+    /// thread's own last entry, so that a server's other threads do not hide a recorded step.
+    pub(super) fn note_latest_entry(&self, entry: Option<EntryId>) {
+        let id = entry.map_or(0, EntryId::get);
+        let own_last = OWN_LATEST_ENTRY.replace(id);
+        if id != 0 {
+            self.latest_entry.store(id, Relaxed);
+        } else if own_last != 0 {
+            let _ = self.latest_entry.compare_exchange(own_last, 0, Relaxed, Relaxed);
+        }
     }
 
     fn post(&self, message: Message) {
@@ -130,17 +164,25 @@ impl Inbox {
         }
     }
 
-    fn owner(&self) -> Option<Owner> {
-        if let Some(open) = self.spans.innermost() {
-            let entry = open.entry.map_or(OwnerEntry::Counted, OwnerEntry::Known);
-            return Some(Owner {
-                path: open.path,
-                entry,
-                timed_on: open.entry.filter(|_| open.is_timed).and_then(timed_on::of),
-            });
+    fn own_span(&self) -> Option<Owner> {
+        let open = self.spans.innermost()?;
+        let timed_on = if open.is_timed { open.entry.and_then(timed_on::of) } else { None };
+        let entry = open.entry.map_or(OwnerEntry::Counted, OwnerEntry::Known);
+        Some(Owner { path: open.path, entry, timed_on })
+    }
+
+    /// The span that a helper thread launches for. Its path is the innermost one until [`Self::take`] corrects that.
+    fn span_of_other_thread(&self) -> Option<Owner> {
+        if self.uses_of_helpers.load(Relaxed) == 0 {
+            return None;
         }
-        let (thread, path) = (self.uses_of_helpers.load(Relaxed) > 0).then(|| self.spans.only_open())??;
-        Some(Owner { path, entry: OwnerEntry::OnThread(thread), timed_on: None })
+        let (thread, path) = self.spans.only_open()?;
+        let entry = if self.uses_of_waiting_spans.load(Relaxed) > 0 {
+            OwnerEntry::InnermostOn(thread)
+        } else {
+            OwnerEntry::OutermostOn(thread)
+        };
+        Some(Owner { path, entry, timed_on: None })
     }
 }
 
@@ -157,10 +199,13 @@ impl Listener for Inbox {
         let at_ns = clock::now();
         CALL.set((correlation, at_ns));
         if kind != CallKind::Synchronize {
-            let owner = self.owner();
+            let (owner, latest_entry) = match self.own_span() {
+                Some(owner) => (Some(owner), None),
+                None => (self.span_of_other_thread(), EntryId::new(self.latest_entry.load(Relaxed))),
+            };
             let has_thread = owner.is_none() || kind == CallKind::Graph;
             let thread = has_thread.then(|| THREAD.try_with(Arc::clone).ok()).flatten();
-            self.post(Message::Launch(Launch { correlation, kind, at_ns, owner, thread }));
+            self.post(Message::Launch(Launch { correlation, kind, at_ns, owner, thread, latest_entry }));
         }
     }
 

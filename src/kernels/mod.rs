@@ -49,6 +49,9 @@ use crate::shared::{PathId, Shared, SharedThread};
 const FLUSH_EVERY: u64 = 100 * MILLISECOND;
 /// Attaching takes about 25 ms, and longer only while the GPU has work queued.
 const ATTACH_PATIENCE: Duration = Duration::from_secs(1);
+/// What a CUPTI that cannot be finalized cost on an H100.
+const LASTING_COST: &str =
+    "for the rest of the run, graph replays can take 7 to 10% longer and host-bound steps 4 to 11%";
 const LIBTORCH_WARNING: &str =
     "PyTorch is loaded, and its profiler takes CUPTI's records for itself: do not run both at once";
 
@@ -87,6 +90,7 @@ struct Use {
     _records: cupti::Use,
     inbox: Arc<Inbox>,
     has_helpers: bool,
+    has_waiting_spans: bool,
     since: Instant,
 }
 
@@ -137,6 +141,7 @@ impl Kernels {
             return;
         }
         self.spans.note_innermost(open);
+        self.inbox.note_latest_entry(open.entry);
         if let Some(entry) = open.entry.filter(|_| open.is_timed) {
             timed_on::note(entry, self.inbox.attachments.load(Relaxed), || {
                 let stream = Stream::bound().or_else(|| self.default_stream.clone())?;
@@ -170,10 +175,12 @@ impl Kernels {
         let library = options.library.clone().or_else(|| self.options.as_ref()?.library.clone());
         self.inbox.uses.fetch_add(1, Relaxed);
         self.inbox.uses_of_helpers.fetch_add(options.helper_threads.into(), Relaxed);
+        self.inbox.uses_of_waiting_spans.fetch_add(options.spans_wait.into(), Relaxed);
         Ok(Use {
             _records: self.session.begin(&Options { library, ..options.clone() }),
             inbox: Arc::clone(&self.inbox),
             has_helpers: options.helper_threads,
+            has_waiting_spans: options.spans_wait,
             since: Instant::now(),
         })
     }
@@ -286,11 +293,7 @@ impl Kernels {
             (Phase::Attaching | Phase::Recording, _) => "attaching, which waits for queued GPU work".into(),
             (Phase::Detaching, _) => "detaching".into(),
             (Phase::Unavailable(reason), _) => format!("not available: {reason}"),
-            (Phase::Idle, _) => {
-                "off, but not finalized, which was not safe: for the rest of the run, graph replays can \
-                                 take 7 to 10% longer and host-bound steps 4 to 11%"
-                    .into()
-            }
+            (Phase::Idle, _) => format!("off, but not finalized, which was not safe: {LASTING_COST}"),
         }];
         parts.extend(lock(&self.live_status).clone());
         let is_always_on = self.options.as_ref().is_some_and(|options| !options.sampled);
@@ -320,6 +323,7 @@ impl Drop for Use {
     fn drop(&mut self) {
         self.inbox.uses.fetch_sub(1, Relaxed);
         self.inbox.uses_of_helpers.fetch_sub(self.has_helpers.into(), Relaxed);
+        self.inbox.uses_of_waiting_spans.fetch_sub(self.has_waiting_spans.into(), Relaxed);
     }
 }
 

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use super::collected::{Collected, Losses, Replayed, Run};
-use super::inbox::Launch;
+use super::inbox::{Launch, OwnerEntry};
 use super::placement::Unplaced;
 use crate::model::Entry;
 use crate::profile::ActivityKind;
@@ -28,6 +28,8 @@ pub(super) struct Notes<'a> {
     /// The time of work outside any span, by the launching thread's id and name.
     outside_ns: BTreeMap<(u64, &'a str), u64>,
     unplaced: BTreeMap<Unplaced, u64>,
+    /// The time of helper threads' work that went to an outermost span.
+    under_outermost_ns: u64,
     has_conditional: bool,
     memory_elsewhere: i64,
 }
@@ -45,23 +47,28 @@ impl<'a> Notes<'a> {
             kernels.all += 1;
         }
         if let Some(launch) = &run.launch {
-            self.add_if_outside(launch, run.work.duration_ns);
+            self.add_if_outside(launch, entry, run.work.duration_ns);
         }
     }
 
-    pub(super) fn add_replay(&mut self, replayed: &'a Replayed) {
+    pub(super) fn add_replay(&mut self, replayed: &'a Replayed, entry: Option<&Entry>) {
         self.has_conditional |= replayed.has_conditional;
         for (work, place) in &replayed.nodes {
             if let Err(why) = place {
                 *self.unplaced.entry(*why).or_default() += 1;
             }
             if !matches!(place, Ok(Some(_))) {
-                self.add_if_outside(&replayed.launch, work.duration_ns);
+                self.add_if_outside(&replayed.launch, entry, work.duration_ns);
             }
         }
     }
 
-    fn add_if_outside(&mut self, launch: &'a Launch, duration_ns: u64) {
+    fn add_if_outside(&mut self, launch: &'a Launch, entry: Option<&Entry>, duration_ns: u64) {
+        if entry.is_some()
+            && launch.owner.is_some_and(|owner| matches!(owner.entry, OwnerEntry::OutermostOn(_)))
+        {
+            self.under_outermost_ns += duration_ns;
+        }
         if let (None, Some(thread)) = (launch.owner, &launch.thread) {
             *self.outside_ns.entry((thread.id, thread.name.as_deref().unwrap_or("thread"))).or_default() +=
                 duration_ns;
@@ -85,6 +92,13 @@ impl<'a> Notes<'a> {
         }
         notes.extend(self.other_streams());
         notes.extend(self.outside());
+        if self.under_outermost_ns > 0 {
+            notes.push(format!(
+                "Work launched by helper threads: {}. It is all under the outermost spans, because it can be launched \
+                 after an inner span has ended. If each span waits until its work is launched, set Options::spans_wait.",
+                format_ns(self.under_outermost_ns)
+            ));
+        }
         for (why, count) in &self.unplaced {
             notes.push(format!("Kernels of graphs left under their replay: {count} ({}).", why.reason()));
         }
@@ -140,7 +154,7 @@ impl<'a> Notes<'a> {
         let advice = if self.has_helpers {
             "No span was open then, or spans were on several threads."
         } else {
-            "If a span was waiting for it, Options::helper_threads gives it to that span."
+            "If a span was waiting for it, Options::helper_threads gives it to the outermost span."
         };
         Some(format!("Work launched outside any span: {total}, by the threads {names}. {advice}"))
     }

@@ -110,6 +110,10 @@ impl KernelRecording {
                 "The first kernels are missing: CUPTI had to wait for queued GPU work or a capture to attach.".into(),
             );
         }
+        let is_always_on = self.kernels.options.as_ref().is_some_and(|options| !options.sampled);
+        if !is_always_on && attachment.as_ref().is_some_and(|attachment| !attachment.can_finalize()) {
+            profile.add_note(format!("CUPTI cannot safely leave this process: {}.", super::LASTING_COST));
+        }
         if has_graphs && attachment.is_some_and(|attachment| attachment.may_misnumber_graphs()) {
             profile.add_note(
                 "This CUPTI had been started before in the process. Before CUDA 13.1 Update 1, that can put a graph's \

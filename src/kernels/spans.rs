@@ -111,6 +111,14 @@ impl Spans {
         Named { name: path.name, site: Arc::clone(&path.series.site) }
     }
 
+    /// The path of the outermost span around `path`, which is `path` itself if it has no parent.
+    pub(super) fn outermost(&self, mut path: PathId) -> PathId {
+        while let Some(parent) = self.shared.paths.get(path).key.parent {
+            path = parent;
+        }
+        path
+    }
+
     pub(super) fn without_values(&self, path: PathId) -> PathId {
         self.shared.paths.get(path).without_values
     }

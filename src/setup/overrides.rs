@@ -134,10 +134,6 @@ impl Overrides {
         if let Some(expose) = self.exposes_profiles {
             builder = builder.expose_profiles(expose);
         }
-        #[cfg(feature = "serve")]
-        if self.kernels == Some(Kernels::Off) {
-            builder.exports.serve.avoids_kernels = true;
-        }
         // `build` would only print the error of an address that cannot be used.
         #[cfg(feature = "serve")]
         let endpoints = std::mem::take(&mut builder.exports.serve);

@@ -65,18 +65,17 @@ fn a_profile_lasts_some_steps_or_some_time() {
 
 #[test]
 #[cfg(feature = "cupti")]
-fn a_profile_has_kernels_unless_they_are_declined() {
+fn a_profile_starts_cupti_only_if_it_asks_for_kernels() {
     Subprocess::new().env("CUPTI_LIBRARY_PATH", "libcuda.so").run(|| {
         let sim = Sim::start();
-        let has_kernels = |program: &Program, options: &str| {
+        let program = Program::start(&sim, builder(), &[]);
+        let has_kernels = |options: &str| {
             let answer = program.ask(&format!("POST /profile?steps=2{options}"), &[]);
             profile(&answer).has(tracing_cuda::profile::Measure::Kernel)
         };
-        let program = Program::start(&sim, builder(), &[]);
-        assert!(has_kernels(&program, "") && !has_kernels(&program, "&kernels=false"));
-        drop(program);
-        let program = Program::start(&sim, builder(), &[("TRACING_CUDA_KERNELS", "off")]);
-        assert!(!has_kernels(&program, "") && has_kernels(&program, "&kernels=true"));
+        assert!(!has_kernels("") && !has_kernels("&kernels=false"));
+        assert_eq!(sim.cupti().subscriptions, 0);
+        assert!(has_kernels("&kernels=true"));
     });
 }
 

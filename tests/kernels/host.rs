@@ -1,11 +1,9 @@
-//! What the host did meanwhile: its waits, its helper threads, and whether it kept the GPU busy.
-
-use std::sync::mpsc;
+//! What the host did meanwhile: its waits, and whether it kept the GPU busy.
 
 use cudarc::driver::result;
 use tracing::info_span;
+use tracing_cuda::Stream;
 use tracing_cuda::profile::{GroupBy, Measure, Verdict};
-use tracing_cuda::{Profile, Stream};
 
 use crate::rig::*;
 
@@ -35,62 +33,6 @@ fn a_call_that_blocks_is_reported_with_its_span_and_its_wait() {
             assert!(rest.starts_with(call) && waited > in_span / 2.0 && waited < in_span + 0.01, "{text}");
         }
         assert!(!text.contains("waited in launch"));
-    });
-}
-
-/// Each `waiting` span hands 5 us of work to a thread that enters no span.
-fn through_a_helper(rig: &Rig, helper_threads: bool, waiting: impl FnOnce(&dyn Fn())) -> Profile {
-    let ((ask, asked), (answer, answered)) = (mpsc::channel(), mpsc::channel());
-    let (gpu, stream) = (&rig.gpu, &rig.stream);
-    rig.record_with(simulated().helper_threads(helper_threads), || {
-        std::thread::scope(|scope| {
-            let serve = move || {
-                for () in asked {
-                    gpu.spin(stream, us(5));
-                    answer.send(()).unwrap();
-                }
-            };
-            std::thread::Builder::new().name("runtime".into()).spawn_scoped(scope, serve).unwrap();
-            waiting(&move || {
-                ask.send(()).unwrap();
-                answered.recv().unwrap();
-            });
-        });
-    })
-}
-
-#[test]
-fn work_from_a_helper_thread_is_named_in_the_footer_or_given_to_the_span_that_waits() {
-    Rig::run(|rig| {
-        let waiting = |run: &dyn Fn()| {
-            let _outer = info_span!("outer").entered();
-            info_span!("inner").in_scope(run);
-            run();
-            run();
-        };
-        let profile = through_a_helper(rig, false, waiting);
-        assert_eq!(own_time(&profile, "outer"), us(0));
-        assert_says(&profile, "Work launched outside any span: 15.000us, by the threads runtime ");
-
-        let profile = through_a_helper(rig, true, waiting);
-        assert_eq!([own_time(&profile, "outer"), own_time(&profile, "outer/inner")], [us(10), us(5)]);
-        assert!(!profile.to_string().contains("outside any span"));
-    });
-}
-
-#[test]
-fn work_from_a_helper_thread_goes_to_no_span_while_several_could_be_waiting() {
-    Rig::run(|rig| {
-        let ((leave, left), (enter, entered)) = (mpsc::channel::<()>(), mpsc::channel());
-        // It is open from before the recording.
-        let other =
-            std::thread::spawn(move || info_span!("other").in_scope(|| enter.send(()).map(|()| left.recv())));
-        entered.recv().unwrap();
-        let profile = through_a_helper(rig, true, |run| info_span!("a").in_scope(run));
-        drop(leave);
-        assert!(other.join().is_ok());
-        assert_eq!(own_time(&profile, "a"), us(0));
-        assert_says(&profile, "spans were on several threads");
     });
 }
 

@@ -159,6 +159,10 @@ fn a_graph_that_was_replayed_during_a_recording_still_runs_after_it() {
         let graph = rig.gpu.capture(&rig.stream, CaptureMode::Global, || rig.spin(3)).unwrap();
         let profile = rig.record(|| info_span!("a").in_scope(|| graph.replay()));
         assert_eq!(own_time(&profile, "a"), us(3));
+        assert_says(
+            saved(&profile).1.summary(),
+            "CUPTI cannot safely leave this process: for the rest of the run",
+        );
         wait_until_off(rig);
         graph.replay();
         // A later recording that sees no replay must not finalize either.

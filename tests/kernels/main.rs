@@ -4,6 +4,7 @@
 
 mod availability;
 mod graphs;
+mod helper_threads;
 mod host;
 mod joining;
 mod lifecycle;

@@ -26,8 +26,6 @@ const PAUSE: Duration = Duration::from_millis(100);
 pub(super) struct Options {
     address: Option<String>,
     exposes_profiles: bool,
-    /// Whether a profile has kernels only if its client asks for them.
-    pub(super) avoids_kernels: bool,
 }
 
 impl Builder {
@@ -100,7 +98,7 @@ impl Server {
         })?;
         let address = listener.local_addr().map_err(|error| Error::io("cannot read the port", error))?;
         let serves_profiles = options.exposes_profiles || address.ip().to_canonical().is_loopback();
-        let routes = Arc::new(Routes::new(handle, serves_profiles, !options.avoids_kernels));
+        let routes = Arc::new(Routes::new(handle, serves_profiles));
         let is_stopped = Arc::new(AtomicBool::new(false));
 
         let stop = Arc::clone(&is_stopped);

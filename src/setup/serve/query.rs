@@ -22,7 +22,8 @@ pub(super) struct Query {
     pub(super) format: Format,
     time: Option<Duration>,
     steps: Option<u32>,
-    pub(super) kernels: Option<bool>,
+    /// Starting CUPTI can slow the program for the rest of its run, so the client has to ask for kernels.
+    has_kernels: bool,
 }
 
 impl Query {
@@ -45,8 +46,8 @@ impl Query {
                     parsed.steps = Some(steps.ok_or_else(|| refuse("a whole number above 0"))?);
                 }
                 Some("kernels") => {
-                    parsed.kernels = Some(switch(&value).ok_or_else(|| refuse("true or false"))?);
-                    if parsed.kernels == Some(true) && cfg!(not(feature = "cupti")) {
+                    parsed.has_kernels = switch(&value).ok_or_else(|| refuse("true or false"))?;
+                    if parsed.has_kernels && cfg!(not(feature = "cupti")) {
                         return Err(refuse("a program built with the feature cupti"));
                     }
                 }
@@ -74,7 +75,7 @@ impl Query {
             options = options.schedule(Schedule::new(0, 0, steps));
         }
         #[cfg(feature = "cupti")]
-        if self.kernels == Some(true) {
+        if self.has_kernels {
             options = options.kernels(handle.shared().settings.kernels.clone().unwrap_or_default());
         }
         handle.record_with(options)

@@ -16,7 +16,8 @@ tracing-cuda
 GET  /metrics  a Prometheus page, which `tracing-cuda top` reads too
 GET  /status   what is timed and, if nothing is, why
 GET  /flight   the last and the slowest steps, as a profile
-POST /profile  records a profile: ?seconds=2 or ?steps=20, and &format=summary to read it here";
+POST /profile  records a profile: ?seconds=2 or ?steps=20. Add &format=summary to read it here, and
+               &kernels=true for kernels, after which CUDA graphs replay 7 to 10% more slowly for good";
 
 /// How often a recording is asked whether its steps are over.
 const POLL: Duration = Duration::from_millis(10);
@@ -27,7 +28,6 @@ pub(super) struct Routes {
     /// The server ends with the layer, so it must not keep that alive.
     handle: WeakHandle,
     serves_profiles: bool,
-    kernels_by_default: bool,
     host_name: Option<String>,
     /// A profile can take as much memory as a recording may, so each route makes one at a time.
     is_recording: AtomicBool,
@@ -35,11 +35,10 @@ pub(super) struct Routes {
 }
 
 impl Routes {
-    pub(super) fn new(handle: &Handle, serves_profiles: bool, kernels_by_default: bool) -> Self {
+    pub(super) fn new(handle: &Handle, serves_profiles: bool) -> Self {
         Self {
             handle: WeakHandle::new(handle),
             serves_profiles,
-            kernels_by_default,
             host_name: Process::current().host().map(str::to_owned),
             is_recording: false.into(),
             is_sending_flight: false.into(),
@@ -81,8 +80,7 @@ impl Routes {
                 self.check_access(request)?;
                 require(request, "POST")?;
                 let names = ["seconds", "steps", "kernels", "format"];
-                let mut query = Query::parse(&request.query, &names).map_err(Response::bad_request)?;
-                query.kernels.get_or_insert(self.kernels_by_default);
+                let query = Query::parse(&request.query, &names).map_err(Response::bad_request)?;
                 let turn = Turn::take(&self.is_recording)?;
                 Ok(send_profile(record(&handle, &query, request)?, query.format, turn))
             }
