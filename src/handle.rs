@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use crate::profile::Coverage;
@@ -24,8 +24,7 @@ struct Inner {
 // The layer holds a handle too, so this runs when nobody can use the worker any more.
 impl Drop for Inner {
     fn drop(&mut self) {
-        self.worker.shared.stopped.store(true, Release);
-        self.worker.shared.wake_worker();
+        self.worker.stop();
     }
 }
 

@@ -7,14 +7,14 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Release;
 
-use super::Stream;
+use super::barriers::{barriers, note_barrier};
+use super::stream::Stream;
 
 thread_local! {
     static BOUND: RefCell<Vec<(Binding, Stream)>> = const { RefCell::new(Vec::new()) };
     // The top of `BOUND`, where the hot path can read it with one load.
     static CURRENT: Cell<Option<Binding>> = const { Cell::new(None) };
     static SHOWN: Arc<AtomicUsize> = Arc::default();
-    static BARRIERS: Cell<u64> = const { Cell::new(0) };
 }
 
 /// Names one call of [`Stream::bind`] on this thread. Handles are reused at once; this is not.
@@ -28,18 +28,21 @@ impl Binding {
     }
 }
 
-/// Counts the binds and waits on this thread. Two span boundaries with one between them cannot share an event.
-#[inline]
-pub(crate) fn barriers() -> u64 {
-    BARRIERS.get()
-}
+impl Stream {
+    /// The stream that this thread has bound, or else the legacy one.
+    pub fn current() -> Self {
+        Self::bound().unwrap_or(Self::legacy())
+    }
 
-pub(crate) fn note_barrier() {
-    BARRIERS.set(BARRIERS.get() + 1);
-}
+    /// Says that this thread launches on this stream until the guard is dropped. Binds nest, and make no CUDA
+    /// call.
+    pub fn bind(&self) -> BindGuard {
+        BindGuard::new(self.clone())
+    }
 
-pub(super) fn bound_stream() -> Option<Stream> {
-    BOUND.try_with(|bound| bound.borrow().last().map(|(_, stream)| stream.clone())).ok().flatten()
+    pub(crate) fn bound() -> Option<Self> {
+        BOUND.try_with(|bound| bound.borrow().last().map(|(_, stream)| stream.clone())).ok().flatten()
+    }
 }
 
 /// Where other threads can read the handle of the stream that this one has bound, or zero.
@@ -62,7 +65,7 @@ pub struct BindGuard {
 }
 
 impl BindGuard {
-    pub(super) fn new(stream: Stream) -> Self {
+    fn new(stream: Stream) -> Self {
         note_barrier();
         let binding = Binding(NonZeroU64::MIN.saturating_add(barriers()));
         // A thread whose locals are being destroyed stays unbound.

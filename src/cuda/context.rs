@@ -2,17 +2,17 @@
 
 use std::marker::PhantomData;
 
-use super::Device;
-use super::driver::{self, DriverError, DriverResult, Raw};
+use super::driver::{self, DriverError, DriverResult, RawHandle};
+use crate::model::Device;
 
-/// A context that the program made. The program may destroy it at any time: see [`Life`](super::Life).
+/// The handle of a context that the program made, and may destroy at any time. A `ContextGuard` keeps one alive.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Context(pub(super) Raw);
+pub(crate) struct Context(pub(super) RawHandle);
 
 impl Context {
     #[inline]
     pub(crate) fn current() -> DriverResult<Self> {
-        let mut raw = Raw::default();
+        let mut raw = RawHandle::default();
         // SAFETY: the call takes no handle.
         match unsafe { driver::context_current(&mut raw) } {
             Ok(()) if raw.0 != 0 => Ok(Self(raw)),
@@ -36,7 +36,7 @@ impl Context {
         unsafe { driver::context_push(self.0) }?;
         let result = work();
         // SAFETY: this pops what was pushed above. If it fails the context is gone, which `result` shows.
-        let _ = unsafe { driver::context_pop(&mut Raw::default()) };
+        let _ = unsafe { driver::context_pop(&mut RawHandle::default()) };
         result
     }
 
@@ -63,7 +63,8 @@ impl Context {
     #[inline]
     pub(super) fn id(self) -> DriverResult<u64> {
         let mut id = 0;
-        // SAFETY: `Life`, the only caller, first makes sure of the context as far as CUDA allows.
+        // SAFETY: `ContextId`, the only caller, asks about a context that is held or promised, or about a primary one,
+        // whose handle stays valid.
         match unsafe { driver::context_id(self.0, &mut id) } {
             // Before CUDA 12 there is only the handle to go by.
             Err(DriverError::MissingSymbol(_)) => Ok(self.0.0 as u64),

@@ -3,8 +3,10 @@
 use std::ffi::{CStr, c_int};
 use std::sync::OnceLock;
 
-use super::Context;
-use super::driver::{self, DriverError, DriverResult, Raw};
+use super::context::Context;
+use super::context_id::ContextId;
+use super::driver::{self, DriverError, DriverResult};
+use super::primary::{self, MAX_DEVICES, PrimaryReference};
 use crate::error::{Error, Result};
 use crate::model::{Device, Identity};
 
@@ -50,7 +52,7 @@ impl Device {
         const COMPUTE_CAPABILITY_MINOR: u32 = 76;
 
         let Identity { name, uuid, .. } = Identity::read(self.existing()?)?;
-        let handle = self.handle()?;
+        let handle = driver::device_handle(self)?;
         let attribute = |attribute| {
             let mut value = 0;
             // SAFETY: the driver checks device numbers.
@@ -75,78 +77,42 @@ impl Device {
         }
     }
 
-    pub(super) fn handle(self) -> DriverResult<c_int> {
-        let mut handle = 0;
-        // SAFETY: the driver checks device numbers.
-        unsafe { driver::device_get(&mut handle, self.0.try_into().unwrap_or(c_int::MAX)) }.map(|()| handle)
-    }
-
-    pub(super) fn has_active_primary(self) -> DriverResult<bool> {
-        is_primary_active(self.handle()?)
-    }
-
     /// Blocks until the work in every primary context that the program has started has finished.
     pub(crate) fn synchronize_all() -> Result<()> {
         for device in Self::all()? {
-            if device.has_active_primary()? {
-                device.with_primary(|context| Ok(context.synchronize()?))?;
+            if let Some(primary) = PrimaryReference::if_active(driver::device_handle(device)?)? {
+                primary.context.synchronize()?;
             }
         }
         Ok(())
     }
 
     /// Takes a reference to the primary context, if the program has already started it.
-    pub(super) fn retain_active_primary(self) -> Result<Context> {
-        if !self.existing()?.has_active_primary()? {
+    pub(super) fn active_primary(self) -> Result<PrimaryReference> {
+        let Some(primary) = PrimaryReference::if_active(driver::device_handle(self.existing()?)?)? else {
             let advice = "open the device first, for example with cudarc's CudaContext::new";
             return Err(Error::invalid_input(format!("{self} has no CUDA context: {advice}")));
-        }
-        Ok(self.retain_primary()?)
-    }
-
-    pub(super) fn retain_primary(self) -> DriverResult<Context> {
-        let mut raw = Raw::default();
-        // SAFETY: the driver checks device numbers.
-        unsafe { driver::primary_retain(&mut raw, self.handle()?) }?;
-        super::life::note_primary(self, Context(raw));
-        Ok(Context(raw))
-    }
-
-    /// Gives back a reference from [`Self::retain_primary`].
-    pub(super) fn release_primary(self) -> DriverResult {
-        // SAFETY: the driver checks device numbers, and each caller holds the reference that it gives back.
-        unsafe { driver::primary_release(self.handle()?) }
+        };
+        primary::note_handle(self, primary.context);
+        Ok(primary)
     }
 
     /// Runs `work` in the current context if that is on this device, or else in the primary one.
-    pub(super) fn with_context<T>(self, work: impl FnOnce(Context) -> Result<T>) -> Result<T> {
-        match Context::current().ok().filter(|context| context.device() == Ok(self)) {
-            Some(context) => work(context),
-            None => self.with_primary(work),
+    pub(super) fn with_context<T>(self, work: impl FnOnce(ContextId) -> DriverResult<T>) -> Result<T> {
+        match Context::current() {
+            Ok(context) if context.device() == Ok(self) => Ok(work(ContextId::of(context)?)?),
+            _ => {
+                let primary = self.active_primary()?;
+                Ok(work(ContextId::of(primary.context)?)?)
+            }
         }
     }
-
-    fn with_primary<T>(self, work: impl FnOnce(Context) -> Result<T>) -> Result<T> {
-        let result = work(self.retain_active_primary()?);
-        self.release_primary()?;
-        result
-    }
-}
-
-#[inline]
-pub(super) fn is_primary_active(device: c_int) -> DriverResult<bool> {
-    let mut active = 0;
-    // SAFETY: the driver checks device numbers.
-    unsafe { driver::primary_state(device, &mut 0, &mut active) }.map(|()| active != 0)
 }
 
 impl Identity {
-    pub(super) const MAX_DEVICES: usize = 256;
-
     /// Asks the driver once for each device.
     pub(crate) fn of(device: Device) -> DriverResult<&'static Self> {
-        static KNOWN: [OnceLock<Identity>; Identity::MAX_DEVICES] =
-            [const { OnceLock::new() }; Identity::MAX_DEVICES];
+        static KNOWN: [OnceLock<Identity>; MAX_DEVICES] = [const { OnceLock::new() }; MAX_DEVICES];
         let slot = KNOWN.get(device.0 as usize).ok_or(DriverError::TooManyDevices)?;
         if let Some(identity) = slot.get() {
             return Ok(identity);
@@ -156,7 +122,7 @@ impl Identity {
     }
 
     fn read(device: Device) -> DriverResult<Self> {
-        let handle = device.handle()?;
+        let handle = driver::device_handle(device)?;
         let (mut name, mut uuid, mut whole_gpu) = ([0; 256], [0; 16], [0; 16]);
         // SAFETY: the driver checks device numbers, and writes no more of the name than the length it is given.
         let is_mig = unsafe {

@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use super::Device;
+use crate::model::Device;
 use crate::{Error, Result, text};
 
 /// PyTorch's device types.

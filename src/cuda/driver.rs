@@ -9,14 +9,15 @@ use std::sync::OnceLock;
 
 use libloading::Library;
 
+use crate::model::Device;
 use crate::{Error, ErrorKind};
 
 /// A `CUcontext`, `CUstream` or `CUevent`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[repr(transparent)]
-pub(super) struct Raw(pub(super) usize);
+pub(super) struct RawHandle(pub(super) usize);
 
-impl Raw {
+impl RawHandle {
     pub(super) fn as_ptr(self) -> *mut c_void {
         self.0 as *mut c_void
     }
@@ -31,7 +32,7 @@ pub(super) struct RawIpcHandle(pub(super) [u8; 64]);
 #[derive(Default)]
 #[repr(C)]
 pub(super) struct KernelNodeParams {
-    pub(super) function: Raw,
+    pub(super) function: RawHandle,
     pub(super) grid: [u32; 3],
     block_and_shared_bytes: [u32; 4],
     pointers: [usize; 4],
@@ -45,6 +46,7 @@ const INVALID_DEVICE: u32 = 101;
 const INVALID_CONTEXT: u32 = 201;
 const NOT_READY: u32 = 600;
 const CONTEXT_IS_DESTROYED: u32 = 709;
+const NOT_SUPPORTED: u32 = 801;
 pub(super) const STREAM_CAPTURE_IMPLICIT: u32 = 906;
 
 /// Why a driver call failed. Making one allocates nothing and showing one calls nothing.
@@ -55,7 +57,13 @@ pub(crate) enum DriverError {
     MissingSymbol(&'static str),
     NoContext,
     TooManyDevices,
-    Call { call: &'static str, code: u32, name: Option<&'static str> },
+    /// The context is not a primary one, and no cudarc stream keeps it alive.
+    UnownedContext,
+    Call {
+        call: &'static str,
+        code: u32,
+        name: Option<&'static str>,
+    },
 }
 
 pub(super) type DriverResult<T = ()> = Result<T, DriverError>;
@@ -72,6 +80,7 @@ impl DriverError {
             Self::Call { code, .. } => Some(code),
             Self::NoContext => Some(INVALID_CONTEXT),
             Self::TooManyDevices => Some(INVALID_DEVICE),
+            Self::UnownedContext => Some(NOT_SUPPORTED),
             Self::NoLibrary | Self::Stub | Self::MissingSymbol(_) => None,
         }
     }
@@ -113,6 +122,10 @@ impl fmt::Display for DriverError {
             }
             Self::NoContext => f.write_str("this thread has no current CUDA context"),
             Self::TooManyDevices => f.write_str("only the first 256 devices can be timed"),
+            Self::UnownedContext => f.write_str(
+                "the current CUDA context is not a primary one, so nothing keeps it alive: use Stream::from with one \
+                 of its cudarc streams, or Stream::from_raw",
+            ),
             Self::Call { call, code, name: Some(name) } => write!(f, "{call} failed with {name} ({code})"),
             Self::Call { call, code, name: None } => write!(f, "{call} failed with CUDA error {code}"),
         }
@@ -137,12 +150,12 @@ pub(super) fn if_ready<T>(result: DriverResult<T>) -> DriverResult<Option<T>> {
 /// Declares each call as a function of its own. The first of its symbols that the library has is used.
 macro_rules! driver_calls {
     ($($call:ident = $first:literal $(| $other:literal)* ($($arg:ident: $ty:ty),*);)*) => {
-        struct Driver {
+        struct DriverTable {
             error_name: Option<unsafe extern "C" fn(u32, *mut *const c_char) -> u32>,
             $($call: Option<unsafe extern "C" fn($($ty),*) -> u32>,)*
         }
 
-        impl Driver {
+        impl DriverTable {
             fn new(library: &'static Library) -> Self {
                 // SAFETY: each field's type is the signature that cuda.h gives its symbols.
                 unsafe {
@@ -182,39 +195,39 @@ driver_calls! {
     device_memory = "cuDeviceTotalMem_v2"(bytes: &mut usize, device: c_int);
     device_attribute = "cuDeviceGetAttribute"(value: &mut c_int, attribute: c_uint, device: c_int);
     primary_state = "cuDevicePrimaryCtxGetState"(device: c_int, flags: &mut c_uint, active: &mut c_int);
-    primary_retain = "cuDevicePrimaryCtxRetain"(context: &mut Raw, device: c_int);
+    primary_retain = "cuDevicePrimaryCtxRetain"(context: &mut RawHandle, device: c_int);
     primary_release = "cuDevicePrimaryCtxRelease_v2"(device: c_int);
-    context_current = "cuCtxGetCurrent"(context: &mut Raw);
-    context_push = "cuCtxPushCurrent_v2"(context: Raw);
-    context_pop = "cuCtxPopCurrent_v2"(context: &mut Raw);
+    context_current = "cuCtxGetCurrent"(context: &mut RawHandle);
+    context_push = "cuCtxPushCurrent_v2"(context: RawHandle);
+    context_pop = "cuCtxPopCurrent_v2"(context: &mut RawHandle);
     context_device = "cuCtxGetDevice"(device: &mut c_int);
-    context_id = "cuCtxGetId"(context: Raw, id: &mut u64);
+    context_id = "cuCtxGetId"(context: RawHandle, id: &mut u64);
     context_synchronize = "cuCtxSynchronize"();
     exchange_capture_mode = "cuThreadExchangeStreamCaptureMode"(mode: &mut c_uint);
-    stream_create = "cuStreamCreateWithPriority"(stream: &mut Raw, flags: c_uint, priority: c_int);
-    stream_destroy = "cuStreamDestroy_v2"(stream: Raw);
-    stream_context = "cuStreamGetCtx"(stream: Raw, context: &mut Raw);
-    stream_id = "cuStreamGetId"(stream: Raw, id: &mut u64);
-    stream_priority = "cuStreamGetPriority"(stream: Raw, priority: &mut c_int);
-    stream_is_capturing = "cuStreamIsCapturing"(stream: Raw, status: &mut c_uint);
-    stream_query = "cuStreamQuery"(stream: Raw);
-    stream_synchronize = "cuStreamSynchronize"(stream: Raw);
-    stream_wait_event = "cuStreamWaitEvent"(stream: Raw, event: Raw, flags: c_uint);
-    event_create = "cuEventCreate"(event: &mut Raw, flags: c_uint);
-    event_destroy = "cuEventDestroy_v2"(event: Raw);
-    event_record = "cuEventRecord"(event: Raw, stream: Raw);
-    event_query = "cuEventQuery"(event: Raw);
-    event_synchronize = "cuEventSynchronize"(event: Raw);
-    event_elapsed = "cuEventElapsedTime" | "cuEventElapsedTime_v2"(ms: &mut f32, start: Raw, end: Raw);
+    stream_create = "cuStreamCreateWithPriority"(stream: &mut RawHandle, flags: c_uint, priority: c_int);
+    stream_destroy = "cuStreamDestroy_v2"(stream: RawHandle);
+    stream_context = "cuStreamGetCtx"(stream: RawHandle, context: &mut RawHandle);
+    stream_id = "cuStreamGetId"(stream: RawHandle, id: &mut u64);
+    stream_priority = "cuStreamGetPriority"(stream: RawHandle, priority: &mut c_int);
+    stream_is_capturing = "cuStreamIsCapturing"(stream: RawHandle, status: &mut c_uint);
+    stream_query = "cuStreamQuery"(stream: RawHandle);
+    stream_synchronize = "cuStreamSynchronize"(stream: RawHandle);
+    stream_wait_event = "cuStreamWaitEvent"(stream: RawHandle, event: RawHandle, flags: c_uint);
+    event_create = "cuEventCreate"(event: &mut RawHandle, flags: c_uint);
+    event_destroy = "cuEventDestroy_v2"(event: RawHandle);
+    event_record = "cuEventRecord"(event: RawHandle, stream: RawHandle);
+    event_query = "cuEventQuery"(event: RawHandle);
+    event_synchronize = "cuEventSynchronize"(event: RawHandle);
+    event_elapsed = "cuEventElapsedTime" | "cuEventElapsedTime_v2"(ms: &mut f32, start: RawHandle, end: RawHandle);
     capture_info = "cuStreamGetCaptureInfo_v2"(
-        stream: Raw, status: &mut c_uint, id: &mut u64, graph: &mut Raw, dependencies: *mut c_void, count: *mut c_void
+        stream: RawHandle, status: &mut c_uint, id: &mut u64, graph: &mut RawHandle, dependencies: *mut c_void, count: *mut c_void
     );
-    graph_nodes = "cuGraphGetNodes"(graph: Raw, nodes: *mut Raw, count: &mut usize);
-    node_type = "cuGraphNodeGetType"(node: Raw, node_type: &mut c_uint);
-    kernel_node_params = "cuGraphKernelNodeGetParams_v2"(node: Raw, params: &mut KernelNodeParams);
-    function_name = "cuFuncGetName"(name: &mut *const c_char, function: Raw);
-    ipc_get = "cuIpcGetEventHandle"(handle: &mut RawIpcHandle, event: Raw);
-    ipc_open = "cuIpcOpenEventHandle"(event: &mut Raw, handle: RawIpcHandle);
+    graph_nodes = "cuGraphGetNodes"(graph: RawHandle, nodes: *mut RawHandle, count: &mut usize);
+    node_type = "cuGraphNodeGetType"(node: RawHandle, node_type: &mut c_uint);
+    kernel_node_params = "cuGraphKernelNodeGetParams_v2"(node: RawHandle, params: &mut KernelNodeParams);
+    function_name = "cuFuncGetName"(name: &mut *const c_char, function: RawHandle);
+    ipc_get = "cuIpcGetEventHandle"(handle: &mut RawIpcHandle, event: RawHandle);
+    ipc_open = "cuIpcOpenEventHandle"(event: &mut RawHandle, handle: RawIpcHandle);
 }
 
 /// # Safety
@@ -224,7 +237,7 @@ unsafe fn symbol<F: Copy>(library: &'static Library, names: &[&str]) -> Option<F
     names.iter().find_map(|name| unsafe { library.get::<F>(*name) }.ok().map(|symbol| *symbol))
 }
 
-impl Driver {
+impl DriverTable {
     fn load() -> DriverResult<Self> {
         // cudarc's order, so that both talk to one library.
         let names: &[&str] = if cfg!(windows) { &["nvcuda.dll"] } else { &["libcuda.so", "libcuda.so.1"] };
@@ -250,19 +263,29 @@ impl Driver {
 
     #[cold]
     fn error(&self, call: &'static str, code: u32) -> DriverError {
-        let name = self.error_name.filter(|_| code != NOT_READY).and_then(|error_name| {
-            let mut name = std::ptr::null();
+        let mut name = std::ptr::null();
+        let name = match self.error_name {
             // SAFETY: the call writes one pointer, to a string that lives as long as the library.
-            unsafe { (error_name(code, &mut name) == 0 && !name.is_null()).then(|| CStr::from_ptr(name)) }
-        });
+            Some(error_name) if code != NOT_READY => unsafe {
+                (error_name(code, &mut name) == 0 && !name.is_null()).then(|| CStr::from_ptr(name))
+            },
+            _ => None,
+        };
         DriverError::Call { call, code, name: name.and_then(|name| name.to_str().ok()) }
     }
 }
 
 #[inline]
-fn driver() -> DriverResult<&'static Driver> {
-    static DRIVER: OnceLock<DriverResult<Driver>> = OnceLock::new();
-    DRIVER.get_or_init(Driver::load).as_ref().map_err(|error| *error)
+fn driver() -> DriverResult<&'static DriverTable> {
+    static DRIVER: OnceLock<DriverResult<DriverTable>> = OnceLock::new();
+    DRIVER.get_or_init(DriverTable::load).as_ref().map_err(|error| *error)
+}
+
+/// The `CUdevice` of the device with this index.
+pub(super) fn device_handle(device: Device) -> DriverResult<c_int> {
+    let mut handle = 0;
+    // SAFETY: the driver checks device numbers.
+    unsafe { device_get(&mut handle, device.index().try_into().unwrap_or(c_int::MAX)) }.map(|()| handle)
 }
 
 /// Whether there is a driver at all. Only the first call in a process touches it.

@@ -6,11 +6,16 @@ use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::barriers::note_barrier;
 use super::driver::{self, RawIpcHandle};
-use super::{Context, Device, RawEvent, Stream, binding};
+use super::raw_event::RawEvent;
+use super::stream::Stream;
+use crate::model::Device;
 use crate::{Error, Result};
 
 /// A mark in a stream, as `torch.cuda.Event` is. CUDA's event is created when it is first needed.
+///
+/// An event that was first recorded on a cudarc stream keeps that stream's context alive.
 ///
 /// ```no_run
 /// use tracing_cuda::Event;
@@ -29,7 +34,7 @@ pub struct Event {
     options: EventOptions,
     created: OnceLock<(RawEvent, Device)>,
     recorded: OnceLock<()>,
-    /// It has timing, and its last record went into a graph capture, which a query would ruin.
+    /// The event has timing, and its last record went into a graph capture, which a query would ruin.
     is_captured: AtomicBool,
 }
 
@@ -103,8 +108,9 @@ impl Event {
     ///
     /// # Safety
     /// The other process must keep its event for as long as this one is used, or CUDA's behaviour is undefined.
+    /// If this thread's current context is not a primary one, that must outlive the event too.
     pub unsafe fn from_ipc_handle(device: Device, handle: IpcHandle) -> Result<Self> {
-        let raw = device.with_context(|context| Ok(RawEvent::open(context, RawIpcHandle(handle.0))?))?;
+        let raw = device.with_context(|context| RawEvent::open(context, RawIpcHandle(handle.0)))?;
         let event = Self::options().interprocess(true).build();
         event.created.get_or_init(|| (raw, device));
         Ok(event)
@@ -117,7 +123,9 @@ impl Event {
 
     /// Marks the end of the work now on `stream`. Recording again moves the mark, on the same device only.
     pub fn record_on(&self, stream: &Stream) -> Result<()> {
-        stream.record(self.create_for(stream)?)?;
+        // SAFETY: `stream` is a live stream, and the event's context is held.
+        let record = |event| stream.call(|| unsafe { driver::event_record(event, stream.raw) });
+        self.create_for(stream)?.call(record)?;
         self.is_captured.store(self.options.timing && stream.is_capturing() == Ok(true), Relaxed);
         self.recorded.get_or_init(|| ());
         Ok(())
@@ -137,9 +145,9 @@ impl Event {
     /// Blocks until the marked work has finished.
     pub fn synchronize(&self) -> Result<()> {
         let Some(event) = self.created() else { return Ok(()) };
-        binding::note_barrier();
+        note_barrier();
         // SAFETY: `event` owns its handle.
-        Ok(unsafe { driver::event_synchronize(event.live()?) }?)
+        Ok(event.call(|event| unsafe { driver::event_synchronize(event) })?)
     }
 
     /// Milliseconds from this event to `end`. It never waits.
@@ -169,13 +177,16 @@ impl Event {
         if !self.options.interprocess {
             return Err(Error::invalid_input("only an interprocess event has an IPC handle"));
         }
-        let (event, _) = self.create(|| {
+        let (event, _) = self.create(|flags| {
             let device = Device::current()?;
-            device.with_context(|context| Ok((context, device)))
+            Ok((
+                device.with_context(|context| RawEvent::new(context.require_primary()?, None, flags))?,
+                device,
+            ))
         })?;
         let mut handle = RawIpcHandle([0; 64]);
         // SAFETY: `event` owns its handle.
-        unsafe { driver::ipc_get(&mut handle, event.live()?) }?;
+        event.call(|event| unsafe { driver::ipc_get(&mut handle, event) })?;
         Ok(IpcHandle(handle.0))
     }
 
@@ -189,13 +200,18 @@ impl Event {
         self.created().map(|event| event.address().as_ptr())
     }
 
-    pub(super) fn created(&self) -> Option<&RawEvent> {
+    fn created(&self) -> Option<&RawEvent> {
         self.created.get().map(|(event, _)| event)
     }
 
     pub(crate) fn create_for(&self, stream: &Stream) -> Result<&RawEvent> {
         let device = stream.device()?;
-        match self.create(|| Ok((stream.context()?, device)))? {
+        let create = |flags| {
+            let context = stream.context_id()?;
+            let _guard = stream.hold(&context)?;
+            Ok((RawEvent::new(context, stream.cudarc_context(), flags)?, device))
+        };
+        match self.create(create)? {
             (raw, home) if *home == device => Ok(raw),
             (_, home) => {
                 Err(Error::invalid_input(format!("an event of {home} cannot be recorded on {device}")))
@@ -203,14 +219,34 @@ impl Event {
         }
     }
 
-    fn create(&self, home: impl FnOnce() -> Result<(Context, Device)>) -> Result<&(RawEvent, Device)> {
+    fn create(&self, create: impl FnOnce(u32) -> Result<(RawEvent, Device)>) -> Result<&(RawEvent, Device)> {
         if let Some(created) = self.created.get() {
             return Ok(created);
         }
-        let flags = self.options.flags()?;
-        let (context, device) = home()?;
-        let event = RawEvent::new(context, flags)?;
-        Ok(self.created.get_or_init(|| (event, device)))
+        let created = create(self.options.flags()?)?;
+        Ok(self.created.get_or_init(|| created))
+    }
+}
+
+impl Stream {
+    /// Records a new default event. [`Event::record_on`] records one that you already have.
+    pub fn record_event(&self) -> Result<Event> {
+        let event = Event::new();
+        event.record_on(self)?;
+        Ok(event)
+    }
+
+    /// Holds back later work on this stream until `event` completes, without blocking the host.
+    pub fn wait_event(&self, event: &Event) -> Result<()> {
+        let Some(event) = event.created() else { return Ok(()) };
+        note_barrier();
+        // SAFETY: `self` is a live stream, and the event's context is held.
+        Ok(event.call(|event| self.call(|| unsafe { driver::stream_wait_event(self.raw, event, 0) }))?)
+    }
+
+    /// Holds back later work on this stream until the work now on `other` completes.
+    pub fn wait_stream(&self, other: &Self) -> Result<()> {
+        self.wait_event(&other.record_event()?)
     }
 }
 

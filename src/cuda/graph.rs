@@ -4,14 +4,14 @@
 
 use std::ffi::CStr;
 
-use super::Stream;
-use super::driver::{self, DriverResult, KernelNodeParams, Raw};
+use super::driver::{self, DriverResult, KernelNodeParams, RawHandle};
+use super::stream::Stream;
 
 /// A capture in progress. Use it at once: its graph can be destroyed as soon as it ends.
 pub(crate) struct OpenCapture {
     /// No other capture of the process has it.
     pub(crate) id: u64,
-    graph: Raw,
+    graph: RawHandle,
 }
 
 /// What a node does.
@@ -31,7 +31,7 @@ pub(crate) enum NodeKind<'a> {
 
 /// Room for nodes' handles, kept from one listing to the next.
 #[derive(Default)]
-pub(crate) struct NodeList(Vec<Raw>);
+pub(crate) struct NodeList(Vec<RawHandle>);
 
 impl OpenCapture {
     pub(crate) fn on(stream: &Stream) -> DriverResult<Option<Self>> {
@@ -40,8 +40,8 @@ impl OpenCapture {
         if stream.as_raw() == Stream::legacy().as_raw() || !stream.is_capturing()? {
             return Ok(None);
         }
-        let (mut status, mut id, mut graph) = (0, 0, Raw::default());
-        let (stream, none) = (Raw(stream.as_raw() as usize), std::ptr::null_mut());
+        let (mut status, mut id, mut graph) = (0, 0, RawHandle::default());
+        let (stream, none) = (RawHandle(stream.as_raw() as usize), std::ptr::null_mut());
         // SAFETY: the stream is alive, and the last two results may be declined.
         unsafe { driver::capture_info(stream, &mut status, &mut id, &mut graph, none, none) }?;
         Ok((status == ACTIVE).then_some(Self { id, graph }))
@@ -58,7 +58,7 @@ impl OpenCapture {
         // One call gives both the count and the handles, unless the list turns out too short.
         let mut room = known + 64;
         let count = loop {
-            nodes.resize(room.max(nodes.len()), Raw::default());
+            nodes.resize(room.max(nodes.len()), RawHandle::default());
             let mut count = room;
             // SAFETY: the capture is open, and the list has room for `count` handles.
             unsafe { driver::graph_nodes(self.graph, nodes.as_mut_ptr(), &mut count) }?;
@@ -73,7 +73,7 @@ impl OpenCapture {
         Ok(())
     }
 
-    fn kind_of(&self, node: Raw) -> DriverResult<NodeKind<'_>> {
+    fn kind_of(&self, node: RawHandle) -> DriverResult<NodeKind<'_>> {
         let mut node_type = 0;
         // SAFETY: the node is in a graph that is alive.
         unsafe { driver::node_type(node, &mut node_type) }?;
@@ -88,7 +88,7 @@ impl OpenCapture {
         })
     }
 
-    fn kernel(&self, node: Raw) -> NodeKind<'_> {
+    fn kernel(&self, node: RawHandle) -> NodeKind<'_> {
         let (mut params, mut name) = (KernelNodeParams::default(), std::ptr::null());
         // SAFETY: the node is a kernel, and the name of its function lives as long as the function's module.
         unsafe {

@@ -1,7 +1,9 @@
 //! The CUDA driver: streams, events and devices.
 
+mod barriers;
 mod binding;
 mod context;
+mod context_id;
 mod device;
 mod device_spec;
 mod driver;
@@ -9,26 +11,30 @@ mod event;
 mod event_pool;
 #[cfg(feature = "cupti")]
 pub(crate) mod graph;
-mod life;
+mod primary;
+mod private_stream;
 pub(crate) mod process;
 mod raw_event;
 mod stream;
 mod stream_pool;
+mod weak_stream;
 
+pub(crate) use barriers::{barriers, note_barrier};
 pub use binding::BindGuard;
+pub(crate) use binding::Binding;
 #[cfg(feature = "cupti")]
 pub(crate) use binding::shown_handle;
-pub(crate) use binding::{Binding, barriers, note_barrier};
 pub(crate) use context::{Context, Relaxed};
+pub(crate) use context_id::{ContextGuard, ContextId};
 pub use device::DeviceProperties;
 pub use device_spec::DeviceSpec;
 pub(crate) use driver::{DriverError, check_driver};
 pub use event::{Event, EventOptions, IpcHandle};
-pub(crate) use event_pool::{EventPool, Slot};
-pub(crate) use life::{Alive, Life};
-use raw_event::RawEvent;
+pub(crate) use event_pool::{EventPool, EventSlot};
+pub(crate) use private_stream::PrivateStream;
 pub use stream::Stream;
-pub(crate) use stream::{Location, PrivateStream, WeakStream};
+pub(crate) use stream::{StreamKey, StreamLocation};
 pub use stream_pool::Priority;
+pub(crate) use weak_stream::{ContextOwners, WeakStream};
 
 pub(crate) use crate::model::{Device, Identity};

@@ -61,7 +61,7 @@ pub(crate) fn watch_exit() {
     }
 }
 
-/// Leave for a background thread to call the driver. While it is held, exit does not tear the driver down.
+/// A guard that delays process exit while a background thread is inside the driver.
 pub(crate) struct DriverAccess(());
 
 impl DriverAccess {

@@ -3,17 +3,20 @@
 use std::ffi::c_void;
 use std::fmt;
 use std::hash::{Hash, Hasher};
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
-use cudarc::driver::CudaStream;
+use cudarc::driver::{CudaContext, CudaStream};
 
-use super::binding::{self, BindGuard};
-use super::driver::{self, DriverResult, Raw, if_ready};
-use super::{Alive, Context, Device, Event, Identity, Life, Priority, RawEvent, Relaxed, stream_pool};
+use super::barriers::note_barrier;
+use super::context::Context;
+use super::context_id::{ContextGuard, ContextId};
+use super::driver::{self, DriverResult, RawHandle, if_ready};
+use super::stream_pool::{self, Priority};
 use crate::error::Result;
+use crate::model::{Device, Identity};
 
-const LEGACY: Raw = Raw(1);
-const PER_THREAD: Raw = Raw(2);
+const LEGACY: RawHandle = RawHandle(1);
+const PER_THREAD: RawHandle = RawHandle(2);
 
 /// An ordered queue of work on one device, as `torch.cuda.Stream` is.
 ///
@@ -29,20 +32,38 @@ const PER_THREAD: Raw = Raw(2);
 /// Streams are equal when their devices and handles are.
 #[derive(Clone)]
 pub struct Stream {
-    pub(super) raw: Raw,
+    pub(super) raw: RawHandle,
     /// `None` for a default stream of whichever context is current.
     home: Option<(Context, Device)>,
-    owner: Option<Arc<CudaStream>>,
-    /// The life of a pooled stream's context. A device reset ends it, and destroys the stream.
-    pool: Option<Life>,
+    owner: StreamOwner,
+}
+
+/// Who keeps a stream and its context alive.
+#[derive(Clone)]
+enum StreamOwner {
+    /// The stream is a default one, and its context has to be held for each call.
+    Nobody,
+    Cudarc(Arc<CudaStream>),
+    /// The pool, until a device reset ends this context.
+    Pool(ContextId),
+    /// The caller of [`Stream::from_raw`].
+    Caller,
 }
 
 /// Which stream a handle means on this thread, now.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Location {
-    pub(crate) life: Life,
+pub(crate) struct StreamLocation {
+    pub(crate) context: ContextId,
     pub(crate) stream_id: u64,
     pub(crate) device: &'static Identity,
+}
+
+/// Tells a stream from all others that one thread uses in one context, with no driver call. The key of a cudarc stream
+/// holds only while a `Weak` keeps its address from being used again.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct StreamKey {
+    raw: RawHandle,
+    cudarc_address: usize,
 }
 
 impl Stream {
@@ -55,18 +76,22 @@ impl Stream {
     /// If the program has not yet started the device's primary context: this crate never creates one.
     pub fn new(device: Option<Device>, priority: Priority) -> Result<Self> {
         let device = device.map_or_else(Device::current, Ok)?;
-        let (life, raw) = stream_pool::next(device, priority)?;
-        Ok(Self { raw, home: Some((life.context, device)), owner: None, pool: Some(life) })
+        let (context, raw) = stream_pool::next(device, priority)?;
+        Ok(Self { raw, home: Some((context.handle, device)), owner: StreamOwner::Pool(context) })
     }
 
     /// The calling thread's own default stream in its current context. candle 0.11 launches on it.
+    ///
+    /// Events and GPU times need that context to be a primary one, as it is with the CUDA runtime and most libraries.
+    /// In any other, convert a cudarc stream, or use [`from_raw`](Self::from_raw).
     pub const fn per_thread() -> Self {
-        Self { raw: PER_THREAD, home: None, owner: None, pool: None }
+        Self { raw: PER_THREAD, home: None, owner: StreamOwner::Nobody }
     }
 
-    /// The legacy default stream of the calling thread's current context.
+    /// The legacy default stream of the calling thread's current context, which must be a primary one as for
+    /// [`per_thread`](Self::per_thread).
     pub const fn legacy() -> Self {
-        Self { raw: LEGACY, home: None, owner: None, pool: None }
+        Self { raw: LEGACY, home: None, owner: StreamOwner::Nobody }
     }
 
     /// Borrows a `CUstream` or `cudaStream_t` from any library, as `torch.cuda.ExternalStream` does. It is never
@@ -74,25 +99,16 @@ impl Stream {
     ///
     /// # Safety
     /// `handle` must be a stream, and stay one while this value or a clone is in use or bound, and until every
-    /// span that was entered while it was bound has exited.
+    /// span that was entered while it was bound has exited. If its context is not a primary one, that must live until
+    /// those spans have been [flushed](crate::Handle::flush), and every [`Event`](crate::Event) that was recorded on
+    /// the stream has been dropped.
     pub unsafe fn from_raw(handle: *mut c_void) -> Self {
-        let raw = if handle.is_null() { LEGACY } else { Raw(handle as usize) };
-        let mut stream = Self { raw, home: None, owner: None, pool: None };
+        let raw = if handle.is_null() { LEGACY } else { RawHandle(handle as usize) };
+        let mut stream = Self { raw, home: None, owner: StreamOwner::Caller };
         if !stream.is_default() {
             stream.home = stream.context().and_then(|context| Ok((context, context.device()?))).ok();
         }
         stream
-    }
-
-    /// The stream that this thread has bound, or else the legacy one.
-    pub fn current() -> Self {
-        Self::bound().unwrap_or(Self::legacy())
-    }
-
-    /// Says that this thread launches on this stream until the guard is dropped. Binds nest, and make no CUDA
-    /// call.
-    pub fn bind(&self) -> BindGuard {
-        BindGuard::new(self.clone())
     }
 
     /// The `CUstream`.
@@ -127,32 +143,21 @@ impl Stream {
         Ok(self.wait_until_idle()?)
     }
 
-    /// Records a new default event. [`Event::record_on`] records one that you already have.
-    pub fn record_event(&self) -> Result<Event> {
-        let event = Event::new();
-        event.record_on(self)?;
-        Ok(event)
-    }
-
-    /// Holds back later work on this stream until `event` completes, without blocking the host.
-    pub fn wait_event(&self, event: &Event) -> Result<()> {
-        let Some(event) = event.created() else { return Ok(()) };
-        binding::note_barrier();
-        // SAFETY: `self` is a live stream and `event` owns its handle.
-        Ok(self.call(|| unsafe { driver::stream_wait_event(self.raw, event.live()?, 0) })?)
-    }
-
-    /// Holds back later work on this stream until the work now on `other` completes.
-    pub fn wait_stream(&self, other: &Self) -> Result<()> {
-        self.wait_event(&other.record_event()?)
-    }
-
-    pub(crate) fn bound() -> Option<Self> {
-        binding::bound_stream()
-    }
-
-    fn is_default(&self) -> bool {
+    pub(super) fn is_default(&self) -> bool {
         self.raw == LEGACY || self.raw == PER_THREAD
+    }
+
+    #[inline]
+    pub(crate) fn is_legacy(&self) -> bool {
+        self.raw == LEGACY
+    }
+
+    pub(super) fn cudarc(&self) -> Option<&Arc<CudaStream>> {
+        if let StreamOwner::Cudarc(stream) = &self.owner { Some(stream) } else { None }
+    }
+
+    pub(super) fn cudarc_context(&self) -> Option<Arc<CudaContext>> {
+        self.cudarc().map(|stream| Arc::clone(stream.context()))
     }
 
     /// Whether the handle means another stream once the thread switches context.
@@ -160,28 +165,42 @@ impl Stream {
         self.home.is_none() && self.is_default()
     }
 
-    /// This stream, held to `location` whichever context becomes current. The caller checks that life itself.
-    pub(crate) fn pinned_to(self, location: &Location) -> Self {
-        Self { home: Some((location.life.context, location.device.device)), pool: None, ..self }
+    /// This stream, held to `location` whichever context becomes current.
+    pub(crate) fn pinned_to(self, location: &StreamLocation) -> Self {
+        Self { home: Some((location.context.handle, location.device.device)), ..self }
+    }
+
+    #[inline]
+    fn check_pool(&self) -> DriverResult {
+        if let StreamOwner::Pool(context) = &self.owner { context.check() } else { Ok(()) }
     }
 
     pub(crate) fn context(&self) -> DriverResult<Context> {
-        self.pool.map(Life::check).transpose()?;
+        self.check_pool()?;
         match self.home {
             Some((context, _)) => Ok(context),
             None if self.is_default() => Context::current(),
             None => {
-                let mut raw = Raw::default();
+                let mut raw = RawHandle::default();
                 // SAFETY: `self` is a live stream.
                 unsafe { driver::stream_context(self.raw, &mut raw) }.map(|()| Context(raw))
             }
         }
     }
 
+    /// Identifies the stream's context. Fails for one that could be destroyed during a call.
+    pub(crate) fn context_id(&self) -> DriverResult<ContextId> {
+        match &self.owner {
+            StreamOwner::Nobody => ContextId::of(self.context()?)?.require_primary(),
+            StreamOwner::Pool(context) => context.check().map(|()| *context),
+            StreamOwner::Cudarc(_) | StreamOwner::Caller => ContextId::of(self.context()?),
+        }
+    }
+
     /// Default streams are looked up in the current context; others carry their own.
     #[inline]
-    pub(super) fn call(&self, call: impl FnOnce() -> DriverResult) -> DriverResult {
-        self.pool.map(Life::check).transpose()?;
+    pub(super) fn call<T>(&self, call: impl FnOnce() -> DriverResult<T>) -> DriverResult<T> {
+        self.check_pool()?;
         match self.home {
             Some((context, _)) if self.is_default() => context.enter(call),
             _ => call(),
@@ -189,7 +208,7 @@ impl Stream {
     }
 
     pub(crate) fn wait_until_idle(&self) -> DriverResult {
-        binding::note_barrier();
+        note_barrier();
         // SAFETY: `self` is a live stream.
         self.call(|| unsafe { driver::stream_synchronize(self.raw) })
     }
@@ -197,18 +216,38 @@ impl Stream {
     /// Whether a record on this stream would join or ruin a graph capture.
     #[inline]
     pub(crate) fn is_capturing(&self) -> DriverResult<bool> {
+        self.call(|| self.ask_if_capturing())
+    }
+
+    /// Only inside [`Self::call`].
+    #[inline]
+    fn ask_if_capturing(&self) -> DriverResult<bool> {
         let mut status = 0;
         // SAFETY: `self` is a live stream.
-        match self.call(|| unsafe { driver::stream_is_capturing(self.raw, &mut status) }) {
+        match unsafe { driver::stream_is_capturing(self.raw, &mut status) } {
             Ok(()) => Ok(status != 0),
             Err(error) if error.code() == Some(driver::STREAM_CAPTURE_IMPLICIT) => Ok(true),
             Err(error) => Err(error),
         }
     }
 
-    pub(super) fn record(&self, event: &RawEvent) -> DriverResult {
-        // SAFETY: `self` is a live stream and `event` owns its handle.
-        self.call(|| unsafe { driver::event_record(event.live()?, self.raw) })
+    /// Records `event`, whose context the caller holds, on a stream that was not capturing a moment ago. Gives `false`
+    /// if another thread has begun a capture since. The event may then be in that capture, which a query would ruin.
+    #[inline]
+    pub(super) fn record_outside_capture(&self, event: RawHandle) -> DriverResult<bool> {
+        // SAFETY: `self` is a live stream, and the caller owns the event.
+        let record = || unsafe { driver::event_record(event, self.raw) };
+        self.call(|| match self.raw {
+            // Only its own thread can capture a per-thread stream.
+            PER_THREAD => record().map(|()| true),
+            // Here the record itself ruins the capture of any blocking stream, so the last look comes right before it.
+            LEGACY if self.ask_if_capturing()? => Ok(false),
+            LEGACY => match record() {
+                Err(error) if error.code() == Some(driver::STREAM_CAPTURE_IMPLICIT) => Ok(false),
+                result => result.map(|()| true),
+            },
+            _ => record().and_then(|()| self.ask_if_capturing()).map(|is_capturing| !is_capturing),
+        })
     }
 
     /// Unique in the process, and different for each thread's per-thread stream.
@@ -218,24 +257,40 @@ impl Stream {
         self.call(|| unsafe { driver::stream_id(self.raw, &mut id) }).map(|()| id)
     }
 
-    /// Where the stream is, given the life of its context.
-    pub(crate) fn locate(&self, life: Life) -> DriverResult<Location> {
-        Ok(Location { life, stream_id: self.id()?, device: Identity::of(life.device)? })
+    /// Where the stream is, given its context. Asking for a capturing stream's id ruins the capture.
+    pub(crate) fn locate(&self, context: ContextId) -> DriverResult<StreamLocation> {
+        let device = Identity::of(context.device)?;
+        Ok(StreamLocation { context, stream_id: self.id()?, device })
     }
 
-    /// Makes sure that `life`, which is that of this stream's context, is not over.
+    /// `None` for a borrowed handle, which can name another stream the next time.
+    pub(crate) fn lasting_key(&self) -> Option<StreamKey> {
+        let cudarc_address = match &self.owner {
+            _ if self.is_default() => 0,
+            StreamOwner::Cudarc(stream) => Arc::as_ptr(stream) as usize,
+            StreamOwner::Pool(_) => 0,
+            StreamOwner::Nobody | StreamOwner::Caller => return None,
+        };
+        Some(StreamKey { raw: self.raw, cudarc_address })
+    }
+
+    /// Fails if `context`, which is this stream's, has ended.
     #[inline]
-    pub(crate) fn check(&self, life: Life) -> DriverResult<Alive> {
-        // A cudarc stream keeps its context alive.
-        if self.owner.is_some() { Ok(Alive(())) } else { life.check() }
+    pub(crate) fn check(&self, context: &ContextId) -> DriverResult {
+        if let StreamOwner::Cudarc(_) = self.owner { Ok(()) } else { context.check() }
     }
 
-    /// `None` unless another thread can tell whether the stream still exists, and can name it.
-    pub(crate) fn downgrade(&self) -> Option<WeakStream> {
-        self.owner.as_ref().filter(|_| !self.is_default()).map(|owner| WeakStream(Arc::downgrade(owner)))
+    /// Keeps `context`, which is this stream's, alive.
+    #[inline]
+    pub(crate) fn hold(&self, context: &ContextId) -> DriverResult<ContextGuard<'_>> {
+        match &self.owner {
+            StreamOwner::Nobody => context.hold(),
+            StreamOwner::Cudarc(stream) => context.borrow_from(stream.context()),
+            StreamOwner::Pool(_) | StreamOwner::Caller => context.hold_on_promise(),
+        }
     }
 
-    fn key(&self) -> (Option<Device>, Raw) {
+    fn key(&self) -> (Option<Device>, RawHandle) {
         (self.home.map(|(_, device)| device), self.raw)
     }
 }
@@ -248,9 +303,9 @@ impl Stream {
 impl From<Arc<CudaStream>> for Stream {
     fn from(stream: Arc<CudaStream>) -> Self {
         let context = stream.context();
-        let home = (Context(Raw(context.cu_ctx() as usize)), Device::new(context.ordinal() as u32));
-        let raw = if stream.cu_stream().is_null() { LEGACY } else { Raw(stream.cu_stream() as usize) };
-        Self { raw, home: Some(home), owner: Some(stream), pool: None }
+        let home = (Context(RawHandle(context.cu_ctx() as usize)), Device::new(context.ordinal() as u32));
+        let raw = if stream.cu_stream().is_null() { LEGACY } else { RawHandle(stream.cu_stream() as usize) };
+        Self { raw, home: Some(home), owner: StreamOwner::Cudarc(stream) }
     }
 }
 
@@ -279,47 +334,5 @@ impl fmt::Debug for Stream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let device = self.home.map_or("cuda".into(), |(_, device)| device.to_string());
         write!(f, "<torch.cuda.Stream device={device} cuda_stream={:#x}>", self.raw.0)
-    }
-}
-
-pub(super) fn create(context: Context, priority: Priority) -> DriverResult<Raw> {
-    const CU_STREAM_NON_BLOCKING: u32 = 1;
-    let _relaxed = Relaxed::enter();
-    let mut raw = Raw::default();
-    // SAFETY: the call takes no handle.
-    context.enter(|| unsafe { driver::stream_create(&mut raw, CU_STREAM_NON_BLOCKING, priority.into()) })?;
-    Ok(raw)
-}
-
-/// One of the program's streams, which this does not keep alive.
-#[derive(Clone, Debug)]
-pub(crate) struct WeakStream(Weak<CudaStream>);
-
-impl WeakStream {
-    /// Whether it has unfinished work. Call it under [`Relaxed`], and only while nobody is using the stream: a query
-    /// ruins a capture that begins just after the check for one.
-    pub(crate) fn is_busy(&self) -> bool {
-        let stream = self.0.upgrade().map(Stream::from);
-        stream.is_some_and(|stream| stream.is_capturing() == Ok(false) && matches!(stream.query(), Ok(false)))
-    }
-}
-
-/// A stream of the worker's own, which holds back none of the program's. Dropping it calls nothing.
-#[derive(Debug)]
-pub(crate) struct PrivateStream(Stream);
-
-impl PrivateStream {
-    pub(crate) fn new(life: Life, _: Alive) -> DriverResult<Self> {
-        let raw = create(life.context, Priority::High)?;
-        Ok(Self(Stream { raw, home: Some((life.context, life.device)), owner: None, pool: None }))
-    }
-
-    pub(crate) fn stream(&self) -> &Stream {
-        &self.0
-    }
-
-    pub(crate) fn destroy(self, _: Alive) {
-        // SAFETY: `self` owns the stream, and its context is alive.
-        let _ = unsafe { driver::stream_destroy(self.0.raw) };
     }
 }

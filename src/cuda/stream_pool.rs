@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::sync::{Mutex, PoisonError};
 
-use super::Life;
-use super::driver::Raw;
-use super::{Device, stream};
+use super::context::{Context, Relaxed};
+use super::context_id::ContextId;
+use super::driver::{self, DriverResult, RawHandle};
 use crate::Result;
+use crate::model::Device;
 
 const STREAMS_PER_POOL: usize = 32;
 
@@ -36,34 +37,50 @@ impl From<Priority> for i32 {
 }
 
 struct DevicePools {
-    life: Life,
-    low: Pool,
-    high: Pool,
+    context: ContextId,
+    low: StreamRotation,
+    high: StreamRotation,
 }
 
 #[derive(Default)]
-struct Pool {
-    streams: Vec<Raw>,
+struct StreamRotation {
+    streams: Vec<RawHandle>,
     turn: usize,
 }
 
-pub(super) fn next(device: Device, priority: Priority) -> Result<(Life, Raw)> {
+pub(super) fn next(device: Device, priority: Priority) -> Result<(ContextId, RawHandle)> {
     static POOLS: Mutex<BTreeMap<Device, DevicePools>> = Mutex::new(BTreeMap::new());
     let mut pools = POOLS.lock().unwrap_or_else(PoisonError::into_inner);
     // A device reset destroys the streams, and may bring the context back under its old handle.
-    pools.retain(|own, pools| *own != device || pools.life.check().is_ok());
-    let DevicePools { life, low, high } = match pools.entry(device) {
+    pools.retain(|own, pools| *own != device || pools.context.check().is_ok());
+    let DevicePools { context, low, high } = match pools.entry(device) {
         Entry::Occupied(pools) => pools.into_mut(),
         Entry::Vacant(slot) => {
-            let context = device.retain_active_primary()?;
-            slot.insert(DevicePools { life: Life::of(context)?, low: Pool::default(), high: Pool::default() })
+            let primary = device.active_primary()?;
+            let context = ContextId::of(primary.context)?;
+            // The pool's streams are never destroyed, so it keeps their context for good.
+            std::mem::forget(primary);
+            slot.insert(DevicePools {
+                context,
+                low: StreamRotation::default(),
+                high: StreamRotation::default(),
+            })
         }
     };
     let pool = if priority == Priority::High { high } else { low };
     if pool.turn == pool.streams.len() {
-        pool.streams.push(stream::create(life.context, priority)?);
+        pool.streams.push(create_stream(context.handle, priority)?);
     }
     let raw = pool.streams[pool.turn];
     pool.turn = (pool.turn + 1) % STREAMS_PER_POOL;
-    Ok((*life, raw))
+    Ok((*context, raw))
+}
+
+pub(super) fn create_stream(context: Context, priority: Priority) -> DriverResult<RawHandle> {
+    const CU_STREAM_NON_BLOCKING: u32 = 1;
+    let _relaxed = Relaxed::enter();
+    let mut raw = RawHandle::default();
+    // SAFETY: the call takes no handle.
+    context.enter(|| unsafe { driver::stream_create(&mut raw, CU_STREAM_NON_BLOCKING, priority.into()) })?;
+    Ok(raw)
 }

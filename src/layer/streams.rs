@@ -4,9 +4,9 @@ use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::thread_stream::{Failure, Room, ThreadStream};
+use super::thread_stream::{EventFailure, Room, ThreadStream};
 use crate::clock::{self, SECOND};
-use crate::cuda::{self, Alive, Binding, Context, DriverError, Life, Slot, Stream};
+use crate::cuda::{self, Binding, Context, ContextId, DriverError, EventSlot, Stream, WeakStream};
 use crate::model::Untimed;
 use crate::shared::{FIRST_GUESS_AT_COST_NS, Shared, SharedStream, SharedThread, lock};
 
@@ -24,7 +24,7 @@ pub(super) struct StreamId(u16);
 #[derive(Clone, Copy)]
 pub(super) struct Recorded {
     /// `None` if the last event is shared.
-    pub(super) slot: Option<Slot>,
+    pub(super) slot: Option<EventSlot>,
     /// The host's time at the event, and how long the record took from then.
     pub(super) host_ns: u64,
     pub(super) took_ns: u32,
@@ -32,7 +32,7 @@ pub(super) struct Recorded {
 
 /// The last answer of [`Streams::current`], and what it depends on.
 #[derive(Clone, Copy)]
-struct Found {
+struct CachedStream {
     binding: Option<Binding>,
     /// Set if the answer holds only while this context is current.
     context: Option<Context>,
@@ -40,7 +40,7 @@ struct Found {
     stream: Result<StreamId, Untimed>,
 }
 
-impl Found {
+impl CachedStream {
     #[inline(always)]
     fn holds_for(&self, binding: Option<Binding>) -> bool {
         self.binding == binding && self.context.is_none_or(|context| Context::current() == Ok(context))
@@ -49,7 +49,7 @@ impl Found {
 
 /// The thread's last record.
 #[derive(Clone, Copy)]
-struct Last {
+struct LastEvent {
     stream: StreamId,
     barriers: u64,
     host_ns: u64,
@@ -63,8 +63,8 @@ pub(super) struct Streams {
     thread: Arc<SharedThread>,
     all: Vec<ThreadStream>,
     turns: u64,
-    found: Option<Found>,
-    last: Option<Last>,
+    found: Option<CachedStream>,
+    last: Option<LastEvent>,
     host_cost_ns: f64,
 }
 
@@ -108,7 +108,7 @@ impl Streams {
         if self[id].is_oversized() && !self.shared.is_recording() && !self.shared.schedule.is_running() {
             let old = &self[id].shared;
             let new = SharedStream::new(old.location, old.weak.clone());
-            (self[id], self.last) = (ThreadStream::new(new), None);
+            (self[id], self.last) = (ThreadStream::new(new, self[id].key), None);
         }
     }
 
@@ -117,7 +117,7 @@ impl Streams {
     pub(super) fn is_lost(&mut self, id: StreamId) -> bool {
         let own = &self[id];
         if own.shared.failure.get().is_none() {
-            match own.stream.as_ref().map(|stream| stream.check(own.shared.location.life)) {
+            match own.stream.as_ref().map(|stream| stream.check(&own.shared.location.context)) {
                 Some(Err(error)) => {
                     self.fail_in(id, error.into());
                 }
@@ -148,42 +148,44 @@ impl Streams {
             Err(Untimed::Capturing | Untimed::NoContext | Untimed::ContextLost) => 0,
             Err(_) => about_now + SECOND,
         };
-        self.found = Some(Found { binding, context, expires_at, stream });
+        self.found = Some(CachedStream { binding, context, expires_at, stream });
         stream
     }
 
     fn locate(&mut self, bound: &Stream) -> Result<StreamId, Untimed> {
-        let life = bound
-            .context()
-            .and_then(|context| self.life_of(context))
-            .map_err(|error| self.fail(error, None))?;
-        let in_context = |own: &ThreadStream| own.shared.location.life == life;
+        let context = self.context_of(bound).map_err(|error| self.fail(error, None))?;
+        let in_context = |own: &ThreadStream| own.shared.location.context == context;
         if self.all.iter().any(|own| in_context(own) && own.shared.failure.get().is_some()) {
             return Err(Untimed::ContextLost);
         }
-        // Asking a capturing stream anything else could ruin the capture.
-        if bound.is_capturing().map_err(|error| self.fail(error, Some(life)))? {
+        if bound.is_capturing().map_err(|error| self.fail(error, Some(context)))? {
             return Err(Untimed::Capturing);
         }
-        let location = bound.locate(life).map_err(|error| self.fail(error, Some(life)))?;
-        let is_it =
-            |own: &ThreadStream| in_context(own) && own.shared.location.stream_id == location.stream_id;
-        let index = match self.all.iter().position(is_it) {
+        // Asking for the stream's id ruins a capture that another thread has just begun, so a known stream is not asked.
+        let key = bound.lasting_key();
+        let index = match self.all.iter().position(|own| in_context(own) && key.is_some() && own.key == key) {
             Some(index) => index,
-            None => self.open(ThreadStream::new(SharedStream::new(location, bound.downgrade()))),
+            None => {
+                let location = bound.locate(context).map_err(|error| self.fail(error, Some(context)))?;
+                let has_id = |own: &ThreadStream| own.shared.location.stream_id == location.stream_id;
+                self.all.iter().position(|own| in_context(own) && has_id(own)).unwrap_or_else(|| {
+                    self.open(ThreadStream::new(SharedStream::new(location, WeakStream::of(bound)), key))
+                })
+            }
         };
         self.turns += 1;
         self.all[index].bound_in_turn = self.turns;
         Ok(StreamId(index as u16))
     }
 
-    /// A life that is already known is quicker to check than to find.
-    fn life_of(&self, context: Context) -> Result<Life, DriverError> {
-        let lives = self.all.iter().map(|own| (own.bound_in_turn, own.shared.location.life));
-        let latest = lives.filter(|(_, life)| life.context == context).max_by_key(|(turn, _)| *turn);
-        latest
-            .filter(|(_, life)| life.check().is_ok())
-            .map_or_else(|| Life::of(context), |(_, life)| Ok(life))
+    /// A primary context that is already known is quicker to check than to identify.
+    fn context_of(&self, bound: &Stream) -> Result<ContextId, DriverError> {
+        let handle = bound.context()?;
+        let with_handle = self.all.iter().filter(|own| own.shared.location.context.handle == handle);
+        match with_handle.max_by_key(|own| own.bound_in_turn).map(|own| own.shared.location.context) {
+            Some(known) if known.is_primary && known.check().is_ok() => Ok(known),
+            _ => bound.context_id(),
+        }
     }
 
     fn open(&mut self, new: ThreadStream) -> usize {
@@ -205,7 +207,7 @@ impl Streams {
 
     /// Notes a driver error, and says what it means for the entry that met it.
     #[cold]
-    fn fail(&mut self, error: DriverError, life: Option<Life>) -> Untimed {
+    fn fail(&mut self, error: DriverError, context: Option<ContextId>) -> Untimed {
         self.found = None;
         if error.is_no_context() {
             return Untimed::NoContext;
@@ -214,7 +216,7 @@ impl Streams {
         if !error.kills_context() {
             return if error.is_no_driver() { Untimed::NoDriver } else { Untimed::DriverError };
         }
-        for own in self.all.iter().filter(|own| Some(own.shared.location.life) == life) {
+        for own in self.all.iter().filter(|own| Some(own.shared.location.context) == context) {
             if own.shared.failure.set(error).is_ok() {
                 self.shared.wake_worker();
             }
@@ -223,29 +225,29 @@ impl Streams {
     }
 
     #[cold]
-    fn fail_in(&mut self, id: StreamId, failure: Failure) -> Untimed {
+    fn fail_in(&mut self, id: StreamId, failure: EventFailure) -> Untimed {
         self.last = None;
         match failure {
-            Failure::Untimed(reason) => reason,
-            Failure::Driver(error) => self.fail(error, Some(self[id].shared.location.life)),
+            EventFailure::Untimed(reason) => reason,
+            EventFailure::Driver(error) => self.fail(error, Some(self[id].shared.location.context)),
         }
     }
 
     /// Whether the stream's queue has room for this many more events.
     pub(super) fn has_room(&mut self, id: StreamId, events: u32, room: Room) -> bool {
         self[id].fits(events, room) || {
-            let checked = self[id].check().and_then(|alive| self.make_room(id, events, room, alive));
+            let checked = self[id].check(clock::now()).and_then(|()| self.make_room(id, events, room));
             checked.map_err(|failure| self.fail_in(id, failure)).is_ok()
         }
     }
 
     #[inline]
-    fn make_room(&mut self, id: StreamId, events: u32, room: Room, alive: Alive) -> Result<(), Failure> {
+    fn make_room(&mut self, id: StreamId, events: u32, room: Room) -> Result<(), EventFailure> {
         let own = &mut self[id];
         if !own.fits(events, room) {
-            own.check_progress(alive)?;
+            own.check_progress()?;
             if !own.fits(events, room) {
-                return Err(Failure::Untimed(Untimed::QueueFull));
+                return Err(EventFailure::Untimed(Untimed::QueueFull));
             }
         }
         Ok(())
@@ -285,15 +287,21 @@ impl Streams {
     }
 
     #[inline(always)]
-    fn try_event(&mut self, id: StreamId, room: Room, now: u64, own_start: u64) -> Result<Recorded, Failure> {
-        let alive = self[id].check()?;
+    fn try_event(
+        &mut self,
+        id: StreamId,
+        room: Room,
+        now: u64,
+        own_start: u64,
+    ) -> Result<Recorded, EventFailure> {
+        self[id].check(now)?;
         if let Some(shared) = self.share_event(id, room, now, own_start) {
             return Ok(shared);
         }
-        self.make_room(id, 1, room, alive)?;
-        let slot = self[id].record(room, alive)?;
+        self.make_room(id, 1, room)?;
+        let slot = self[id].record(room)?;
         let returned_at = clock::now();
-        self.last = self.shared.settings.share_events.then(|| Last {
+        self.last = self.shared.settings.share_events.then(|| LastEvent {
             stream: id,
             barriers: cuda::barriers(),
             host_ns: now,

@@ -4,12 +4,16 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::cuda::{self, Alive, DriverError, EventPool, Slot, Stream};
+use crate::clock::{self, MILLISECOND};
+use crate::cuda::{self, DriverError, EventPool, EventSlot, Stream, StreamKey};
 use crate::model::Untimed;
 use crate::shared::SharedStream;
 
 /// The events that a thread keeps for one stream outside a recording.
 const USUAL_POOL: usize = 4096;
+/// How long the legacy stream gets no events after a capture was seen beside it. A record there ruins a capture that
+/// begins at the same moment, and programs capture their graphs one after another.
+const LEGACY_PAUSE: u64 = 100 * MILLISECOND;
 
 /// How many of our events may be unfinished on the stream, a new one included.
 ///
@@ -37,12 +41,12 @@ impl Room {
     pub(super) const RECORDING_EXIT: Self = Self { pool: EventPool::CAPACITY, ..Self::RECORDING };
 }
 
-pub(super) enum Failure {
+pub(super) enum EventFailure {
     Untimed(Untimed),
     Driver(DriverError),
 }
 
-impl From<DriverError> for Failure {
+impl From<DriverError> for EventFailure {
     fn from(error: DriverError) -> Self {
         Self::Driver(error)
     }
@@ -52,8 +56,12 @@ pub(super) struct ThreadStream {
     pub(super) shared: Arc<SharedStream>,
     /// Held while entries are open, so that their exits find the stream alive and in the same context.
     pub(super) stream: Option<Stream>,
+    /// Recognises the stream when it is bound again.
+    pub(super) key: Option<StreamKey>,
+    /// Until then, a capture that was seen beside the legacy stream counts as still going on.
+    paused_until: u64,
     /// The pool's slots, in the order of their last records. The oldest is free once the worker has released it.
-    slots: VecDeque<Slot>,
+    slots: VecDeque<EventSlot>,
     released: u64,
     /// How many events were ever recorded, which is also the number of the last.
     pub(super) recorded: u64,
@@ -71,10 +79,12 @@ pub(super) struct ThreadStream {
 }
 
 impl ThreadStream {
-    pub(super) fn new(shared: SharedStream) -> Self {
+    pub(super) fn new(shared: SharedStream, key: Option<StreamKey>) -> Self {
         Self {
             shared: Arc::new(shared),
             stream: None,
+            key,
+            paused_until: 0,
             slots: VecDeque::new(),
             released: 0,
             recorded: 0,
@@ -94,12 +104,23 @@ impl ThreadStream {
 
     /// Makes sure that the context is alive, and that an event would not join a graph capture.
     #[inline]
-    pub(super) fn check(&self) -> Result<Alive, Failure> {
-        let Some(stream) = self.stream.as_ref().filter(|_| self.shared.failure.get().is_none()) else {
-            return Err(Failure::Untimed(Untimed::ContextLost));
+    pub(super) fn check(&mut self, now: u64) -> Result<(), EventFailure> {
+        let (Some(stream), None) = (&self.stream, self.shared.failure.get()) else {
+            return Err(EventFailure::Untimed(Untimed::ContextLost));
         };
-        let alive = stream.check(self.shared.location.life)?;
-        if stream.is_capturing()? { Err(Failure::Untimed(Untimed::Capturing)) } else { Ok(alive) }
+        stream.check(&self.shared.location.context)?;
+        if stream.is_capturing()? {
+            return Err(self.note_capture());
+        }
+        if now < self.paused_until { Err(EventFailure::Untimed(Untimed::Capturing)) } else { Ok(()) }
+    }
+
+    #[cold]
+    fn note_capture(&mut self) -> EventFailure {
+        if self.stream.as_ref().is_some_and(Stream::is_legacy) {
+            self.paused_until = clock::now() + LEGACY_PAUSE;
+        }
+        EventFailure::Untimed(Untimed::Capturing)
     }
 
     #[inline]
@@ -120,44 +141,45 @@ impl ThreadStream {
 
     /// Asks the GPU how far it is, so that a slow worker is not mistaken for a full queue.
     #[cold]
-    pub(super) fn check_progress(&mut self, alive: Alive) -> Result<(), DriverError> {
+    pub(super) fn check_progress(&mut self) -> Result<(), DriverError> {
+        let Some(stream) = &self.stream else { return Ok(()) };
+        let guard = stream.hold(&self.shared.location.context)?;
         let unfinished = ((self.recorded - self.shared.finished()) as usize).min(self.slots.len());
         let first = self.slots.len() - unfinished;
         let _relaxed = cuda::Relaxed::enter();
         let finished =
-            self.shared.pool.count_finished(unfinished, |index| self.slots[first + index], alive)?;
+            self.shared.pool.count_finished(unfinished, |index| self.slots[first + index], &guard)?;
         self.shared.note_finished(self.recorded - (unfinished - finished) as u64);
         Ok(())
     }
 
-    /// Records the oldest free event, or a new one.
+    /// Records the oldest free event, or a new one. Call [`Self::check`] first.
     #[inline(always)]
-    pub(super) fn record(&mut self, room: Room, alive: Alive) -> Result<Slot, Failure> {
+    pub(super) fn record(&mut self, room: Room) -> Result<EventSlot, EventFailure> {
+        let stream = self.stream.as_ref().ok_or(EventFailure::Untimed(Untimed::Unbound))?;
+        let guard = stream.hold(&self.shared.location.context)?;
         let oldest = self.recorded + 1 - self.slots.len() as u64;
         if oldest > self.released {
             self.released = self.shared.released();
         }
         if self.slots.is_empty() || oldest > self.released {
-            self.grow(room, alive)?;
+            if self.slots.len() >= room.pool {
+                return Err(EventFailure::Untimed(Untimed::Backlog));
+            }
+            let new = self.slots.len() as EventSlot;
+            self.shared.pool.create(new, &guard)?;
+            self.slots.push_front(new);
         }
-        let (slot, stream) = (self.slots[0], self.stream.as_ref());
-        self.shared.pool.record(slot, stream.ok_or(Failure::Untimed(Untimed::Unbound))?, alive)?;
+        let slot = self.slots[0];
+        if !self.shared.pool.record(slot, stream, &guard)? {
+            // The event stays free, so nobody queries it.
+            return Err(self.note_capture());
+        }
         self.slots.pop_front();
         self.slots.push_back(slot);
         self.recorded += 1;
         self.shared.note_recorded();
         Ok(slot)
-    }
-
-    #[cold]
-    fn grow(&mut self, room: Room, alive: Alive) -> Result<(), Failure> {
-        if self.slots.len() >= room.pool {
-            return Err(Failure::Untimed(Untimed::Backlog));
-        }
-        let slot = self.slots.len() as Slot;
-        self.shared.pool.create(slot, alive)?;
-        self.slots.push_front(slot);
-        Ok(())
     }
 
     /// Says that the last event is not part of a window.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{PathId, SharedStream};
-use crate::cuda::Slot;
+use crate::cuda::EventSlot;
 use crate::model::{EntryId, Fields, Untimed};
 use crate::sampling::Pause;
 
@@ -67,7 +67,7 @@ pub(crate) struct Measure {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Event {
     /// `None` if the boundary shares the stream's last event.
-    pub(crate) slot: Option<Slot>,
+    pub(crate) slot: Option<EventSlot>,
     /// If that time is one segment: the block that it is in.
     pub(crate) block: Option<u16>,
     /// How long after the boundary's host time the record returned. Lag counts from then, so that a thread that lost

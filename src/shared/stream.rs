@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
-use crate::cuda::{DriverError, EventPool, Location, WeakStream};
+use crate::cuda::{DriverError, EventPool, StreamLocation, WeakStream};
 
 /// Unfinished events on each stream, over all threads and layers.
 ///
@@ -18,7 +18,7 @@ pub(crate) const FIRST_GUESS_AT_COST_NS: u32 = 1000;
 pub(crate) struct SharedStream {
     /// No other has it.
     pub(crate) key: u64,
-    pub(crate) location: Location,
+    pub(crate) location: StreamLocation,
     pub(crate) pool: EventPool,
     pub(crate) weak: Option<WeakStream>,
     /// What one event costs the launching thread, as that measures it.
@@ -37,12 +37,12 @@ pub(crate) struct SharedStream {
 }
 
 impl SharedStream {
-    pub(crate) fn new(location: Location, weak: Option<WeakStream>) -> Self {
+    pub(crate) fn new(location: StreamLocation, weak: Option<WeakStream>) -> Self {
         static NEXT_KEY: AtomicU64 = AtomicU64::new(0);
         Self {
             key: NEXT_KEY.fetch_add(1, Relaxed),
             location,
-            pool: EventPool::new(location.life),
+            pool: EventPool::new(location.context),
             weak,
             host_cost_ns: FIRST_GUESS_AT_COST_NS.into(),
             stream_cost_ns: 0.into(),

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use super::latency::Latencies;
-use crate::cuda::{Context, Device, Event, Identity, Life, Relaxed, Stream};
+use crate::cuda::{Context, ContextId, Device, Event, Identity, Relaxed, Stream};
 use crate::error::Result;
 
 /// A pair of events costs its stream about 4 us. One for this much GPU time keeps that to 1%.
@@ -31,7 +31,7 @@ impl Timer {
     /// For the stream that this thread has bound. `None` without one, a driver or a context.
     pub(super) fn new(seed: u64) -> Result<Option<Self>> {
         let Some(stream) = Stream::bound() else { return Ok(None) };
-        let location = match stream.context().and_then(Life::of).and_then(|life| stream.locate(life)) {
+        let location = match stream.context_id().and_then(|context| stream.locate(context)) {
             Err(error) if error.is_no_driver() || error.is_no_context() => return Ok(None),
             location => location?,
         };
@@ -113,7 +113,7 @@ impl Pair {
 
 /// This thread's context. One that the program has destroyed stays current, and no call may be made with it.
 pub(super) fn current_context() -> Option<Context> {
-    let is_destroyed = |context| Life::of(context).is_err_and(|error| error.is_teardown());
+    let is_destroyed = |context| ContextId::of(context).is_err_and(|error| error.is_teardown());
     Context::current().ok().filter(|&context| !is_destroyed(context))
 }
 

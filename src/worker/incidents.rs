@@ -8,7 +8,7 @@ use super::activity::View;
 use super::reader::{Reader, Timelines};
 use super::timeline::Timeline;
 use crate::clock;
-use crate::cuda::Life;
+use crate::cuda::ContextId;
 use crate::model::{Incident, IncidentKind, StreamStatus};
 use crate::shared::{PathId, TICK_NS};
 
@@ -36,7 +36,7 @@ pub(super) struct Watch {
     timeout: Duration,
     /// Streams whose failure the last call of `find_faults` saw.
     failed_streams: BTreeSet<u64>,
-    faulted_contexts: VecDeque<Life>,
+    faulted_contexts: VecDeque<ContextId>,
     /// Many streams stall for one cause, so reports are a timeout apart.
     quiet_until: u64,
     pub(super) last: Option<Incident>,
@@ -89,12 +89,12 @@ impl Watch {
             let Some(error) = timeline.stream.failure.get() else { continue };
             self.failed_streams.insert(timeline.stream.key);
             let location = &timeline.stream.location;
-            if !error.is_fault() || self.faulted_contexts.contains(&location.life) {
+            if !error.is_fault() || self.faulted_contexts.contains(&location.context) {
                 continue;
             }
             self.faulted_contexts.truncate(MAX_CONTEXTS_REMEMBERED);
-            self.faulted_contexts.push_front(location.life);
-            let is_affected = |timeline: &&Timeline| timeline.stream.location.life == location.life;
+            self.faulted_contexts.push_front(location.context);
+            let is_affected = |timeline: &&Timeline| timeline.stream.location.context == location.context;
             let mut streams: Vec<_> =
                 timelines.values().filter(is_affected).map(|it| view.of_stream(it)).collect();
             for reader in

@@ -5,6 +5,7 @@
 
 mod activity;
 mod collector;
+mod event_cost;
 mod flight;
 mod gpu_clock;
 mod incident_log;
@@ -13,6 +14,7 @@ mod outputs;
 mod poller;
 mod position;
 mod reader;
+mod shutdown;
 mod sums;
 mod timeline;
 mod tracker;
@@ -30,6 +32,7 @@ pub(crate) use reader::Totals;
 pub(crate) use tracker::Tracker;
 
 use self::poller::Poller;
+use self::shutdown::Shutdown;
 use crate::clock::{self, SECOND};
 use crate::model::{Batch, Sink};
 use crate::shared::{Shared, SharedThread, TICK_NS, lock};
@@ -51,6 +54,7 @@ pub(crate) struct Worker {
     new_sinks: Mutex<Vec<Box<dyn Sink>>>,
     progress: Mutex<Progress>,
     passed: Condvar,
+    shutdown: Arc<Shutdown>,
     waiters: AtomicU32,
     flushes: AtomicU64,
     pub(crate) failed_sinks: AtomicU32,
@@ -83,6 +87,7 @@ impl Worker {
             new_sinks: Mutex::default(),
             progress: Mutex::default(),
             passed: Condvar::new(),
+            shutdown: Arc::default(),
             waiters: 0.into(),
             flushes: 0.into(),
             failed_sinks: 0.into(),
@@ -120,10 +125,23 @@ impl Worker {
         self.wait(timeout, |progress| progress.delivered_until > now)
     }
 
+    /// Ends the worker, and waits for its last driver call.
+    pub(crate) fn stop(&self) {
+        self.shared.stopped.store(true, SeqCst);
+        self.shared.wake_worker();
+        if self.can_be_waited_for() {
+            self.shutdown.wait();
+        }
+    }
+
+    fn can_be_waited_for(&self) -> bool {
+        let is_another_thread = |worker: &std::thread::Thread| worker.id() != std::thread::current().id();
+        !self.shared.origin.is_forked() && self.shared.worker.get().is_some_and(is_another_thread)
+    }
+
     /// Hurries the worker until `done`, and says whether that came in time.
     pub(crate) fn wait(&self, timeout: Duration, mut done: impl FnMut(Progress) -> bool) -> bool {
-        let can_wait = |worker: &std::thread::Thread| worker.id() != std::thread::current().id();
-        if self.shared.origin.is_forked() || !self.shared.worker.get().is_some_and(can_wait) {
+        if !self.can_be_waited_for() {
             return false;
         }
         let start = Instant::now();
@@ -144,7 +162,7 @@ impl Worker {
     }
 
     fn run(&self) {
-        let mut poller = Poller::default();
+        let mut poller = Poller::new(Arc::clone(&self.shutdown));
         let mut tick = Tick { at: clock::now(), entered: 0, entries_a_second: 0.0 };
         let mut sinks = Vec::new();
         let mut batch = Batch::default();

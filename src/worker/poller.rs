@@ -1,8 +1,8 @@
 //! Turns finished events into times. With the GPU's clock, this is all of the worker that calls the driver.
 //!
-//! Each event is measured from the one before it, so CUDA's `f32` milliseconds never span more than one gap. A primary
-//! context is held for the length of one poll. Any other is touched only while it has unread events, since only then
-//! does the program have to keep it alive.
+//! Each event is measured from the one before it, so CUDA's `f32` milliseconds never span more than one gap. A context
+//! is held for the length of one poll. One that cannot be held is touched only while it has unread events, since only
+//! then has the program promised to keep it alive.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -11,9 +11,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use foldhash::HashMap;
 
 use super::gpu_clock::{GpuClock, Placed};
+use super::shutdown::Shutdown;
 use crate::clock::{self, MILLISECOND, SECOND};
 use crate::cuda::process::DriverAccess;
-use crate::cuda::{self, Alive, DriverError, Life, Slot};
+use crate::cuda::{self, ContextGuard, ContextId, ContextOwners, DriverError, EventSlot};
 use crate::model::Untimed;
 use crate::shared::SharedStream;
 
@@ -32,10 +33,10 @@ pub(super) struct Reading {
     pub(super) placed: Option<Option<Placed>>,
 }
 
-pub(super) struct Polled {
+pub(super) struct PolledStream {
     shared: Arc<SharedStream>,
-    previous: Option<Slot>,
-    pub(super) waiting: VecDeque<Slot>,
+    previous: Option<EventSlot>,
+    pub(super) waiting: VecDeque<EventSlot>,
     pub(super) readings: Vec<Reading>,
     /// The last poll found an event unfinished.
     pub(super) is_behind: bool,
@@ -43,52 +44,64 @@ pub(super) struct Polled {
 }
 
 #[derive(Default)]
-struct Context {
-    streams: HashMap<u64, Polled>,
+struct PolledContext {
+    streams: HashMap<u64, PolledStream>,
     /// Streams whose events are still to be destroyed, which cannot be done under the tracker's lock.
     retired: Vec<Arc<SharedStream>>,
+    owners: ContextOwners,
     clock: Option<GpuClock>,
     used_at: u64,
     failure: Option<DriverError>,
 }
 
-#[derive(Default)]
 pub(super) struct Poller {
-    contexts: HashMap<Life, Context>,
+    shutdown: Arc<Shutdown>,
+    contexts: HashMap<ContextId, PolledContext>,
     pub(super) error: Option<DriverError>,
 }
 
 impl Poller {
-    pub(super) fn stream(&mut self, shared: &Arc<SharedStream>) -> &mut Polled {
-        let context = self.contexts.entry(shared.location.life).or_default();
-        context.streams.entry(shared.key).or_insert_with(|| Polled {
-            shared: Arc::clone(shared),
-            previous: None,
-            waiting: VecDeque::new(),
-            readings: Vec::new(),
-            is_behind: false,
-            read: 0,
+    pub(super) fn new(shutdown: Arc<Shutdown>) -> Self {
+        Self { shutdown, contexts: HashMap::default(), error: None }
+    }
+
+    pub(super) fn stream(&mut self, shared: &Arc<SharedStream>) -> &mut PolledStream {
+        let context = self.contexts.entry(shared.location.context).or_default();
+        context.streams.entry(shared.key).or_insert_with(|| {
+            if let Some(weak) = &shared.weak {
+                context.owners.add(weak);
+            }
+            PolledStream {
+                shared: Arc::clone(shared),
+                previous: None,
+                waiting: VecDeque::new(),
+                readings: Vec::new(),
+                is_behind: false,
+                read: 0,
+            }
         })
     }
 
     pub(super) fn retire(&mut self, shared: &SharedStream) {
-        if let Some(context) = self.contexts.get_mut(&shared.location.life) {
+        if let Some(context) = self.contexts.get_mut(&shared.location.context) {
             context.retired.extend(context.streams.remove(&shared.key).map(|polled| polled.shared));
         }
     }
 
     pub(super) fn is_waiting(&self) -> bool {
-        self.contexts.values().any(Context::is_waiting)
+        self.contexts.values().any(PolledContext::is_waiting)
     }
 
     /// Reads every event that has finished. Only with `may_call_idle` is a context called that has no unread event.
     pub(super) fn poll(&mut self, may_call_idle: bool, look_for_faults: bool) {
         let now = clock::now();
-        for (&life, context) in &mut self.contexts {
+        for (&id, context) in &mut self.contexts {
             let is_unused = context.clock.is_some() && now > context.used_at + KEEP_UNUSED_CLOCK;
-            if context.is_waiting() || (life.is_primary && may_call_idle && (look_for_faults || is_unused)) {
-                context.visit(life, &mut self.error, |context, alive, error| {
-                    context.poll(life, now, alive, error)
+            let is_called_idle =
+                may_call_idle && (look_for_faults || is_unused) && context.owners.can_hold(id);
+            if context.is_waiting() || is_called_idle {
+                context.visit(id, &self.shutdown, &mut self.error, |context, guard, error| {
+                    context.poll(now, guard, error)
                 });
             }
         }
@@ -100,12 +113,12 @@ impl Poller {
         });
     }
 
-    /// Destroys the events of closed streams. In a context that is not primary, that waits for its next poll.
+    /// Destroys the events of closed streams. In a context that cannot be held, that waits for its next poll.
     pub(super) fn destroy_retired(&mut self) {
-        for (&life, context) in &mut self.contexts {
-            if life.is_primary && !context.retired.is_empty() {
-                context.visit(life, &mut self.error, |context, alive, _| {
-                    context.clean_up(false, alive);
+        for (&id, context) in &mut self.contexts {
+            if context.owners.can_hold(id) && !context.retired.is_empty() {
+                context.visit(id, &self.shutdown, &mut self.error, |context, guard, _| {
+                    context.clean_up(false, guard);
                     Ok(())
                 });
             }
@@ -121,17 +134,20 @@ impl Poller {
 
     /// Destroys what can be. Call once the layer is gone, so that no thread records any more.
     pub(super) fn close(self) {
-        for (life, mut context) in self.contexts.into_iter().filter(|(life, _)| life.is_primary) {
-            context.visit(life, &mut None, |context, alive, _| {
+        for (id, mut context) in
+            self.contexts.into_iter().filter(|(id, context)| context.owners.can_hold(*id))
+        {
+            context.visit(id, &self.shutdown, &mut None, |context, guard, _| {
                 context.retired.extend(context.streams.drain().map(|(_, polled)| polled.shared));
-                context.clean_up(true, alive);
+                context.clean_up(true, guard);
                 Ok(())
             });
         }
+        self.shutdown.finish();
     }
 }
 
-impl Context {
+impl PolledContext {
     fn is_waiting(&self) -> bool {
         self.streams.values().any(|stream| !stream.waiting.is_empty())
     }
@@ -139,15 +155,19 @@ impl Context {
     /// Runs `work` while the context is sure to be alive. After an error that kills it, it is never called again.
     fn visit(
         &mut self,
-        life: Life,
+        id: ContextId,
+        shutdown: &Shutdown,
         last_error: &mut Option<DriverError>,
-        work: impl FnOnce(&mut Self, Alive, &mut Option<DriverError>) -> Result<(), DriverError>,
+        work: impl FnOnce(&mut Self, &ContextGuard, &mut Option<DriverError>) -> Result<(), DriverError>,
     ) {
         let streams = self.streams.values().map(|polled| &polled.shared).chain(&self.retired);
         self.failure = self.failure.or(streams.filter_map(|stream| stream.failure.get().copied()).next());
-        if let Some(_access) = self.failure.is_none().then(DriverAccess::acquire).flatten() {
+        if self.failure.is_none()
+            && !shutdown.is_over()
+            && let Some(_access) = DriverAccess::acquire()
+        {
             let _relaxed = cuda::Relaxed::enter();
-            self.failure = life.hold().and_then(|(_held, alive)| work(self, alive, last_error)).err();
+            self.failure = self.owners.hold(id).and_then(|guard| work(self, &guard, last_error)).err();
             *last_error = self.failure.or(*last_error);
         }
         if let Some(error) = self.failure {
@@ -161,29 +181,28 @@ impl Context {
 
     fn poll(
         &mut self,
-        life: Life,
         now: u64,
-        alive: Alive,
+        guard: &ContextGuard,
         last_error: &mut Option<DriverError>,
     ) -> Result<(), DriverError> {
         if self.is_waiting() {
             self.used_at = now;
         } else if let Some(clock) = &self.clock {
-            survive(clock.check_context(alive), last_error)?;
+            survive(clock.check_context(guard), last_error)?;
         }
         for stream in self.streams.values_mut() {
-            stream.read(life, &mut self.clock, alive, last_error)?;
+            stream.read(&mut self.clock, guard, last_error)?;
         }
-        self.clean_up(now > self.used_at + KEEP_UNUSED_CLOCK, alive);
+        self.clean_up(now > self.used_at + KEEP_UNUSED_CLOCK, guard);
         Ok(())
     }
 
-    fn clean_up(&mut self, with_clock: bool, alive: Alive) {
+    fn clean_up(&mut self, with_clock: bool, guard: &ContextGuard) {
         for stream in self.retired.drain(..) {
-            stream.pool.destroy(alive);
+            stream.pool.destroy(guard);
         }
-        if let Some(clock) = self.clock.take_if(|_| with_clock) {
-            clock.destroy(alive);
+        if with_clock && let Some(clock) = self.clock.take() {
+            clock.destroy(guard);
         }
     }
 }
@@ -202,23 +221,21 @@ fn survive<T>(
     }
 }
 
-impl Polled {
+impl PolledStream {
     fn read(
         &mut self,
-        life: Life,
         clock: &mut Option<GpuClock>,
-        alive: Alive,
+        guard: &ContextGuard,
         last_error: &mut Option<DriverError>,
     ) -> Result<(), DriverError> {
         let pool = &self.shared.pool;
         let finished =
-            survive(pool.count_finished(self.waiting.len(), |index| self.waiting[index], alive), last_error)?;
+            survive(pool.count_finished(self.waiting.len(), |index| self.waiting[index], guard), last_error)?;
         // Events that cannot even be queried are given up, or they would be pending for ever.
         let count = finished.unwrap_or(self.waiting.len());
         for slot in self.waiting.drain(..count) {
             let previous = std::mem::replace(&mut self.previous, finished.map(|_| slot));
-            let elapsed =
-                previous.filter(|_| finished.is_some()).map(|it| pool.elapsed_ns(slot, pool, it, alive));
+            let elapsed = finished.and(previous).map(|start| pool.elapsed_ns(slot, pool, start, guard));
             let elapsed_ns = match survive(elapsed.transpose(), last_error)?.flatten() {
                 Some(ns) if ns < 0.0 => Err(Untimed::NegativeTime),
                 ns => ns.ok_or(Untimed::DriverError),
@@ -228,11 +245,11 @@ impl Polled {
             if is_placed_anew && finished.is_some() {
                 let clock = match clock {
                     Some(clock) => Ok(clock),
-                    None => GpuClock::new(life, alive).map(|new| clock.insert(new)),
+                    None => GpuClock::new(guard).map(|new| clock.insert(new)),
                 };
                 let place = |clock: &mut GpuClock| {
-                    let placed = clock.place(pool, slot, alive);
-                    self.shared.stream_cost_ns.store(clock.event_cost_ns.unwrap_or(0), Relaxed);
+                    let placed = clock.place(pool, slot, guard);
+                    self.shared.stream_cost_ns.store(clock.event_cost_ns(), Relaxed);
                     placed
                 };
                 placed = Some(survive(clock.and_then(place), last_error)?.flatten());

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::outputs::{Exited, Measurement, Opened, Outputs};
 use super::poller::Reading;
 use super::position::Position;
-use crate::cuda::Slot;
+use crate::cuda::EventSlot;
 use crate::model::{Evidence, GpuTime, Interval, Thread, Track, Untimed};
 use crate::sampling::{Pause, Piece, Segment, Skipped};
 use crate::shared::{Event, Measure, PathId, SharedStream, TICK_NS};
@@ -72,7 +72,7 @@ pub(super) struct Timeline {
     track: Arc<Track>,
     pub(super) ops: VecDeque<Op>,
     /// Events that the poller has yet to take.
-    pub(super) new_events: Vec<Slot>,
+    pub(super) new_events: Vec<EventSlot>,
     /// Timed entries in `ops` that have exited.
     pub(super) pending: u64,
     pub(super) running: Vec<Running>,

@@ -205,3 +205,24 @@ fn captured_events_have_no_elapsed_time_and_asking_spares_the_capture() {
     end.synchronize().unwrap();
     start.elapsed_time(&end).unwrap();
 }
+
+#[test]
+fn an_event_keeps_the_context_of_its_cudarc_stream_alive() {
+    let sim = Sim::start();
+    let stream = sim::Gpu::with_own_context(0).stream();
+    let context = std::sync::Arc::downgrade(stream.context());
+    let event = Stream::from(stream).record_event().unwrap();
+    event.synchronize().unwrap();
+    assert!(event.query().unwrap());
+    drop(event);
+    assert_eq!((context.strong_count(), sim.counters().calls_on_dead_contexts), (0, 0));
+}
+
+#[test]
+fn no_event_is_made_in_a_context_that_nothing_can_keep_alive() {
+    let sim = Sim::start();
+    let _gpu = sim::Gpu::with_own_context(0);
+    assert_fails(Stream::legacy().record_event(), ErrorKind::Driver(801), "not a primary one");
+    assert_fails(interprocess().ipc_handle(), ErrorKind::Driver(801), "not a primary one");
+    assert_eq!(sim.counters().events_created, 0);
+}

@@ -87,3 +87,72 @@ fn another_thread_goes_on_timing_during_a_global_capture() {
     assert_eq!(graph.unwrap().nodes(), 1);
     assert!(rig.untimed(Untimed::QueueFull) > 0);
 }
+
+#[test]
+fn a_capture_that_another_thread_begins_just_before_a_record_survives() {
+    let rig = Rig::new();
+    let (layer, stream) = (&rig.layer, &rig.stream);
+    let blocked = rig.sim.block_other_threads_at("cuEventRecord");
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            layer.on_threads(1, |_| {
+                let _bound = Stream::from(stream).bind();
+                info_span!("raced").in_scope(|| ());
+            });
+        });
+        eventually(|| rig.sim.blocked_calls() == 1);
+        rig.gpu.begin_capture(stream, CaptureMode::ThreadLocal);
+        drop(blocked);
+    });
+    rig.spin(ms(1));
+    drop(rig.flushed());
+    assert_eq!(rig.gpu.end_capture(stream).unwrap().nodes(), 1);
+    assert_eq!(rig.untimed(Untimed::Capturing), 1);
+}
+
+#[test]
+fn a_stream_that_is_bound_again_is_not_asked_for_its_id_which_would_ruin_a_new_capture() {
+    let rig = Rig::new();
+    let streams = [Stream::from(&rig.stream), Stream::from(rig.gpu.stream()), Stream::legacy()];
+    for stream in streams.iter().cycle().take(30) {
+        let _bound = stream.bind();
+        info_span!("work").in_scope(|| ());
+    }
+    assert_eq!((rig.flushed().samples.len(), rig.sim.my_calls().of("cuStreamGetId")), (30, 3));
+}
+
+#[test]
+fn the_legacy_stream_looks_for_a_capture_again_after_making_its_event() {
+    let rig = Rig::new();
+    let (layer, legacy, capturing) = (&rig.layer, rig.gpu.legacy(), rig.gpu.per_thread());
+    let blocked = rig.sim.block_other_threads_at("cuEventCreate");
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            layer.on_threads(1, |_| {
+                let _bound = Stream::from(&legacy).bind();
+                info_span!("raced").in_scope(|| ());
+            });
+        });
+        eventually(|| rig.sim.blocked_calls() == 1);
+        rig.gpu.begin_capture(&capturing, CaptureMode::ThreadLocal);
+        drop(blocked);
+    });
+    rig.gpu.spin(&capturing, ms(1));
+    assert_eq!(rig.gpu.end_capture(&capturing).unwrap().nodes(), 1);
+}
+
+#[test]
+fn the_legacy_stream_gets_no_events_between_captures_that_follow_each_other() {
+    let rig = Rig::new();
+    let (capturing, _bound) = (rig.gpu.per_thread(), Stream::legacy().bind());
+    let span = info_span!("work");
+    span.in_scope(|| ());
+    let (records, start) = (rig.sim.my_calls().of("cuEventRecord"), std::time::Instant::now());
+    rig.gpu.capture(&capturing, CaptureMode::Global, || span.in_scope(|| ())).unwrap();
+    span.in_scope(|| ());
+    assert!(rig.sim.my_calls().of("cuEventRecord") == records || start.elapsed() > ms(100));
+    eventually(|| {
+        span.in_scope(|| ());
+        rig.sim.my_calls().of("cuEventRecord") > records
+    });
+}

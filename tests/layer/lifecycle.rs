@@ -9,6 +9,12 @@ use tracing_subscriber::prelude::*;
 
 use crate::rig::*;
 
+/// The per-thread stream as a library other than cudarc gives it, which is timed in any context.
+fn promised_per_thread_stream() -> Stream {
+    // SAFETY: the handle is always a stream, and the simulated driver survives a context that ends too soon.
+    unsafe { Stream::from_raw(Stream::per_thread().as_raw()) }
+}
+
 #[test]
 fn exit_with_spans_pending_keeps_the_programs_code_and_is_silent() {
     let outcome = Subprocess::new().output(|| {
@@ -83,7 +89,7 @@ fn a_destroyed_context_is_no_incident_and_the_next_one_is_timed() {
     let sim = Sim::start();
     // The program breaks the rule for contexts that are not primary: it destroys one without a flush.
     sim.allow_misuse();
-    let (layer, _bound) = (Installed::new(tracing_cuda::builder()), Stream::per_thread().bind());
+    let (layer, _bound) = (Installed::new(tracing_cuda::builder()), promised_per_thread_stream().bind());
     let first = layer.record(|| {
         let gpu = Gpu::with_own_context(0);
         let _blocked = sim.block_other_threads();
@@ -124,8 +130,8 @@ fn events_of_a_destroyed_context_are_never_touched_again() {
     (0..3).for_each(|_| drop(layer.flushed()));
     let calls = sim.calls_on("launcher");
     assert_eq!((calls.of("cuEventDestroy"), calls.of("cuEventQuery")), (0, 0));
-    // The worker destroyed only the eight with which it measured their cost.
-    assert!(sim.calls().of("cuEventDestroy") <= 8 + 1, "{:?}", sim.calls());
+    // The worker destroyed only the 17 with which it measured their cost.
+    assert!(sim.calls().of("cuEventDestroy") <= 17 + 1, "{:?}", sim.calls());
 }
 
 #[test]
@@ -241,7 +247,7 @@ fn a_context_that_is_not_primary_is_never_touched_after_a_flush() {
     let layer = Installed::new(tracing_cuda::builder());
     let handle = &layer.handle;
     layer.on_threads(1, |_| {
-        let (gpu, _bound) = (Gpu::with_own_context(0), Stream::per_thread().bind());
+        let (gpu, _bound) = (Gpu::with_own_context(0), promised_per_thread_stream().bind());
         (0..5000).for_each(|_| info_span!("work").in_scope(|| gpu.spin(&gpu.per_thread(), us(1))));
         assert!(handle.flush(PATIENCE));
     });
@@ -249,4 +255,106 @@ fn a_context_that_is_not_primary_is_never_touched_after_a_flush() {
     drop(layer);
     std::thread::sleep(ms(100));
     assert_eq!(sim.counters().calls_on_dead_contexts, 0);
+}
+
+#[test]
+fn a_cudarc_context_that_is_not_primary_may_be_dropped_right_after_a_span() {
+    let sim = Sim::start();
+    let layer = Installed::new(tracing_cuda::builder());
+    // The worker is stopped before it takes hold of the context, and then in the middle of its reading.
+    for (call, lost) in [("cuThreadExchangeStreamCaptureMode", 1), ("cuEventQuery", 0)] {
+        let lost_before = layer.untimed(Untimed::ContextLost);
+        let stream = Gpu::with_own_context(0).stream();
+        let context = std::sync::Arc::downgrade(stream.context());
+        let (bound, blocked) = (Stream::from(stream).bind(), sim.block_other_threads_at(call));
+        info_span!("work").in_scope(|| ());
+        eventually(|| sim.blocked_calls() == 1);
+        drop((bound, blocked));
+        drop(layer.flushed());
+        eventually(|| context.strong_count() == 0);
+        assert!(layer.untimed(Untimed::ContextLost) - lost_before >= lost, "{call}");
+        assert_eq!(sim.counters().calls_on_dead_contexts, 0, "{call}");
+    }
+    layer.assert_balanced(2);
+}
+
+#[test]
+fn a_context_that_nothing_can_hold_is_not_timed_and_the_status_says_what_to_bind() {
+    let sim = Sim::start();
+    let (layer, _bound) = (Installed::new(tracing_cuda::builder()), Stream::per_thread().bind());
+    let gpu = Gpu::with_own_context(0);
+    info_span!("work").in_scope(|| gpu.spin(&gpu.per_thread(), us(1)));
+    drop(gpu);
+    drop(layer.flushed());
+    assert_eq!((layer.untimed(Untimed::DriverError), sim.counters().events_created), (1, 0));
+    assert!(layer.handle.status().to_string().contains("use Stream::from with one of its cudarc streams"));
+}
+
+#[test]
+fn releasing_a_cudarc_context_while_the_worker_takes_hold_of_it_creates_no_new_one() {
+    let sim = Sim::start();
+    let layer = Installed::new(tracing_cuda::builder());
+    let bound = Stream::from(sim.gpu(0).stream()).bind();
+    // A worker that took a reference from the driver would stop here, having just seen the context active.
+    let blocked = sim.block_other_threads_at("cuDevicePrimaryCtxRetain");
+    info_span!("work").in_scope(|| ());
+    eventually(|| sim.blocked_calls() == 1 || layer.seen().samples.len() == 1);
+    drop((bound, blocked));
+    drop(layer.flushed());
+    eventually(|| sim.counters().primary_references == 0);
+    assert_eq!(sim.counters().contexts_created, [1, 0]);
+}
+
+#[test]
+fn times_outlive_one_cudarc_owner_of_a_primary_context_that_another_keeps() {
+    let rig = Rig::new();
+    let (other, _blocked) = (rig.sim.gpu(0), rig.sim.block_other_threads());
+    let stream = other.stream();
+    let (bound, gate) = (Stream::from(&stream).bind(), Gate::close(&stream));
+    info_span!("work").in_scope(|| other.spin(&stream, ms(1)));
+    drop((gate, bound, stream, other, _blocked));
+    assert_time(rig.flushed().samples[0].entry().gpu_time(), ms(1));
+}
+
+#[test]
+fn once_the_layer_is_dropped_the_worker_has_freed_its_events_and_calls_nothing() {
+    let sim = Sim::start();
+    let _bound = Stream::from(sim.gpu(0).stream()).bind();
+    let layer = Installed::new(tracing_cuda::builder());
+    info_span!("work").in_scope(|| ());
+    drop(layer.flushed());
+    info_span!("work").in_scope(|| ());
+    drop(layer);
+    let (calls, counters) = (sim.calls(), sim.counters());
+    std::thread::sleep(ms(150));
+    assert_eq!((sim.calls(), counters.live_events, counters.live_streams), (calls, 0, 1));
+}
+
+#[test]
+fn a_worker_that_was_stuck_in_a_sink_while_the_layer_was_dropped_calls_nothing_afterwards() {
+    let sim = Sim::start();
+    let _bound = Stream::from(sim.gpu(0).stream()).bind();
+    let ((stuck, is_stuck), (release, released)) = (mpsc::channel(), mpsc::channel::<()>());
+    let layer = Installed::new(tracing_cuda::builder().sink(move |_: &Batch| {
+        let _ = (stuck.send(()), released.recv());
+    }));
+    info_span!("work").in_scope(|| ());
+    is_stuck.recv().unwrap();
+    drop(layer);
+    let calls = sim.calls();
+    drop(release);
+    // The worker drops its sinks as it ends.
+    is_stuck.iter().for_each(drop);
+    assert_eq!(sim.calls(), calls);
+}
+
+#[test]
+fn the_worker_leaves_no_stream_in_a_context_that_is_not_primary() {
+    let sim = Sim::start();
+    let (_gpu, layer) = (Gpu::with_own_context(0), Installed::new(tracing_cuda::builder()));
+    let _bound = promised_per_thread_stream().bind();
+    info_span!("work").in_scope(|| ());
+    assert_eq!(layer.flushed().samples.len(), 1);
+    let counters = sim.counters();
+    assert!(counters.streams_created > 0 && counters.live_streams == 0, "{counters:?}");
 }

@@ -1,6 +1,7 @@
 //! The program runs as it would without the layer.
 
 use std::sync::mpsc;
+use std::time::Duration;
 
 use cudarc::driver::result::ctx;
 use sim::{CUresult, Driver, Gate, Sim, Subprocess};
@@ -270,4 +271,42 @@ fn entries_with_no_place_on_the_stack_are_in_the_calls() {
     let span = info_span!("deep");
     drop((0..5000).map(|_| span.enter()).collect::<Vec<_>>());
     assert_eq!(rig.flushed().calls, 5000);
+}
+
+/// The mean time, in microseconds, that the sums give 60 spans on a busy stream. Each takes 9.4 us of it without events.
+fn mean_of_small_spans(record_cost: Duration, timer_tick: Duration) -> f64 {
+    let (send, times) = mpsc::channel();
+    let rig = Rig::with(tracing_cuda::builder().sink(move |batch: &Batch| {
+        batch.times().iter().filter(|it| it.name() == "small").for_each(|it| _ = send.send(it.time()));
+    }));
+    rig.sim.set_measured_costs(true);
+    rig.sim.set_cost("cuEventRecord", record_cost);
+    rig.sim.set_timer_tick(timer_tick);
+    rig.gated(|| {
+        let _step = info_span!("step").entered();
+        rig.spin(ms(20));
+        (0..60).for_each(|_| info_span!("small").in_scope(|| rig.spin(us(8))));
+    });
+    drop(rig.flushed());
+    times.try_iter().sum::<Duration>().as_secs_f64() * 1e6 / 60.0
+}
+
+#[test]
+fn neither_a_slow_host_nor_a_coarse_timer_changes_what_is_taken_off_for_events() {
+    for (record_ns, tick_ns) in [(1000, 1), (4600, 1), (1000, 1024), (4600, 1024)] {
+        let mean = || mean_of_small_spans(Duration::from_nanos(record_ns), Duration::from_nanos(tick_ns));
+        // On a loaded machine the worker can fail to set its clock at the first try.
+        let mut means = (0..5).map(|_| mean()).inspect(|mean| println!("{record_ns} {tick_ns}: {mean}"));
+        assert!(means.any(|mean| (mean - 9.4).abs() < 0.25), "{record_ns} ns a record, {tick_ns} ns a tick");
+    }
+}
+
+#[test]
+fn the_cost_of_events_is_measured_again() {
+    let rig = Rig::new();
+    eventually(|| {
+        info_span!("work").in_scope(|| ());
+        drop(rig.flushed());
+        rig.sim.calls_on("tracing-cuda").of("cuEventDestroy") >= 2 * 17
+    });
 }

@@ -4,7 +4,7 @@ use super::codes::*;
 use super::stream::Ordering;
 use super::table::Handle;
 use super::timeline::Moment;
-use super::{Driver, device};
+use super::{Driver, device, memo};
 
 /// One life of a context. The handle of a destroyed context comes back; its id does not.
 #[derive(Clone, Copy, PartialEq)]
@@ -111,6 +111,7 @@ impl Driver {
     }
 
     fn make_context(&mut self, device: usize, primary: bool) -> Handle {
+        memo::forget();
         let is_spare = |old: &Context| old.id.is_none() && (old.device, old.primary) == (device, primary);
         let spare = self.contexts.iter().find(|(_, old)| is_spare(old)).map(|(handle, _)| handle);
         let handle = spare.unwrap_or_else(|| self.contexts.insert(Context::default()));
@@ -123,6 +124,7 @@ impl Driver {
     }
 
     fn end_context(&mut self, handle: Handle) {
+        memo::forget();
         self.contexts[handle].id = None;
         self.streams.remove(self.contexts[handle].legacy_stream);
         self.captures.retain(|capture| capture.context.handle != handle);

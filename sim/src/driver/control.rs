@@ -8,7 +8,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::codes::Stop;
 use super::costs::{self, StreamCosts};
 use super::cupti::{self, CuptiCounters, CuptiStaging};
-use super::entry::{self, BLOCK_ALL_BUT, BLOCKED_CALLS, MEASURED_COSTS, NANOS_INSIDE, lock};
+use super::entry::{
+    self, BLOCK_ALL_BUT, BLOCKED_CALLS, BLOCKED_SYMBOL, EVERY_SYMBOL, MEASURED_COSTS, NANOS_INSIDE, lock,
+};
 use super::logs::Logged;
 use super::table::Handle;
 use super::timeline::Moment;
@@ -24,11 +26,12 @@ pub struct Control {
     pub set_memory_of_other_processes: fn(device: usize, bytes: u64),
     pub memory: fn(device: usize) -> DeviceMemory,
     pub set_logged: fn(Logged),
+    pub set_timer_tick: fn(u64),
     pub set_mig: fn(),
     pub reverse_times: fn(bool),
     pub close_gate: fn(stream: u64) -> Option<u64>,
     pub open_gate: fn(gate: u64),
-    pub block: fn(spare_caller: bool),
+    pub block: fn(spare_caller: bool, only_symbol: Option<usize>),
     pub unblock: fn(),
     pub blocked_calls: fn() -> u64,
     pub fault: fn(context: u64, code: u32) -> bool,
@@ -62,11 +65,13 @@ static CUDA_SIM_CONTROL: Control = Control {
     set_memory_of_other_processes: |device, bytes| lock().pools.set_other_processes(device, bytes),
     memory: |device| lock().pools.of_device(device),
     set_logged: |logged| lock().logs.logged = logged,
+    set_timer_tick: |nanos| lock().timer_tick = nanos.max(1),
     set_mig: || lock().is_mig = true,
     reverse_times: |on| lock().has_reversed_times = on,
     close_gate: |stream| lock().close_gate(Handle(stream)).ok().map(|gate| gate.0),
     open_gate: |gate| lock().open_gate(Handle(gate)),
-    block: |spare_caller| {
+    block: |spare_caller, only_symbol| {
+        BLOCKED_SYMBOL.store(only_symbol.unwrap_or(EVERY_SYMBOL), Relaxed);
         BLOCK_ALL_BUT.store(if spare_caller { entry::this_thread() } else { u64::MAX }, Relaxed)
     },
     unblock: || BLOCK_ALL_BUT.store(0, Relaxed),

@@ -1,7 +1,7 @@
 //! What every call goes through: the lock, counting, injected failures, blocking, host costs, fork and exit.
 
 use std::cell::{Cell, RefCell};
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -16,6 +16,9 @@ use super::{Driver, costs, cupti, logs, memo};
 pub static MEASURED_COSTS: AtomicBool = AtomicBool::new(false);
 /// Zero, or calls block on every thread but the one with this `pthread_t`.
 pub static BLOCK_ALL_BUT: AtomicU64 = AtomicU64::new(0);
+/// The one symbol whose calls block, or [`EVERY_SYMBOL`].
+pub static BLOCKED_SYMBOL: AtomicUsize = AtomicUsize::new(EVERY_SYMBOL);
+pub const EVERY_SYMBOL: usize = usize::MAX;
 pub static BLOCKED_CALLS: AtomicU64 = AtomicU64::new(0);
 static FORKED: AtomicBool = AtomicBool::new(false);
 static EXITING: AtomicBool = AtomicBool::new(false);
@@ -115,7 +118,7 @@ fn run(call: Call, body: &mut dyn FnMut(&mut Driver) -> Answer) -> Answer {
         // Mere table look-ups: they work at any time, and are not counted.
         return body(&mut lock_state());
     }
-    wait_while_blocked();
+    wait_while_blocked(call);
     let measured = MEASURED_COSTS.load(Relaxed);
     let staged_cost = costs::STAGED[call as usize].load(Relaxed);
     let cost = if staged_cost > 0 { staged_cost } else { costs::host(call, measured) };
@@ -208,10 +211,12 @@ fn preempt(driver: &Driver, call: Call) -> Option<Answer> {
     }
 }
 
-fn wait_while_blocked() {
+fn wait_while_blocked(call: Call) {
     let blocked = || {
         let exempt = BLOCK_ALL_BUT.load(Relaxed);
-        exempt != 0 && exempt != this_thread()
+        exempt != 0
+            && exempt != this_thread()
+            && [EVERY_SYMBOL, call as usize].contains(&BLOCKED_SYMBOL.load(Relaxed))
     };
     if blocked() {
         BLOCKED_CALLS.fetch_add(1, Relaxed);

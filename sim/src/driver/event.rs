@@ -153,6 +153,7 @@ impl Driver {
         if start.max(end) > self.timeline.now() {
             return Err(NOT_READY);
         }
+        let [start, end] = [start, end].map(|time| time - time % self.timer_tick);
         let (start, end) = if self.has_reversed_times { (end, start) } else { (start, end) };
         Ok((end.wrapping_sub(start) as i64 as f64 / 1e6) as f32)
     }

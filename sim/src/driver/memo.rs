@@ -25,6 +25,7 @@ pub fn forget() {
 }
 
 /// Whether a call that succeeds leaves every answer as it was. These are the ones that a model's step makes.
+/// A retain or release that makes or ends a context calls [`forget`] itself.
 pub fn is_harmless(call: Call) -> bool {
     matches!(
         call,
@@ -32,6 +33,8 @@ pub fn is_harmless(call: Call) -> bool {
             | cuCtxGetId
             | cuDeviceGet
             | cuDevicePrimaryCtxGetState
+            | cuDevicePrimaryCtxRetain
+            | cuDevicePrimaryCtxRelease_v2
             | cuStreamIsCapturing
             | cuEventRecord
             | cuEventQuery

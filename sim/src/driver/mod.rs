@@ -49,6 +49,8 @@ struct Driver {
     session: u16,
     timeline: Timeline,
     stream_costs: costs::StreamCosts,
+    /// The step in which the timer of events advances.
+    timer_tick: u64,
     queue_depth: usize,
     /// How long a kernel that the driver does not know takes for each wave of blocks.
     wave_nanos: u64,
@@ -85,6 +87,7 @@ impl Driver {
             session,
             timeline: Timeline::default(),
             stream_costs: Default::default(),
+            timer_tick: 1,
             queue_depth: QUEUE_DEPTH,
             wave_nanos: 0,
             account: None,

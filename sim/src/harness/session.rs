@@ -114,6 +114,11 @@ impl Sim {
         (self.control.set_logged)(logged);
     }
 
+    /// Makes the timer of events advance in steps of `tick`. On many GPUs that is 1.024 us.
+    pub fn set_timer_tick(&self, tick: Duration) {
+        (self.control.set_timer_tick)(nanos(tick));
+    }
+
     /// How long this thread has spent inside the driver while costs were on, waits included.
     pub fn time_in_driver(&self) -> Duration {
         Duration::from_nanos((self.control.nanos_inside)())
@@ -133,17 +138,23 @@ impl Sim {
 
     /// Blocks every driver call, from any thread, until the guard is dropped.
     pub fn block_calls(&self) -> Undo {
-        (self.control.block)(false);
+        (self.control.block)(false, None);
         Undo(Box::new(self.control.unblock))
     }
 
     /// Blocks driver calls from all threads but this one until the guard is dropped.
     pub fn block_other_threads(&self) -> Undo {
-        (self.control.block)(true);
+        (self.control.block)(true, None);
         Undo(Box::new(self.control.unblock))
     }
 
-    /// How many calls are blocked in either way right now.
+    /// Blocks one call, such as `"cuEventRecord"`, on all threads but this one until the guard is dropped.
+    pub fn block_other_threads_at(&self, call: &str) -> Undo {
+        (self.control.block)(true, Some(versions_of(call)[0]));
+        Undo(Box::new(self.control.unblock))
+    }
+
+    /// How many calls are blocked in any of these ways right now.
     pub fn blocked_calls(&self) -> u64 {
         (self.control.blocked_calls)()
     }
