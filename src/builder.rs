@@ -1,5 +1,6 @@
 //! Sets up a layer and joins its parts.
 
+use std::ffi::OsString;
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -9,10 +10,10 @@ use tracing_subscriber::filter::Targets;
 use crate::export::usable_attributes;
 use crate::nvtx::{self, Annotator};
 use crate::settings::Settings;
-use crate::setup::ExportOptions;
+use crate::setup::{ExportOptions, Guard, ProfileFile, Variables, environment};
 use crate::shared::Shared;
 use crate::worker::{IncidentLog, Worker};
-use crate::{Batch, Budget, CudaLayer, Handle, Incident, Sink, Stream};
+use crate::{Batch, Budget, CudaLayer, Handle, Incident, RecordOptions, Result, Sink, Stream};
 
 /// Starts setting up a layer.
 ///
@@ -32,13 +33,15 @@ pub fn builder() -> Builder {
 #[derive(Default)]
 #[must_use]
 pub struct Builder {
-    pub(crate) settings: Settings,
-    pub(crate) starts_off: bool,
+    settings: Settings,
+    starts_off: bool,
     nvtx: nvtx::Options,
     sinks: Vec<Box<dyn Sink>>,
-    pub(crate) exports: ExportOptions,
+    exports: ExportOptions,
+    #[cfg(feature = "serve")]
+    serve: crate::setup::ServeOptions,
     #[cfg(feature = "otel-spans")]
-    pub(crate) traces: crate::traces::Config,
+    traces: crate::traces::Config,
 }
 
 impl Builder {
@@ -149,6 +152,81 @@ impl Builder {
         self
     }
 
+    /// Keeps the metrics for [`Handle::prometheus_text`].
+    pub fn prometheus(mut self) -> Self {
+        self.exports.has_page = true;
+        self
+    }
+
+    /// Exports metrics through `meter`. [`Handle::add_meter`] does so later.
+    ///
+    /// A meter taken from OpenTelemetry's global provider before that was set never exports anything.
+    #[cfg(feature = "opentelemetry")]
+    pub fn meter(mut self, meter: opentelemetry::metrics::Meter) -> Self {
+        self.exports.meter = Some(meter);
+        self
+    }
+
+    /// Exports metrics to the global recorder of the `metrics` crate, version 0.25. Install that first, or it misses
+    /// the earlier samples and help texts. [`duration_buckets`](crate::duration_buckets) are the bounds to give it.
+    ///
+    /// That crate's counters are whole numbers, so sums of time and work pass through it as gauges that only rise.
+    /// Replace `_total gauge` by `_total counter` in the exporter's page to give them their true type.
+    #[cfg(feature = "metrics")]
+    pub fn metrics(mut self) -> Self {
+        self.exports.uses_facade = true;
+        self
+    }
+
+    /// Serves `GET /metrics`, `/status` and `/flight`, and `POST /profile`, for as long as the layer lives.
+    ///
+    /// `address` is `PORT`, which is on loopback, or `HOST:PORT`. With `+rank` after it, the process's rank is added
+    /// to the port. Port 0 takes any free one. `TRACING_CUDA_LISTEN` overrides it.
+    ///
+    /// This turns on [`prometheus`](Self::prometheus), and a [flight recorder](Self::flight_recorder) of the last 16
+    /// steps and the 16 slowest unless you set another. If the address cannot be used,
+    /// [`build_from_env`](Self::build_from_env) returns the error; [`build`](Self::build) prints it and goes on.
+    ///
+    /// ```
+    /// let (layer, gpu) = tracing_cuda::builder().listen("0").build();
+    /// assert!(gpu.listen_address().unwrap().ip().is_loopback());
+    /// ```
+    #[cfg(feature = "serve")]
+    pub fn listen(mut self, address: impl Into<String>) -> Self {
+        self.serve.address = Some(address.into());
+        self.settings.flight_recorder.get_or_insert((16, 16));
+        self.prometheus()
+    }
+
+    /// Whether an address other than loopback serves more than `/metrics`. There is no authentication: whoever can
+    /// connect can then slow the program with a recording, and read the values of all span fields.
+    #[cfg(feature = "serve")]
+    pub fn expose_profiles(mut self, expose: bool) -> Self {
+        self.serve.exposes_profiles = expose;
+        self
+    }
+
+    /// Adds timed entries to distributed traces, as spans with the GPU's start and end.
+    ///
+    /// Each goes under the nearest span entered on its thread that `tracing-opentelemetry` has put in a trace, if
+    /// that trace is sampled. Take `tracer` from the same provider as that layer's.
+    #[cfg(feature = "otel-spans")]
+    pub fn gpu_spans<T>(mut self, tracer: T) -> Self
+    where
+        T: opentelemetry::trace::Tracer<Span: Send + Sync + 'static> + Send + Sync + 'static,
+    {
+        self.traces.tracer = Some(opentelemetry::global::BoxedTracer::new(Box::new(tracer)));
+        self
+    }
+
+    /// How deep [GPU spans](Self::gpu_spans) nest under a host span, up to 64, and how many one thread adds to one
+    /// trace. The defaults are 3 and 256.
+    #[cfg(feature = "otel-spans")]
+    pub fn gpu_span_limits(mut self, depth: u32, per_trace: u32) -> Self {
+        self.traces.limits = crate::traces::Limits { depth: depth.min(64), per_trace };
+        self
+    }
+
     /// Makes the layer and starts its worker thread. This makes no CUDA call.
     ///
     /// The handle may be dropped: the layer and its metrics go on without it.
@@ -163,7 +241,11 @@ impl Builder {
 
         let nvtx = Annotator::new(self.nvtx);
         let handle = Handle::new(worker, nvtx.is_attached());
-        self.exports.start(&handle);
+        handle.exports().start(self.exports);
+        #[cfg(feature = "serve")]
+        if let Err(error) = self.serve.start(&handle) {
+            crate::setup::warn(error);
+        }
         let layer = CudaLayer {
             #[cfg(feature = "otel-spans")]
             traces: self.traces.build(&shared).map(|(linker, sink)| {
@@ -179,27 +261,118 @@ impl Builder {
         };
         (layer, handle)
     }
-}
 
-#[cfg(feature = "otel-spans")]
-impl Builder {
-    /// Adds timed entries to distributed traces, as spans with the GPU's start and end.
+    /// Builds the layer with the [`TRACING_CUDA_*` variables](crate::setup) applied on top of the builder's settings.
     ///
-    /// Each goes under the nearest span entered on its thread that `tracing-opentelemetry` has put in a trace, if
-    /// that trace is sampled. Take `tracer` from the same provider as that layer's.
-    pub fn gpu_spans<T>(mut self, tracer: T) -> Self
-    where
-        T: opentelemetry::trace::Tracer<Span: Send + Sync + 'static> + Send + Sync + 'static,
-    {
-        self.traces.tracer = Some(opentelemetry::global::BoxedTracer::new(Box::new(tracer)));
-        self
+    /// ```
+    /// use tracing_subscriber::prelude::*;
+    ///
+    /// let (layer, gpu) = tracing_cuda::builder().build_from_env()?;
+    /// tracing::subscriber::set_global_default(tracing_subscriber::registry().with(layer))?;
+    /// println!("{}", gpu.status());
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If a value is not allowed. The error names the variable, the value and what is allowed. Also if the
+    /// address to listen on cannot be used.
+    pub fn build_from_env(self) -> Result<(CudaLayer, Guard)> {
+        self.build_from_vars(std::env::vars_os())
     }
 
-    /// How deep [GPU spans](Self::gpu_spans) nest under a host span, up to 64, and how many one thread adds to one
-    /// trace. The defaults are 3 and 256.
-    pub fn gpu_span_limits(mut self, depth: u32, per_trace: u32) -> Self {
-        self.traces.limits = crate::traces::Limits { depth: depth.min(64), per_trace };
-        self
+    /// Like [`build_from_env`](Self::build_from_env), with names and values from elsewhere, such as a file.
+    pub fn build_from_vars(
+        self,
+        variables: impl IntoIterator<Item = (impl Into<OsString>, impl Into<OsString>)>,
+    ) -> Result<(CudaLayer, Guard)> {
+        self.build_with(&Variables::new(variables))
+    }
+
+    /// Like [`build_from_env`](Self::build_from_env), and pushes the metrics over OTLP/HTTP as the standard
+    /// `OTEL_*` variables say. It needs no async runtime, and may be called inside one.
+    ///
+    /// ```no_run
+    /// use tracing_subscriber::prelude::*;
+    ///
+    /// let (layer, _guard) = tracing_cuda::builder().build_with_otlp()?;
+    /// tracing::subscriber::set_global_default(tracing_subscriber::registry().with(layer))?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If a value is not allowed or asks for what is not supported, such as gRPC. A backend that is down is no
+    /// error: that is logged, and the next export that succeeds makes the totals right.
+    #[cfg(feature = "otlp")]
+    pub fn build_with_otlp(self) -> Result<(CudaLayer, Guard)> {
+        let variables = Variables::new(std::env::vars_os());
+        let exporter = crate::setup::OtlpExporter::start(&variables)?;
+        let (layer, guard) = self.build_with(&variables)?;
+        Ok((layer, guard.with_exporter(exporter)))
+    }
+
+    fn build_with(mut self, variables: &Variables) -> Result<(CudaLayer, Guard)> {
+        environment::warn_of_unused(variables)?;
+        self = self.apply(variables)?;
+        let (file, options) = (environment::profile(variables)?, self.record_options(variables)?);
+        // `build` would only print the error of an address that cannot be used.
+        #[cfg(feature = "serve")]
+        let endpoints = std::mem::take(&mut self.serve);
+        let (layer, handle) = self.build();
+        #[cfg(feature = "serve")]
+        endpoints.start(&handle)?;
+        let profile = file.map(|file| ProfileFile::start(handle.record_with(options)?, file)).transpose()?;
+        Ok((layer, Guard::new(handle, profile)))
+    }
+
+    /// Overrides each setting whose variable is set.
+    fn apply(mut self, variables: &Variables) -> Result<Self> {
+        if let Some(enabled) = environment::enabled(variables)? {
+            self = self.enabled(enabled);
+        }
+        if let Some(budget) = environment::budget(variables)? {
+            self = self.budget(budget);
+        }
+        if let Some(stream) = environment::default_stream(variables)? {
+            self.settings.default_stream = stream;
+        }
+        if let Some(filter) = environment::filter(variables)? {
+            self = self.filter(filter);
+        }
+        if let Some(fields) = environment::attributes(variables)? {
+            self = self.attributes(fields);
+        }
+        #[cfg(feature = "cupti")]
+        if let Some(mode) = environment::kernels(variables)? {
+            use environment::KernelMode::*;
+            let options = self.settings.kernels.clone().unwrap_or_default();
+            match mode {
+                Off => self.settings.kernels = None,
+                Profile => {}
+                Sampled | Always => self = self.kernels(options.sampled(mode == Sampled)),
+            }
+        }
+        #[cfg(feature = "serve")]
+        if let Some(address) = environment::listen(variables)? {
+            self = self.listen(address.to_string());
+        }
+        #[cfg(feature = "serve")]
+        if let Some(expose) = environment::expose_profiles(variables)? {
+            self = self.expose_profiles(expose);
+        }
+        Ok(self)
+    }
+
+    /// What the recording of `TRACING_CUDA_PROFILE` keeps.
+    fn record_options(&self, variables: &Variables) -> Result<RecordOptions> {
+        let mut options = RecordOptions::new();
+        if let Some(schedule) = environment::schedule(variables)? {
+            options = options.schedule(schedule);
+        }
+        #[cfg(feature = "cupti")]
+        if environment::kernels(variables)? == Some(environment::KernelMode::Profile) {
+            options = options.kernels(self.settings.kernels.clone().unwrap_or_default());
+        }
+        Ok(options)
     }
 }
 

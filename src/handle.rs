@@ -30,7 +30,8 @@ impl Drop for Inner {
 
 impl Handle {
     pub(crate) fn new(worker: Arc<Worker>, has_nvtx_tool: bool) -> Self {
-        Self(Arc::new(Inner { worker, has_nvtx_tool, exports: Exports::default() }))
+        let exports = Exports::new(Arc::clone(&worker));
+        Self(Arc::new(Inner { worker, has_nvtx_tool, exports }))
     }
 
     pub(crate) fn worker(&self) -> &Worker {
@@ -81,13 +82,43 @@ impl Handle {
 
     /// What is on, what has been timed and, if nothing has, why. It never waits for the GPU or the driver.
     pub fn status(&self) -> Status {
-        Status::new(self.worker(), self.0.has_nvtx_tool, self.describe_exports())
+        Status::new(self.worker(), self.0.has_nvtx_tool, self.exports().describe())
     }
 
     /// Switches the layer on or off. While it is off, new entries get no NVTX range and are neither timed, counted
     /// nor recorded. Those already entered finish as usual.
     pub fn set_enabled(&self, enabled: bool) {
         self.shared().enabled.store(enabled, Relaxed);
+    }
+
+    /// The metrics in Prometheus's text format, to serve or to append to a page that the program already serves.
+    /// It needs [`Builder::prometheus`](crate::Builder::prometheus); without that it is a comment that says so.
+    ///
+    /// It waits for neither the GPU nor the worker, and no launching thread waits for it.
+    ///
+    /// ```
+    /// let (layer, gpu) = tracing_cuda::builder().prometheus().build();
+    /// # let own_metrics = String::new();
+    /// let page = own_metrics + &gpu.prometheus_text();
+    /// assert!(page.contains("gpu_layer_pending 0"));
+    /// ```
+    pub fn prometheus_text(&self) -> String {
+        match self.exports().read_page() {
+            Some(page) => page.to_string(),
+            None => "# No GPU metrics: call Builder::prometheus, in this process.\n".into(),
+        }
+    }
+
+    /// Exports metrics through `meter` from now on, as [`Builder::meter`](crate::Builder::meter) does from the start.
+    #[cfg(feature = "opentelemetry")]
+    pub fn add_meter(&self, meter: opentelemetry::metrics::Meter) {
+        self.exports().add_meter(&meter);
+    }
+
+    /// Where the [endpoints](crate::Builder::listen) are served, if they are.
+    #[cfg(feature = "serve")]
+    pub fn listen_address(&self) -> Option<std::net::SocketAddr> {
+        self.exports().listen_address()
     }
 
     /// The steps that the [flight recorder](crate::Builder::flight_recorder) holds now. Under sampling, each was
@@ -109,10 +140,10 @@ impl Handle {
 }
 
 /// For what must not keep the layer alive.
-#[cfg(any(feature = "opentelemetry", feature = "serve"))]
+#[cfg(feature = "serve")]
 pub(crate) struct WeakHandle(std::sync::Weak<Inner>);
 
-#[cfg(any(feature = "opentelemetry", feature = "serve"))]
+#[cfg(feature = "serve")]
 impl WeakHandle {
     pub(crate) fn new(handle: &Handle) -> Self {
         Self(Arc::downgrade(&handle.0))

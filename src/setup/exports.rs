@@ -1,120 +1,79 @@
 //! Joins the exporters to a layer, and keeps what the status says of each.
 
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 #[cfg(feature = "serve")]
-use super::serve;
+use super::serve::listening::Listening;
 use crate::export::{Backend, Delivery, Meters, Page};
 use crate::shared::lock;
-use crate::{Builder, Handle};
+use crate::worker::Worker;
 
 /// The exporters that a builder was asked for.
 #[derive(Default)]
-pub(crate) struct Options {
-    has_page: bool,
+pub(crate) struct ExportOptions {
+    pub(crate) has_page: bool,
     #[cfg(feature = "opentelemetry")]
-    meter: Option<opentelemetry::metrics::Meter>,
+    pub(crate) meter: Option<opentelemetry::metrics::Meter>,
     #[cfg(feature = "metrics")]
-    uses_facade: bool,
-    #[cfg(feature = "serve")]
-    pub(super) serve: serve::Options,
+    pub(crate) uses_facade: bool,
 }
 
 /// The exporters of a running layer.
-#[derive(Default)]
 pub(crate) struct Exports {
+    worker: Arc<Worker>,
     deliveries: Mutex<Vec<Delivery>>,
     page: OnceLock<(Page, Delivery)>,
+    /// The endpoints, or why they could not be served.
     #[cfg(feature = "serve")]
-    pub(super) server: OnceLock<Result<serve::Server, String>>,
+    pub(super) server: OnceLock<Result<Listening, String>>,
 }
 
-impl Builder {
-    /// Keeps the metrics for [`Handle::prometheus_text`].
-    pub fn prometheus(mut self) -> Self {
-        self.exports.has_page = true;
-        self
+impl Exports {
+    pub(crate) fn new(worker: Arc<Worker>) -> Self {
+        Self {
+            worker,
+            deliveries: Mutex::default(),
+            page: OnceLock::new(),
+            #[cfg(feature = "serve")]
+            server: OnceLock::new(),
+        }
     }
 
-    /// Exports metrics through `meter`. [`Handle::add_meter`] does so later.
-    ///
-    /// A meter taken from OpenTelemetry's global provider before that was set never exports anything.
-    #[cfg(feature = "opentelemetry")]
-    pub fn meter(mut self, meter: opentelemetry::metrics::Meter) -> Self {
-        self.exports.meter = Some(meter);
-        self
-    }
-
-    /// Exports metrics to the global recorder of the `metrics` crate, version 0.25. Install that first, or it misses
-    /// the earlier samples and help texts. [`duration_buckets`](crate::duration_buckets) are the bounds to give it.
-    ///
-    /// That crate's counters are whole numbers, so sums of time and work pass through it as gauges that only rise.
-    /// Replace `_total gauge` by `_total counter` in the exporter's page to give them their true type.
-    #[cfg(feature = "metrics")]
-    pub fn metrics(mut self) -> Self {
-        self.exports.uses_facade = true;
-        self
-    }
-}
-
-impl Options {
-    pub(crate) fn start(self, handle: &Handle) {
-        if self.has_page {
+    pub(crate) fn start(&self, options: ExportOptions) {
+        if options.has_page {
             let advice = "serve Handle::prometheus_text(), or scrape /metrics if the layer listens";
             let (page, delivery) = (Page::new(), Delivery::new("a reader of the Prometheus page", advice));
-            handle.export_to(page.clone(), delivery.clone());
-            handle.exports().page.get_or_init(|| (page, delivery));
+            self.export_to(page.clone(), delivery.clone());
+            self.page.get_or_init(|| (page, delivery));
         }
         #[cfg(feature = "opentelemetry")]
-        if let Some(meter) = self.meter {
-            handle.add_meter(meter);
+        if let Some(meter) = options.meter {
+            self.add_meter(&meter);
         }
         #[cfg(feature = "metrics")]
-        if self.uses_facade {
+        if options.uses_facade {
             let facade = crate::export::Facade::new();
             let delivery = facade.delivery.clone();
-            handle.export_to(facade, delivery);
-        }
-        #[cfg(feature = "serve")]
-        if let Err(error) = self.serve.start(handle) {
-            super::guard::warn(error);
-        }
-    }
-}
-
-impl Handle {
-    /// The metrics in Prometheus's text format, to serve or to append to a page that the program already serves.
-    /// It needs [`Builder::prometheus`]; without that it is a comment that says so.
-    ///
-    /// It waits for neither the GPU nor the worker, and no launching thread waits for it.
-    ///
-    /// ```
-    /// let (layer, gpu) = tracing_cuda::builder().prometheus().build();
-    /// # let own_metrics = String::new();
-    /// let page = own_metrics + &gpu.prometheus_text();
-    /// assert!(page.contains("gpu_layer_pending 0"));
-    /// ```
-    pub fn prometheus_text(&self) -> String {
-        match self.read_page() {
-            Some(page) => page.to_string(),
-            None => "# No GPU metrics: call Builder::prometheus, in this process.\n".into(),
+            self.export_to(facade, delivery);
         }
     }
 
-    /// `None` also in a forked child, where the figures are the parent's.
-    pub(super) fn read_page(&self) -> Option<Page> {
-        let (page, delivery) = self.exports().page.get().filter(|_| !self.shared().origin.is_forked())?;
+    /// `None` if there is no page, and in a forked child, where its figures are the parent's.
+    pub(crate) fn read_page(&self) -> Option<Page> {
+        if self.worker.shared.origin.is_forked() {
+            return None;
+        }
+        let (page, delivery) = self.page.get()?;
         delivery.received();
         Some(page.clone())
     }
 
-    /// Exports metrics through `meter` from now on, as [`Builder::meter`] does from the start.
     #[cfg(feature = "opentelemetry")]
-    pub fn add_meter(&self, meter: opentelemetry::metrics::Meter) {
+    pub(crate) fn add_meter(&self, meter: &opentelemetry::metrics::Meter) {
         let advice = "its provider needs a reader, which collects once a minute by default, and a meter that was \
                       taken from the global provider before that was set has none";
         let delivery = Delivery::new("the meter's reader", advice);
-        self.export_to_meter(&meter, delivery.clone(), move || delivery.received());
+        self.export_to_meter(meter, delivery.clone(), move || delivery.received());
     }
 
     #[cfg(feature = "opentelemetry")]
@@ -124,37 +83,45 @@ impl Handle {
         delivery: Delivery,
         on_collection: impl Fn() + Send + Sync + 'static,
     ) {
-        /// A collection gives the worker this long to pass on what the GPU has finished, so that the one made at
+        /// A collection gives the worker this long to pass on what the GPU has finished, so that the collection at
         /// shutdown has the last samples.
         const SETTLE: std::time::Duration = std::time::Duration::from_millis(100);
 
-        let handle = crate::handle::WeakHandle::new(self);
+        let worker = Arc::downgrade(&self.worker);
         let before_collection = move || {
             on_collection();
-            if let Some(handle) = handle.upgrade() {
+            if let Some(worker) = worker.upgrade() {
                 let now = crate::clock::now();
-                handle.worker().wait(SETTLE, |progress| progress.passed_at > now);
+                worker.wait(SETTLE, |progress| progress.passed_at > now);
             }
         };
         self.export_to(crate::export::Otel::new(meter, before_collection), delivery);
     }
 
     fn export_to(&self, backend: impl Backend, delivery: Delivery) {
-        self.worker().add_sink(Box::new(Meters::new(backend, &self.shared().settings.attributes)));
-        lock(&self.exports().deliveries).push(delivery);
+        self.worker.add_sink(Box::new(Meters::new(backend, &self.worker.shared.settings.attributes)));
+        lock(&self.deliveries).push(delivery);
     }
 
-    /// Lines for the status. A forked child has no exporters, and their locks may be held for ever.
-    pub(crate) fn describe_exports(&self) -> Vec<String> {
-        let none = Exports::default();
-        let exports = if self.shared().origin.is_forked() { &none } else { self.exports() };
-        let mut lines = Vec::from_iter(lock(&exports.deliveries).iter().map(|it| format!("Metrics: {it}")));
+    #[cfg(feature = "serve")]
+    pub(crate) fn listen_address(&self) -> Option<std::net::SocketAddr> {
+        Some(self.server.get()?.as_ref().ok()?.address)
+    }
+
+    /// Lines for the status.
+    pub(crate) fn describe(&self) -> Vec<String> {
+        let not_exported = || "Metrics: not exported; see Builder::prometheus, listen and meter".to_owned();
+        // A forked child has no exporters, and their locks may be held for ever.
+        if self.worker.shared.origin.is_forked() {
+            return vec![not_exported()];
+        }
+        let mut lines = Vec::from_iter(lock(&self.deliveries).iter().map(|it| format!("Metrics: {it}")));
         if lines.is_empty() {
-            lines.push("Metrics: not exported; see Builder::prometheus, listen and meter".into());
+            lines.push(not_exported());
         }
         #[cfg(feature = "serve")]
-        lines.extend(exports.server.get().map(|server| match server {
-            Ok(server) => format!("Endpoints: {}", server.describe()),
+        lines.extend(self.server.get().map(|server| match server {
+            Ok(listening) => format!("Endpoints: {listening}"),
             Err(error) => format!("Endpoints: {error}"),
         }));
         lines

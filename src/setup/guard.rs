@@ -1,12 +1,14 @@
 //! What has to happen before the program exits.
 
 use std::fmt;
-use std::io::Write;
 use std::ops::Deref;
-use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use crate::{Error, ErrorKind, Handle, Recording, Result};
+#[cfg(feature = "otlp")]
+use super::otlp::OtlpExporter;
+use super::profile_file::ProfileFile;
+use super::warning::warn;
+use crate::{Error, ErrorKind, Handle, Result};
 
 const DEFAULT_DEADLINE: Duration = Duration::from_secs(5);
 
@@ -18,14 +20,14 @@ const DEFAULT_DEADLINE: Duration = Duration::from_secs(5);
 pub struct Guard {
     /// Dropped before the handle, so that the exporter's shutdown, which has no deadline, is left to the worker.
     #[cfg(feature = "otlp")]
-    pub(super) exporter: Option<super::otlp::Exporter>,
+    exporter: Option<OtlpExporter>,
     handle: Handle,
-    profile: Option<(Recording, PathBuf)>,
+    profile: Option<ProfileFile>,
     is_finished: bool,
 }
 
 impl Guard {
-    pub(super) fn new(handle: Handle, profile: Option<(Recording, PathBuf)>) -> Self {
+    pub(crate) fn new(handle: Handle, profile: Option<ProfileFile>) -> Self {
         Self {
             profile,
             handle,
@@ -33,6 +35,12 @@ impl Guard {
             exporter: None,
             is_finished: false,
         }
+    }
+
+    #[cfg(feature = "otlp")]
+    pub(crate) fn with_exporter(mut self, exporter: Option<OtlpExporter>) -> Self {
+        self.exporter = exporter.inspect(|exporter| exporter.attach(&self.handle));
+        self
     }
 
     /// Waits for the GPU to finish the entries that have exited, exports the metrics once more, and writes the file
@@ -50,6 +58,7 @@ impl Guard {
     fn flush_all(&mut self, timeout: Duration) -> Result<()> {
         // A forked child has neither the worker nor the exporter's thread, and the file is its parent's.
         if std::mem::replace(&mut self.is_finished, true) || self.handle.shared().origin.is_forked() {
+            std::mem::forget(self.profile.take());
             return Ok(());
         }
         let start = Instant::now();
@@ -58,19 +67,17 @@ impl Guard {
         // A hung GPU must leave time for the export that shows it.
         #[cfg(feature = "otlp")]
         let timeout = if self.exporter.is_some() { timeout / 2 } else { timeout };
-        let flushed = self.handle.flush(timeout).then_some(()).ok_or_else(|| {
+        let flushed = if self.handle.flush(timeout) {
+            Ok(())
+        } else {
             let pending = self.handle.status().pending();
             let message = format!("the last samples did not arrive within {timeout:?} ({pending} pending)");
-            Error::new(ErrorKind::TimedOut, message)
-        });
+            Err(Error::new(ErrorKind::TimedOut, message))
+        };
         #[cfg(feature = "otlp")]
         let flushed = self.exporter.as_ref().map_or(Ok(()), |exporter| exporter.flush(left())).and(flushed);
 
-        let saved = self
-            .profile
-            .take()
-            .map(|(recording, path)| recording.finish_within(left()).export_chrome_trace(path));
-        saved.unwrap_or(Ok(())).and(flushed)
+        self.profile.take().map_or(Ok(()), |profile| profile.finish(left())).and(flushed)
     }
 }
 
@@ -94,10 +101,4 @@ impl fmt::Debug for Guard {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Guard").field("handle", &self.handle).finish_non_exhaustive()
     }
-}
-
-/// For the start and the end of a program, when there may be no subscriber to log to.
-pub(super) fn warn(message: impl fmt::Display) {
-    // `eprintln` would panic if standard error were closed.
-    let _ = writeln!(std::io::stderr(), "tracing-cuda: {message}");
 }

@@ -9,11 +9,11 @@ use crate::{Error, Result, text};
 const TRUE: [&str; 8] = ["true", "on", "yes", "1", "t", "y", "enable", "enabled"];
 const FALSE: [&str; 8] = ["false", "off", "no", "0", "f", "n", "disable", "disabled"];
 
-/// By name in upper case. One that is blank counts as not set.
-pub(super) struct Variables(BTreeMap<String, OsString>);
+/// Values by their names in upper case. A variable that is blank counts as not set.
+pub(crate) struct Variables(BTreeMap<String, OsString>);
 
 impl Variables {
-    pub(super) fn new(all: impl IntoIterator<Item = (impl Into<OsString>, impl Into<OsString>)>) -> Self {
+    pub(crate) fn new(all: impl IntoIterator<Item = (impl Into<OsString>, impl Into<OsString>)>) -> Self {
         let mut set = BTreeMap::new();
         for (name, value) in all.into_iter().map(|(name, value)| (name.into(), value.into())) {
             let upper = name.to_string_lossy().trim().to_ascii_uppercase();
@@ -48,7 +48,7 @@ impl Variables {
 
 pub(super) fn switch(value: &str) -> Option<bool> {
     let is_in = |words: [&str; 8]| words.iter().any(|word| word.eq_ignore_ascii_case(value));
-    (is_in(TRUE) || is_in(FALSE)).then(|| is_in(TRUE))
+    if is_in(TRUE) || is_in(FALSE) { Some(is_in(TRUE)) } else { None }
 }
 
 pub(super) fn refuse(name: &str, value: impl Display, allowed: &str) -> Error {

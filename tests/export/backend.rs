@@ -26,6 +26,12 @@ pub enum Mood {
     Rejecting,
     /// Sends a byte of its answer now and then, for ever.
     Trickling,
+    /// Redirects with this status to `/moved`, which answers any request with 200.
+    Redirecting(u16),
+    /// Redirects every request to itself.
+    Looping,
+    /// Answers 200 with this content type and body.
+    Answering(&'static str, &'static str),
 }
 
 #[derive(Clone, Debug)]
@@ -79,6 +85,10 @@ impl Backend {
         let line = head.next().ok_or(io::ErrorKind::UnexpectedEof)?;
         let pair = |line: String| line.split_once(": ").map(|(name, value)| (name.into(), value.into()));
         let headers: HashMap<String, String> = head.filter_map(pair).collect();
+        if line.starts_with("GET /moved") {
+            return write!(connection, "HTTP/1.1 200 \r\ncontent-length: 0\r\nconnection: close\r\n\r\n");
+        }
+        let has_moved = line.contains("/moved");
         let mut body = vec![0; headers["content-length"].parse().unwrap()];
         reader.read_exact(&mut body)?;
         if headers.contains_key("content-encoding") {
@@ -91,6 +101,17 @@ impl Backend {
         self.requests.1.notify_all();
         let status = match mood {
             Mood::Well => 200,
+            Mood::Redirecting(_) if has_moved => 200,
+            Mood::Redirecting(_) | Mood::Looping => {
+                let status = if let Mood::Redirecting(status) = mood { status } else { 307 };
+                let head = "location: /moved?token=hunter2\r\ncontent-length: 0\r\nconnection: close";
+                return write!(connection, "HTTP/1.1 {status} \r\n{head}\r\n\r\n");
+            }
+            Mood::Answering(kind, body) => {
+                let head =
+                    format!("content-type: {kind}\r\ncontent-length: {}\r\nconnection: close", body.len());
+                return write!(connection, "HTTP/1.1 200 \r\n{head}\r\n\r\n{body}");
+            }
             Mood::Refusing(status) => status,
             Mood::Rejecting => {
                 let partial =

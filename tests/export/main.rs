@@ -45,7 +45,6 @@ fn under<T>(layer: CudaLayer, work: impl FnOnce() -> T) -> T {
     with_default(tracing_subscriber::registry().with(layer), work)
 }
 
-#[cfg(any(feature = "serve", feature = "otlp"))]
 #[track_caller]
 fn eventually(mut condition: impl FnMut() -> bool) {
     let start = std::time::Instant::now();

@@ -212,6 +212,44 @@ fn the_status_names_the_cause_of_each_failure_and_exports_go_on() {
 }
 
 #[test]
+fn only_a_redirect_that_keeps_the_body_is_followed() {
+    alone(|_, backend| {
+        let export = |mood| {
+            backend.set(mood);
+            aimed_at(backend, &[]).build_with_otlp().unwrap().1.finish(PATIENCE)
+        };
+        for status in [307, 308] {
+            export(Mood::Redirecting(status)).unwrap();
+            backend.wait_for(|it| it.mood == Mood::Redirecting(status) && it.line.starts_with("POST /moved"));
+        }
+        for mood in [301, 302, 303].map(Mood::Redirecting).into_iter().chain([Mood::Looping]) {
+            let error = export(mood).unwrap_err().to_string();
+            assert!(error.contains("the redirect to \"/moved\" was not followed"), "{mood:?}: {error}");
+        }
+    });
+}
+
+#[test]
+fn an_answer_that_is_not_otlps_is_no_export() {
+    alone(|_, backend| {
+        let answers = [
+            ("text/html", "<!DOCTYPE html><title>Sign in</title>"),
+            ("text/html; charset=utf-8", ""),
+            ("text/plain", "OK"),
+            ("application/json", r#"{"error":"no such tenant"}"#),
+        ];
+        for (kind, body) in answers {
+            backend.set(Mood::Answering(kind, body));
+            let (_layer, guard) = aimed_at(backend, &[]).build_with_otlp().unwrap();
+            let handle = guard.clone();
+            let error = guard.finish(PATIENCE).unwrap_err().to_string();
+            assert!(error.contains(&format!("of type {kind:?}, is not OTLP's")), "{error}");
+            assert_not_exported(&handle, &backend.url);
+        }
+    });
+}
+
+#[test]
 fn a_refused_connection_is_named() {
     alone(|_, backend| {
         // A connected socket keeps its port to itself, and accepts nothing on it.

@@ -2,6 +2,7 @@
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::ExitStatusExt;
 use std::sync::mpsc;
 
 use proptest::prelude::*;
@@ -10,7 +11,7 @@ use tracing::{info_span, trace_span};
 use tracing_cuda::setup::Guard;
 use tracing_cuda::{Batch, CudaLayer, ErrorKind, Profile, Stream, builder};
 
-use crate::{MS, PATIENCE, under};
+use crate::{MS, PATIENCE, eventually, under};
 
 /// The session keeps the process from finding another driver first.
 fn with(_: &Sim, name: &str, value: &str) -> (CudaLayer, Guard) {
@@ -201,4 +202,71 @@ fn a_profile_that_cannot_be_written_is_an_error() {
     folder.close().unwrap();
     let error = guard.finish(PATIENCE).unwrap_err();
     assert!(error.kind() == ErrorKind::Io && error.to_string().contains("p.json"), "{error}");
+}
+
+#[test]
+fn a_job_that_is_killed_leaves_a_profile_of_its_run() {
+    for signal in [libc::SIGTERM, libc::SIGKILL] {
+        let folder = tempfile::tempdir().unwrap();
+        let file = folder.path().join("killed.json.gz");
+        let child = Subprocess::new().env("TRACING_CUDA_PROFILE", &file).env("SIGNAL", signal.to_string());
+        let outcome = child.output(|| {
+            let sim = Sim::start();
+            let (layer, _guard) = builder().build_from_env().unwrap();
+            let file = std::env::var_os("TRACING_CUDA_PROFILE").unwrap();
+            let timed =
+                |profile: Profile| profile.entries().iter().filter(|it| it.gpu_time().is_some()).count();
+            under(layer, || {
+                for round in 1..=2 {
+                    crate::decode(&sim, 10);
+                    eventually(|| Profile::load(&file).is_ok_and(|profile| timed(profile) == 10 * round));
+                }
+                // SAFETY: the call only ends this process, which runs this test alone.
+                unsafe { libc::raise(std::env::var("SIGNAL").unwrap().parse().unwrap()) };
+            });
+        });
+        let Some(outcome) = outcome else { continue };
+        assert_eq!(outcome.status.signal(), Some(signal), "{outcome:?}");
+        let profile = Profile::load(file).unwrap();
+        assert_eq!((profile.entries().len(), first_gpu_time_in_ms(&profile)), (20, 2.0));
+        assert!(profile.to_string().contains("still running"), "{profile}");
+    }
+}
+
+#[test]
+fn a_schedule_is_saved_as_soon_as_it_has_its_steps() {
+    let (sim, folder) = (Sim::start(), tempfile::tempdir().unwrap());
+    let file = folder.path().join("steps.json");
+    let variables = [("TRACING_CUDA_PROFILE", file.to_str().unwrap()), ("TRACING_CUDA_SCHEDULE", "2,1,3")];
+    let (layer, guard) = builder().build_from_vars(variables).unwrap();
+    under(layer, || crate::decode(&sim, 8));
+    eventually(|| Profile::load(&file).is_ok_and(|profile| !profile.to_string().contains("still running")));
+    let profile = Profile::load(&file).unwrap();
+    assert_eq!((profile.entries().len(), first_gpu_time_in_ms(&profile)), (3, 2.0));
+
+    drop(
+        guard
+            .record_with(tracing_cuda::RecordOptions::new().schedule(tracing_cuda::Schedule::new(0, 0, 1)))
+            .unwrap(),
+    );
+    guard.finish(PATIENCE).unwrap();
+    assert_eq!(Profile::load(&file).unwrap().entries().len(), 3);
+}
+
+#[test]
+fn a_pipe_gets_one_whole_profile() {
+    let (sim, folder) = (Sim::start(), tempfile::tempdir().unwrap());
+    let pipe = folder.path().join("pipe");
+    assert!(std::process::Command::new("mkfifo").arg(&pipe).status().unwrap().success());
+    let (layer, guard) = with(&sim, "PROFILE", pipe.to_str().unwrap());
+    let reader = std::thread::spawn(move || std::fs::read_to_string(pipe).unwrap());
+    under(layer, || {
+        info_span!("early").in_scope(|| ());
+        std::thread::sleep(700 * MS);
+        assert!(!reader.is_finished());
+        info_span!("late").in_scope(|| ());
+    });
+    guard.finish(PATIENCE).unwrap();
+    let text = reader.join().unwrap();
+    assert!(text.contains("early") && text.contains("late"), "{text}");
 }

@@ -11,16 +11,19 @@ use opentelemetry_proto::tonic::collector::metrics::v1::ExportMetricsServiceResp
 use prost::Message;
 use reqwest::blocking::Client;
 use reqwest::dns::{Name, Resolve, Resolving};
+use reqwest::header::{CONTENT_TYPE, LOCATION};
+use reqwest::{StatusCode, redirect};
 
-use super::config::Config;
+use super::config::{OtlpConfig, without_secrets};
 use crate::setup::variables::refuse;
 use crate::shared::lock;
 use crate::{Error, ErrorKind, Result, text};
 
 const MAX_REPLY_BYTES: u64 = 1 << 20;
+const MAX_REDIRECTS: usize = 10;
 
 #[derive(Debug)]
-pub(super) struct Sender {
+pub(super) struct OtlpClient {
     /// Always the blocking client: another crate's features could make the exporter's default an async one, which
     /// panics on the reader's thread.
     client: Client,
@@ -30,8 +33,8 @@ pub(super) struct Sender {
     pub(super) problem: Mutex<Option<String>>,
 }
 
-impl Sender {
-    pub(super) fn new(config: &Config) -> Result<Self> {
+impl OtlpClient {
+    pub(super) fn new(config: &OtlpConfig) -> Result<Self> {
         Ok(Self { client: build(config)?, timeout: config.timeout, problem: Mutex::default() })
     }
 
@@ -50,11 +53,11 @@ impl Sender {
 }
 
 #[async_trait::async_trait]
-impl HttpClient for Sender {
+impl HttpClient for OtlpClient {
     async fn send_bytes(&self, request: Request<Bytes>) -> Result<Response<Bytes>, HttpError> {
         let result = self.send(request);
         *lock(&self.problem) = match &result {
-            Ok(response) => rejection(response),
+            Ok(response) => problem_in(response),
             Err(error) => {
                 let causes = std::iter::successors(error.source(), |&cause| cause.source());
                 Some(causes.fold(error.to_string(), |text, cause| format!("{text}: {cause}")))
@@ -64,15 +67,43 @@ impl HttpClient for Sender {
     }
 }
 
-/// OTLP reports rejected points in a reply whose status is 200.
-fn rejection(response: &Response<Bytes>) -> Option<String> {
-    let body = response.status().is_success().then(|| &response.body()[..])?;
-    let partial = ExportMetricsServiceResponse::decode(body).ok()?.partial_success?;
-    let (count, reason) = (partial.rejected_data_points, text::bounded(partial.error_message));
-    (count > 0).then(|| format!("the backend rejected {count} points: {reason:?}"))
+/// What a reply shows to have gone wrong, beyond an error status. A proxy's login page has the status 200, and so does
+/// the reply in which OTLP reports rejected points.
+fn problem_in(response: &Response<Bytes>) -> Option<String> {
+    let status = response.status();
+    let header =
+        |name| response.headers().get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
+    if status.is_redirection() {
+        let target = text::bounded(without_secrets(header(LOCATION)));
+        return Some(format!(
+            "the backend answered {status}, and the redirect to {target:?} was not followed"
+        ));
+    }
+    if !status.is_success() {
+        return None;
+    }
+    let content_type = header(CONTENT_TYPE);
+    match ExportMetricsServiceResponse::decode(&response.body()[..]) {
+        Ok(reply) if !content_type.starts_with("text/html") => {
+            let partial = reply.partial_success.filter(|partial| partial.rejected_data_points > 0)?;
+            let (count, reason) = (partial.rejected_data_points, text::bounded(partial.error_message));
+            Some(format!("the backend rejected {count} points: {reason:?}"))
+        }
+        _ => Some(format!(
+            "the answer, of type {:?}, is not OTLP's: check the endpoint and its credentials",
+            text::bounded(content_type)
+        )),
+    }
 }
 
-fn build(config: &Config) -> Result<Client> {
+/// Only 307 and 308 send the metrics on. After any other redirect the request would be a `GET` with no body.
+fn follow_if_sent_on(attempt: redirect::Attempt<'_>) -> redirect::Action {
+    let keeps_body =
+        matches!(attempt.status(), StatusCode::TEMPORARY_REDIRECT | StatusCode::PERMANENT_REDIRECT);
+    if keeps_body && attempt.previous().len() <= MAX_REDIRECTS { attempt.follow() } else { attempt.stop() }
+}
+
+fn build(config: &OtlpConfig) -> Result<Client> {
     let endpoint = &config.endpoint;
     let build = || {
         if endpoint.url.scheme() == "https" && !has_tls() {
@@ -80,7 +111,7 @@ fn build(config: &Config) -> Result<Client> {
                            `cargo add reqwest@0.13 --no-default-features --features rustls`";
             return Err(refuse(&endpoint.variable, endpoint, allowed));
         }
-        let client = Client::builder().build();
+        let client = Client::builder().redirect(redirect::Policy::custom(follow_if_sent_on)).build();
         client.map_err(|error| Error::io("cannot make an HTTP client", std::io::Error::other(error)))
     };
     // A blocking client may not be built on a thread of an async runtime.

@@ -15,7 +15,7 @@ const DEFAULT_ENDPOINT: &str = "http://localhost:4318";
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 const DEFAULT_INTERVAL: Duration = Duration::from_secs(60);
 
-pub(super) struct Config {
+pub(super) struct OtlpConfig {
     pub(super) endpoint: Endpoint,
     pub(super) headers: HashMap<String, String>,
     pub(super) gzip: bool,
@@ -24,19 +24,19 @@ pub(super) struct Config {
     pub(super) temporality: Temporality,
 }
 
-/// It shows without the parts that can hold a secret.
+/// Where metrics are sent. Its text leaves out the parts that can hold a secret.
 #[derive(Clone)]
 pub(super) struct Endpoint {
     pub(super) url: Url,
     pub(super) variable: String,
 }
 
-impl Config {
+impl OtlpConfig {
     /// `None` if the variables turn exporting off.
     pub(super) fn parse(variables: &Variables) -> Result<Option<Self>> {
         let exports = variables.read("OTEL_METRICS_EXPORTER", "otlp or none", |value| {
             let is_listed = |name| items(value).any(|item| item.eq_ignore_ascii_case(name));
-            is_listed("otlp").then_some(true).or(is_listed("none").then_some(false))
+            if is_listed("otlp") || is_listed("none") { Some(is_listed("otlp")) } else { None }
         });
         if variables.read_switch("OTEL_SDK_DISABLED")? == Some(true) || exports? == Some(false) {
             return Ok(None);
@@ -122,7 +122,7 @@ impl fmt::Display for Endpoint {
 }
 
 /// Leaves out the user, password and query, also of text that is not quite a URL.
-fn without_secrets(url: &str) -> String {
+pub(super) fn without_secrets(url: &str) -> String {
     let (scheme, rest) = url.split_at(url.find("://").map_or(0, |at| at + 3));
     let rest = rest.split('?').next().unwrap_or(rest);
     format!("{scheme}{}", rest.rsplit('@').next().unwrap_or(rest))

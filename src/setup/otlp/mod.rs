@@ -16,29 +16,29 @@ use opentelemetry_sdk::metrics::exporter::PushMetricExporter;
 use opentelemetry_sdk::metrics::{PeriodicReader, SdkMeterProvider, Temporality};
 use opentelemetry_sdk::resource::{SdkProvidedResourceDetector, TelemetryResourceDetector};
 
-use self::client::Sender;
-use self::config::{Config, Endpoint};
+use self::client::OtlpClient;
+use self::config::{Endpoint, OtlpConfig};
 use super::variables::{Variables, items};
 use crate::export::Delivery;
 use crate::profile::Process;
 use crate::shared::lock;
 use crate::{Batch, Error, ErrorKind, Handle, Result};
 
-pub(super) struct Exporter {
+pub(crate) struct OtlpExporter {
     provider: SdkMeterProvider,
     endpoint: Endpoint,
     delivery: Delivery,
 }
 
-impl Exporter {
+impl OtlpExporter {
     /// `None` if the variables turn exporting off.
-    pub(super) fn start(variables: &Variables) -> Result<Option<Self>> {
-        let Some(config) = Config::parse(variables)? else { return Ok(None) };
-        let (resource, sender) = (resource(variables)?, Arc::new(Sender::new(&config)?));
+    pub(crate) fn start(variables: &Variables) -> Result<Option<Self>> {
+        let Some(config) = OtlpConfig::parse(variables)? else { return Ok(None) };
+        let (resource, client) = (resource(variables)?, Arc::new(OtlpClient::new(&config)?));
         let mut builder = MetricExporter::builder()
             .with_temporality(config.temporality)
             .with_http()
-            .with_shared_http_client(Arc::clone(&sender) as _)
+            .with_shared_http_client(Arc::clone(&client) as _)
             .with_protocol(Protocol::HttpBinary)
             .with_endpoint(config.endpoint.url.as_str())
             .with_headers(config.headers)
@@ -53,7 +53,8 @@ impl Exporter {
         let waiting = format!("the first export comes {:?} after the start", config.interval);
         let (endpoint, delivery) =
             (config.endpoint.clone(), Delivery::new(config.endpoint.to_string(), waiting));
-        let watched = Watched { inner, sender, endpoint: config.endpoint, delivery: delivery.clone() };
+        let watched =
+            WatchedExporter { inner, client, endpoint: config.endpoint, delivery: delivery.clone() };
         let reader = PeriodicReader::builder(watched).with_interval(config.interval).build();
         let provider = SdkMeterProvider::builder().with_resource(resource).with_reader(reader).build();
         Ok(Some(Self { provider, endpoint, delivery }))
@@ -62,7 +63,11 @@ impl Exporter {
     pub(super) fn attach(&self, handle: &Handle) {
         let scope = InstrumentationScope::builder("tracing-cuda").with_version(env!("CARGO_PKG_VERSION"));
         let provider = self.provider.clone();
-        handle.export_to_meter(&provider.meter_with_scope(scope.build()), self.delivery.clone(), || ());
+        handle.exports().export_to_meter(
+            &provider.meter_with_scope(scope.build()),
+            self.delivery.clone(),
+            || (),
+        );
         // The sink only holds the provider, so that exports last as long as the layer and not just the guard.
         handle.worker().add_sink(Box::new(move |_: &Batch| {
             let _held = &provider;
@@ -112,17 +117,17 @@ fn resource(variables: &Variables) -> Result<Resource> {
 }
 
 /// Keeps the status true, and logs when the backend goes away and when it comes back, once each.
-struct Watched {
+struct WatchedExporter {
     inner: MetricExporter,
-    sender: Arc<Sender>,
+    client: Arc<OtlpClient>,
     endpoint: Endpoint,
     delivery: Delivery,
 }
 
-impl PushMetricExporter for Watched {
+impl PushMetricExporter for WatchedExporter {
     async fn export(&self, metrics: &ResourceMetrics) -> OTelSdkResult {
         let result = self.inner.export(metrics).await;
-        let failure = lock(&self.sender.problem).take().or(result.err().map(|error| match error {
+        let failure = lock(&self.client.problem).take().or(result.err().map(|error| match error {
             OTelSdkError::InternalFailure(cause) => cause,
             other => other.to_string(),
         }));

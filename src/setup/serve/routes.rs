@@ -60,7 +60,7 @@ impl Routes {
             }
             "/metrics" => {
                 require(request, "GET, HEAD")?;
-                let page = handle.read_page().ok_or_else(gone)?;
+                let page = handle.exports().read_page().ok_or_else(gone)?;
                 Ok(Response::ok("text/plain; version=0.0.4; charset=utf-8", move |out| write!(out, "{page}")))
             }
             "/status" => {
