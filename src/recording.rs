@@ -102,7 +102,7 @@ impl Recording {
         #[cfg(feature = "cupti")]
         let kernels = {
             let always_on = shared.settings.kernels.as_ref().filter(|options| !options.sampled);
-            let limit = shared.settings.recording_limit;
+            let limit = std::sync::Arc::new(shared.settings.recording_limit.into());
             let start =
                 |options| KernelRecording::start(&handle.worker().kernels, options, limit, is_scheduled);
             options.kernels.as_ref().or(always_on).map(start)

@@ -187,6 +187,7 @@ macro_rules! driver_calls {
 
 driver_calls! {
     init = "cuInit"(flags: c_uint);
+    version = "cuDriverGetVersion"(version: &mut c_int);
     device_count = "cuDeviceGetCount"(count: &mut c_int);
     device_get = "cuDeviceGet"(device: &mut c_int, ordinal: c_int);
     device_name = "cuDeviceGetName"(name: *mut u8, len: c_int, device: c_int);

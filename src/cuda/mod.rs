@@ -13,6 +13,8 @@ mod event_pool;
 pub(crate) mod graph;
 mod primary;
 mod private_stream;
+#[cfg(feature = "cupti")]
+pub(crate) mod probe;
 pub(crate) mod process;
 mod raw_event;
 mod stream;

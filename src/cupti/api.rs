@@ -11,6 +11,7 @@ use std::time::Duration;
 use libloading::Library;
 
 use super::abi;
+use super::version::CuptiVersion;
 use crate::clock;
 
 pub(super) type OnCall = unsafe extern "C" fn(*mut c_void, u32, u32, *const u8);
@@ -20,7 +21,7 @@ pub(super) type OnComplete = unsafe extern "C" fn(*mut c_void, u32, *mut u8, usi
 /// A `CUpti_SubscriberHandle`.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(transparent)]
-pub(super) struct Subscriber(usize);
+pub(super) struct SubscriberHandle(usize);
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct CallError {
@@ -43,15 +44,20 @@ impl fmt::Display for CallError {
 macro_rules! cupti_calls {
     ($($call:ident = $symbol:literal($($arg:ident: $ty:ty),*);)*) => {
         #[derive(Clone, Copy, Debug)]
-        pub(super) struct Api {
+        pub(super) struct CuptiApi {
+            /// The major version of CUDA that the library belongs to, which is known without calling it.
+            pub(super) cuda_major: u32,
             $($call: unsafe extern "C" fn($($ty),*) -> u32,)*
         }
 
-        impl Api {
+        impl CuptiApi {
             /// Fails with the name of a missing symbol.
             fn new(library: &'static Library) -> Result<Self, &'static str> {
+                // SAFETY: the symbol, which came with CUDA 13, is only looked up.
+                let is_cuda_13 = unsafe { library.get::<*const c_void>("cuptiSubscribe_v2") }.is_ok();
+                let cuda_major = if is_cuda_13 { 13 } else { 12 };
                 // SAFETY: each field's type is the signature of its symbol, and the library is never closed.
-                unsafe { Ok(Self { $($call: *library.get($symbol).map_err(|_| $symbol)?,)* }) }
+                unsafe { Ok(Self { cuda_major, $($call: *library.get($symbol).map_err(|_| $symbol)?,)* }) }
             }
 
             $(
@@ -73,11 +79,11 @@ cupti_calls! {
     version = "cuptiGetVersion"(version: &mut u32);
     result_name = "cuptiGetResultString"(code: u32, name: &mut *const c_char);
     timestamp = "cuptiGetTimestamp"(ns: &mut u64);
-    subscribe = "cuptiSubscribe"(subscriber: &mut Subscriber, on_call: OnCall, data: *mut c_void);
-    unsubscribe = "cuptiUnsubscribe"(subscriber: Subscriber);
+    subscribe = "cuptiSubscribe"(subscriber: &mut SubscriberHandle, on_call: OnCall, data: *mut c_void);
+    unsubscribe = "cuptiUnsubscribe"(subscriber: SubscriberHandle);
     call_name = "cuptiGetCallbackName"(domain: u32, id: u32, name: &mut *const c_char);
-    enable_call = "cuptiEnableCallback"(enable: u32, subscriber: Subscriber, domain: u32, id: u32);
-    enable_domain = "cuptiEnableDomain"(enable: u32, subscriber: Subscriber, domain: u32);
+    enable_call = "cuptiEnableCallback"(enable: u32, subscriber: SubscriberHandle, domain: u32, id: u32);
+    enable_domain = "cuptiEnableDomain"(enable: u32, subscriber: SubscriberHandle, domain: u32);
     register_buffers = "cuptiActivityRegisterCallbacks"(on_request: OnRequest, on_complete: OnComplete);
     enable_records = "cuptiActivityEnable"(kind: u32);
     disable_records = "cuptiActivityDisable"(kind: u32);
@@ -88,7 +94,7 @@ cupti_calls! {
     finalize = "cuptiFinalize"();
 }
 
-impl Api {
+impl CuptiApi {
     /// `Ok(Err(_))` is a library that loads and is of no use.
     pub(super) fn load(path: &Path) -> Result<Result<Self, String>, libloading::Error> {
         // SAFETY: loading libcupti runs only its own initialisers.
@@ -139,48 +145,19 @@ impl Api {
     }
 
     /// Fails unless the library lays its records out as [`abi`] says.
-    pub(super) fn known_version(&self) -> Result<Version, String> {
+    pub(super) fn known_version(&self) -> Result<CuptiVersion, String> {
         let mut version = 0;
         // SAFETY: the call writes one integer.
         unsafe { self.version(&mut version) }.map_err(|error| self.explain(error).to_string())?;
-        match version {
-            // CUDA 12.0 still says 18.
-            18..=28 | 130_000..140_000 => Ok(Version(version)),
-            _ => Err(format!("its API version is {version}, and only those of CUDA 12 and 13 are known")),
-        }
+        CuptiVersion::new(version)
     }
 }
 
 fn text(get: impl FnOnce(&mut *const c_char) -> Result<(), CallError>) -> Option<&'static str> {
     let mut text = std::ptr::null();
-    get(&mut text).ok().filter(|()| !text.is_null())?;
+    if get(&mut text).is_err() || text.is_null() {
+        return None;
+    }
     // SAFETY: CUPTI's names are C strings that live as long as the library.
     unsafe { CStr::from_ptr(text) }.to_str().ok()
-}
-
-/// A `CUPTI_API_VERSION`.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Version(u32);
-
-impl Version {
-    /// Before CUDA 12.6, `cuptiFinalize` can crash a program that uses graphs.
-    pub(super) fn can_finalize(self) -> bool {
-        self.0 >= 24
-    }
-
-    /// NVIDIA's release notes list the fix under 13.1 Update 1.
-    pub(super) fn misnumbers_graphs_after_restart(self) -> bool {
-        self.0 < 130_101
-    }
-
-    /// Fixed in 13.4 Update 1.
-    pub(super) fn slows_down_over_time(self) -> bool {
-        self.0 < 130_401
-    }
-}
-
-impl fmt::Display for Version {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "API version {}", self.0)
-    }
 }

@@ -4,9 +4,9 @@ use std::alloc::{self, Layout};
 use std::ffi::c_void;
 use std::sync::{LazyLock, Mutex};
 
-use super::api::Api;
+use super::api::CuptiApi;
 use super::callbacks::{guarded, with_subscription};
-use super::record::{Decoder, Record, Work};
+use super::record::{ActivityRecord, RecordDecoder, WorkRecord};
 use super::{abi, hazards};
 use crate::clock;
 use crate::model::lock;
@@ -17,13 +17,13 @@ const BUFFER: Layout = match Layout::from_size_align(256 * 1024, abi::BUFFER_ALI
     Err(_) => panic!("the alignment is a power of two"),
 };
 
-struct Lent {
+struct LentBuffer {
     address: usize,
     at_ns: u64,
 }
 
-static LENT: Mutex<Vec<Lent>> = Mutex::new(Vec::new());
-static DECODER: LazyLock<Mutex<Decoder>> = LazyLock::new(Mutex::default);
+static LENT: Mutex<Vec<LentBuffer>> = Mutex::new(Vec::new());
+static DECODER: LazyLock<Mutex<RecordDecoder>> = LazyLock::new(Mutex::default);
 
 /// When CUPTI got the oldest buffer that it still has, of those that it got since `since_ns`.
 pub(super) fn oldest_lent(since_ns: u64) -> Option<u64> {
@@ -39,7 +39,7 @@ pub(super) unsafe extern "C" fn on_request(buffer: *mut *mut u8, size: *mut usiz
         address
     };
     if !address.is_null() {
-        guarded(|| lock(&LENT).push(Lent { address: address.addr(), at_ns: clock::now() }));
+        guarded(|| lock(&LENT).push(LentBuffer { address: address.addr(), at_ns: clock::now() }));
     }
 }
 
@@ -49,8 +49,11 @@ pub(super) unsafe extern "C" fn on_complete(_: *mut c_void, _: u32, buffer: *mut
             // SAFETY: CUPTI has written `valid` bytes of records there.
             let (records, dropped) = unsafe { read(&subscription.api, buffer, valid) };
             // A launch that began just before the callbacks were enabled shows only here.
-            if records.iter().any(|record| matches!(record, Record::Work(Work { node: Some(_), .. }))) {
-                hazards::forbid_finalizing();
+            if records
+                .iter()
+                .any(|record| matches!(record, ActivityRecord::Work(WorkRecord { node: Some(_), .. })))
+            {
+                hazards::note_graph();
             }
             subscription.listener.on_records(records, dropped);
         });
@@ -69,7 +72,7 @@ pub(super) unsafe extern "C" fn on_complete(_: *mut c_void, _: u32, buffer: *mut
 ///
 /// # Safety
 /// `buffer` must hold `valid` bytes of records, and this must run inside CUPTI's callback.
-unsafe fn read(api: &Api, buffer: *mut u8, valid: usize) -> (Vec<Record>, u64) {
+unsafe fn read(api: &CuptiApi, buffer: *mut u8, valid: usize) -> (Vec<ActivityRecord>, u64) {
     let (mut places, mut place, mut dropped) = (Vec::new(), std::ptr::null(), 0);
     // SAFETY: the caller vouches for the buffer, and each `place` is the last one that CUPTI gave.
     unsafe {

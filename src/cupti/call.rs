@@ -14,6 +14,10 @@ pub(crate) enum CallKind {
     /// Frees, once all queued work has ended.
     Free,
     Synchronize,
+    /// Queues an event, a wait or a host function, none of which gives a record.
+    Order,
+    /// Instantiates, uploads or changes a graph.
+    PrepareGraph,
     BeginCapture,
     EndCapture,
     DestroyStream,
@@ -23,20 +27,30 @@ pub(crate) enum CallKind {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Call {
+pub(crate) struct DriverCall {
     pub(crate) kind: CallKind,
     /// Without suffixes such as `_v2` and `_ptsz`.
     pub(crate) name: &'static str,
 }
 
 /// The first prefix that fits decides.
-const PREFIXES: [(&str, Option<CallKind>); 22] = [
-    ("cuLaunchHostFunc", None),
+const PREFIXES: [(&str, Option<CallKind>); 32] = [
+    ("cuLaunchHostFunc", Some(CallKind::Order)),
     ("cuMemAllocHost", None),
     ("cuLaunch", Some(CallKind::Launch)),
     ("cuMemset", Some(CallKind::Launch)),
     ("cuMemcpy", Some(CallKind::Copy)),
     ("cuGraphLaunch", Some(CallKind::Graph)),
+    ("cuGraphExecDestroy", None),
+    ("cuGraphExecGet", None), // Not in older releases.
+    ("cuGraphExec", Some(CallKind::PrepareGraph)),
+    ("cuGraphInstantiate", Some(CallKind::PrepareGraph)),
+    ("cuGraphUpload", Some(CallKind::PrepareGraph)),
+    ("cuGraphNodeSetEnabled", Some(CallKind::PrepareGraph)),
+    ("cuEventRecord", Some(CallKind::Order)),
+    ("cuStreamWait", Some(CallKind::Order)),
+    ("cuStreamWriteValue", Some(CallKind::Order)),
+    ("cuStreamBatchMemOp", Some(CallKind::Order)),
     ("cuMemAlloc", Some(CallKind::Memory)),
     ("cuMemCreate", Some(CallKind::Memory)),
     ("cuMemRelease", Some(CallKind::Memory)),
@@ -55,7 +69,7 @@ const PREFIXES: [(&str, Option<CallKind>); 22] = [
     ("cuDevicePrimaryCtxRelease", Some(CallKind::ReleaseContext)),
 ];
 
-impl Call {
+impl DriverCall {
     pub(super) fn named(symbol: &'static str) -> Option<Self> {
         let (_, kind) = PREFIXES.iter().find(|(prefix, _)| symbol.starts_with(prefix))?;
         Some(Self { kind: (*kind)?, name: symbol.split('_').next()? })
@@ -75,12 +89,16 @@ mod tests {
             ("cuMemFree_v2", Some(Free)),
             ("cuMemFreeAsync_ptsz", Some(Memory)),
             ("cuLaunchKernelEx", Some(Launch)),
-            ("cuLaunchHostFunc_ptsz", None),
-            ("cuEventRecord", None),
+            ("cuLaunchHostFunc_ptsz", Some(Order)),
+            ("cuGraphInstantiateWithParams_ptsz", Some(PrepareGraph)),
+            ("cuGraphExecKernelNodeSetParams_v2", Some(PrepareGraph)),
+            ("cuGraphUpload", Some(PrepareGraph)),
+            ("cuGraphExecDestroy", None),
+            ("cuEventQuery", None),
         ];
         for (symbol, kind) in kinds {
-            assert_eq!(Call::named(symbol).map(|call| call.kind), kind, "{symbol}");
+            assert_eq!(DriverCall::named(symbol).map(|call| call.kind), kind, "{symbol}");
         }
-        assert_eq!(Call::named("cuMemcpyDtoHAsync_v2_ptsz").unwrap().name, "cuMemcpyDtoHAsync");
+        assert_eq!(DriverCall::named("cuMemcpyDtoHAsync_v2_ptsz").unwrap().name, "cuMemcpyDtoHAsync");
     }
 }

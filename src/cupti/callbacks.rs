@@ -5,9 +5,10 @@ use std::ffi::{CStr, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock, PoisonError, RwLock};
 
-use super::api::Api;
-use super::call::{Call, CallKind};
-use super::record::Record;
+use super::api::CuptiApi;
+use super::call::{CallKind, DriverCall};
+use super::record::ActivityRecord;
+use super::submissions::SubmissionGate;
 use super::{abi, hazards};
 use crate::cuda::process::Origin;
 use crate::text::bounded;
@@ -18,26 +19,30 @@ pub(super) const MAX_CALL_IDS: u32 = 2048;
 const CAPTURE_GOES_ON: [u32; 2] = [903, 908];
 
 /// Hears what CUPTI sees, on CUPTI's threads and the program's. It must not wait, or call CUPTI or the driver.
-pub(crate) trait Listener: Send + Sync {
+pub(crate) trait CuptiListener: Send + Sync {
     /// A new attachment numbers its calls from 1 again. `clock_offset` leads from its clock to the host's.
     fn on_attach(&self, clock_offset: i64);
     /// Comes before the driver sees the call, and so before its records, which have the same `correlation`.
-    fn on_call(&self, call: Call, correlation: u32);
-    fn on_return(&self, call: Call, correlation: u32);
-    fn on_records(&self, records: Vec<Record>, dropped: u64);
+    fn on_call(&self, call: DriverCall, correlation: u32);
+    fn on_return(&self, call: DriverCall, correlation: u32);
+    fn on_records(&self, records: Vec<ActivityRecord>, dropped: u64);
 }
 
 pub(super) struct Subscription {
-    pub(super) api: Api,
-    pub(super) listener: Arc<dyn Listener>,
+    pub(super) api: CuptiApi,
+    pub(super) listener: Arc<dyn CuptiListener>,
     /// By callback id.
-    pub(super) calls: Vec<Option<Call>>,
+    pub(super) calls: Vec<Option<DriverCall>>,
+    pub(super) gate: Arc<SubmissionGate>,
 }
 
+/// How far this thread has got with `cuptiFinalize`.
 #[derive(Clone, Copy, PartialEq)]
-enum Finalize {
+pub(super) enum FinalizeRequest {
     NotWanted,
     Wanted,
+    /// Another thread was in a call that submits work. A later attempt may do better.
+    Postponed,
     Done,
 }
 
@@ -45,7 +50,7 @@ static SUBSCRIPTION: RwLock<Option<Subscription>> = RwLock::new(None);
 static ORIGIN: OnceLock<Origin> = OnceLock::new();
 static FATAL_ERROR: OnceLock<String> = OnceLock::new();
 
-thread_local!(static FINALIZE: Cell<Finalize> = const { Cell::new(Finalize::NotWanted) });
+thread_local!(static FINALIZE: Cell<FinalizeRequest> = const { Cell::new(FinalizeRequest::NotWanted) });
 
 pub(super) fn set_subscription(subscription: Option<Subscription>) {
     ORIGIN.get_or_init(Origin::here);
@@ -67,22 +72,27 @@ pub(super) fn fatal_error() -> Option<&'static str> {
     FATAL_ERROR.get().map(String::as_str)
 }
 
-/// Has `cuptiFinalize` called on the way out of a driver call, the one place where that is safe while other threads
-/// launch. `make_call` makes such a call. Only this thread is used, since finalizing waits for queued work.
-pub(super) fn finalize_during(make_call: impl FnOnce()) -> bool {
-    FINALIZE.set(Finalize::Wanted);
+/// Has `cuptiFinalize` called in the exit callback of the driver call that `make_call` makes, as NVIDIA asks.
+pub(super) fn finalize_during(make_call: impl FnOnce()) -> FinalizeRequest {
+    FINALIZE.set(FinalizeRequest::Wanted);
     make_call();
-    FINALIZE.replace(Finalize::NotWanted) == Finalize::Done
+    FINALIZE.replace(FinalizeRequest::NotWanted)
 }
 
+/// Calls that involve a graph note that before they come to the gate. So either they are seen here, or they are held.
 #[cold]
 fn finalize() {
-    FINALIZE.set(Finalize::NotWanted);
-    let Some(api) = with_subscription(|subscription| subscription.api) else { return };
-    // SAFETY: this is an exit callback, on the thread that owns the attachment.
-    if hazards::finalize_if_safe(|| unsafe { api.finalize() }.is_ok()) {
-        FINALIZE.set(Finalize::Done);
-    }
+    FINALIZE.set(FinalizeRequest::NotWanted);
+    let Some((api, gate)) = with_subscription(|it| (it.api, Arc::clone(&it.gate))) else { return };
+    let is_finalized = gate.while_closed(|| {
+        // SAFETY: this is an exit callback, on the thread that owns the attachment, and nothing is being submitted.
+        !hazards::is_capturing() && !hazards::is_finalizing_forbidden() && unsafe { api.finalize() }.is_ok()
+    });
+    FINALIZE.set(match is_finalized {
+        Some(true) => FinalizeRequest::Done,
+        Some(false) => FinalizeRequest::NotWanted,
+        None => FinalizeRequest::Postponed,
+    });
 }
 
 /// Keeps a panic from unwinding into C.
@@ -110,33 +120,65 @@ unsafe fn on_driver_call(id: u32, data: *const u8) {
     // SAFETY: the caller vouches for the type.
     let (site, correlation) = unsafe { (abi::CALL_SITE.read(data), abi::CALL_CORRELATION.read(data)) };
     let is_exit = site != abi::API_ENTER;
-    if is_exit && FINALIZE.get() == Finalize::Wanted {
+    if is_exit && FINALIZE.get() == FinalizeRequest::Wanted {
         return finalize();
     }
-    with_subscription(|Subscription { listener, calls, .. }| {
+    with_subscription(|Subscription { listener, calls, gate, .. }| {
         let Some(&Some(call)) = calls.get(id as usize) else { return };
         // SAFETY: at an exit the result is a `CUresult`.
         let result = || unsafe { abi::CALL_RESULT.read(data).cast::<u32>().read() };
         // SAFETY: this is used only for calls whose first argument is a stream.
         let stream = || unsafe { abi::CALL_ARGUMENTS.read(data).cast::<*mut c_void>().read() };
+        if !is_exit {
+            return before_call(call, correlation, gate, listener.as_ref());
+        }
+        gate.leave(correlation);
         match call.kind {
-            CallKind::BeginCapture if is_exit => hazards::capture_began((result() == 0).then(stream)),
-            CallKind::BeginCapture => hazards::capture_is_beginning(),
+            CallKind::BeginCapture => hazards::capture_began((result() == 0).then(stream)),
             CallKind::EndCapture | CallKind::DestroyStream => {
-                if is_exit && !CAPTURE_GOES_ON.contains(&result()) {
+                if !CAPTURE_GOES_ON.contains(&result()) {
                     hazards::forget_capture_on(stream());
                 }
             }
             CallKind::DestroyContext => hazards::forget_captures(),
             CallKind::ReleaseContext => hazards::forget_own_captures(),
-            _ if is_exit => listener.on_return(call, correlation),
-            CallKind::Graph => {
-                hazards::graph_is_launching();
-                listener.on_call(call, correlation);
-            }
-            _ => listener.on_call(call, correlation),
+            CallKind::Order | CallKind::PrepareGraph => {}
+            _ => listener.on_return(call, correlation),
         }
     });
+}
+
+fn before_call(call: DriverCall, correlation: u32, gate: &SubmissionGate, listener: &dyn CuptiListener) {
+    match call.kind {
+        CallKind::Launch | CallKind::Copy | CallKind::Free => {
+            gate.enter(correlation);
+            listener.on_call(call, correlation);
+        }
+        CallKind::Graph => {
+            hazards::note_graph();
+            gate.wait();
+            listener.on_call(call, correlation);
+        }
+        // The callbacks of these two kinds are not always on, so an exit could be missed. The gate does not count them.
+        CallKind::Memory => {
+            gate.wait();
+            listener.on_call(call, correlation);
+        }
+        CallKind::Order => gate.wait(),
+        CallKind::Synchronize => listener.on_call(call, correlation),
+        CallKind::BeginCapture => {
+            hazards::capture_is_beginning();
+            gate.wait();
+        }
+        // A capture that ends now can have begun before CUPTI was attached.
+        CallKind::EndCapture | CallKind::PrepareGraph => {
+            hazards::note_graph();
+            gate.wait();
+        }
+        CallKind::DestroyContext => hazards::forget_captures(),
+        CallKind::ReleaseContext => hazards::forget_own_captures(),
+        CallKind::DestroyStream => {}
+    }
 }
 
 /// # Safety

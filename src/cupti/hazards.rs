@@ -10,27 +10,26 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::time::{Duration, Instant};
 
 use crate::clock::{self, MILLISECOND};
-use crate::cuda::Stream;
-use crate::cuda::process::thread_id;
+use crate::cuda::process::{DriverAccess, thread_id};
+use crate::cuda::{Stream, probe};
 use crate::model::lock;
 
 /// A capture that CUPTI did not see begin is taken to go on for this long after its last span boundary.
 const CAPTURE_LINGERS: u64 = 250 * MILLISECOND;
-/// Finalizing takes 2 ms, but waits for queued work, which may in turn wait for the thread that is held.
-const LONGEST_HOLD: Duration = Duration::from_secs(1);
 /// A program can capture at every step, and must still get its kernels.
 const LONGEST_WAIT_TO_ATTACH: Duration = Duration::from_secs(5);
 
 /// Never cleared: `cuptiFinalize` breaks every graph that was launched since CUPTI entered the driver.
 static MUST_STAY: AtomicBool = AtomicBool::new(false);
-static IS_FINALIZING: AtomicBool = AtomicBool::new(false);
+/// CUPTI has seen the program capture, prepare or launch a graph.
+static HAS_GRAPHS: AtomicBool = AtomicBool::new(false);
 /// Calls that are about to begin a capture.
 static BEGINNING: AtomicU32 = AtomicU32::new(0);
-static OPEN: Mutex<Vec<Begun>> = Mutex::new(Vec::new());
+static OPEN: Mutex<Vec<BegunCapture>> = Mutex::new(Vec::new());
 static LAST_SEEN_CAPTURING: AtomicU64 = AtomicU64::new(0);
 
 /// An open capture that CUPTI saw begin.
-struct Begun {
+struct BegunCapture {
     /// `None` for the per-thread stream.
     stream: Option<usize>,
     thread: u64,
@@ -46,13 +45,6 @@ fn created(stream: *mut c_void) -> Option<usize> {
     (!stream.is_null() && stream != Stream::per_thread().as_raw()).then_some(stream as usize)
 }
 
-fn wait_while(longest: Duration, holds: impl Fn() -> bool) {
-    let mut start = None;
-    while holds() && start.get_or_insert_with(Instant::now).elapsed() < longest {
-        std::thread::sleep(Duration::from_millis(1));
-    }
-}
-
 /// Rules out `cuptiFinalize` for the rest of the process.
 pub(super) fn forbid_finalizing() {
     MUST_STAY.store(true, SeqCst);
@@ -62,18 +54,14 @@ pub(super) fn is_finalizing_forbidden() -> bool {
     MUST_STAY.load(SeqCst)
 }
 
-/// Calls `finalize` unless a graph rules that out. This raises its flag before it reads theirs, and graph launches and
-/// captures raise theirs before they read this one: so either it sees them, or they wait for it.
-pub(super) fn finalize_if_safe(finalize: impl FnOnce() -> bool) -> bool {
-    IS_FINALIZING.store(true, SeqCst);
-    let is_finalized = !is_capturing() && !is_finalizing_forbidden() && finalize();
-    IS_FINALIZING.store(false, SeqCst);
-    is_finalized
+/// Notes that a graph may now hold state of CUPTI's, which finalizing would free.
+pub(super) fn note_graph() {
+    HAS_GRAPHS.store(true, Relaxed);
+    forbid_finalizing();
 }
 
-pub(super) fn graph_is_launching() {
-    forbid_finalizing();
-    wait_while(LONGEST_HOLD, || IS_FINALIZING.load(SeqCst));
+pub(super) fn has_graphs() -> bool {
+    HAS_GRAPHS.load(Relaxed)
 }
 
 /// Notes that a span boundary found its stream capturing.
@@ -88,23 +76,31 @@ pub(crate) fn is_capturing() -> bool {
         || clock::now() < LAST_SEEN_CAPTURING.load(Relaxed) + CAPTURE_LINGERS
 }
 
+/// Like [`is_capturing`], but this also asks the driver for captures that neither CUPTI nor a span has seen.
+pub(super) fn is_capturing_anywhere() -> bool {
+    is_capturing()
+        || DriverAccess::acquire_watched().is_some_and(|_access| probe::is_blocking_stream_capturing())
+}
+
 pub(super) fn wait_for_captures() {
-    wait_while(LONGEST_WAIT_TO_ATTACH, is_capturing);
+    let start = Instant::now();
+    while is_capturing_anywhere() && start.elapsed() < LONGEST_WAIT_TO_ATTACH {
+        std::thread::sleep(Duration::from_millis(1));
+    }
 }
 
 pub(super) fn capture_is_beginning() {
     BEGINNING.fetch_add(1, SeqCst);
-    wait_while(LONGEST_HOLD, || IS_FINALIZING.load(SeqCst));
 }
 
 /// `stream` is `None` if the call failed.
 pub(super) fn capture_began(stream: Option<*mut c_void>) {
     if let Some(stream) = stream {
         // Its graph will be instantiated with CUPTI in the driver, and is not known to survive finalizing.
-        forbid_finalizing();
+        note_graph();
         let thread = thread_id();
         CAPTURER.set(Some(thread));
-        lock(&OPEN).push(Begun { stream: created(stream), thread });
+        lock(&OPEN).push(BegunCapture { stream: created(stream), thread });
     }
     // A call that began before the attachment was never counted.
     let _ = BEGINNING.fetch_update(SeqCst, SeqCst, |calls| calls.checked_sub(1));

@@ -17,8 +17,8 @@ const MAX_NAME_BYTES: usize = 8 * 1024;
 const MAX_STORED_BYTES: usize = 16 << 20;
 
 #[derive(Clone, Debug)]
-pub(crate) enum Record {
-    Work(Work),
+pub(crate) enum ActivityRecord {
+    Work(WorkRecord),
     /// Device memory was allocated or, if `bytes` is negative, freed.
     Memory {
         correlation: u32,
@@ -33,7 +33,7 @@ pub(crate) enum Record {
 
 /// One run of a kernel, copy or fill. Times and the stream's id are CUPTI's.
 #[derive(Clone, Debug)]
-pub(crate) struct Work {
+pub(crate) struct WorkRecord {
     pub(crate) name: Arc<str>,
     pub(crate) kind: ActivityKind,
     pub(crate) correlation: u32,
@@ -43,12 +43,12 @@ pub(crate) struct Work {
     pub(crate) duration_ns: u64,
     /// Zero for a kernel.
     pub(crate) bytes: u64,
-    pub(crate) node: Option<Node>,
+    pub(crate) node: Option<GraphNode>,
 }
 
 /// Which node of a replayed graph some work is, and what shows which capture that graph came from.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Node {
+pub(crate) struct GraphNode {
     /// The id of the graph's instance, which is not that of the graph.
     pub(crate) exec: u32,
     /// Nodes are numbered in the order of their creation.
@@ -63,26 +63,26 @@ pub(crate) fn hash_symbol(symbol: &[u8]) -> u32 {
 }
 
 /// A copy's direction, and the kind of memory that it reads.
-type Source = (u8, u8);
+type CopySource = (u8, u8);
 
 /// Stores each name once.
 #[derive(Default)]
-pub(super) struct Decoder {
+pub(super) struct RecordDecoder {
     /// By content, since a name's address is reused once its module is unloaded.
     kernels: HashMap<Box<[u8]>, Arc<str>>,
     stored_bytes: usize,
-    transfers: HashMap<(Option<Source>, u16), Arc<str>>,
+    transfers: HashMap<(Option<CopySource>, u16), Arc<str>>,
 }
 
-impl Decoder {
+impl RecordDecoder {
     /// `None` for a record of no interest.
     ///
     /// # Safety
     /// `record` must come from `cuptiActivityGetNextRecord`, in a library of a known version.
-    pub(super) unsafe fn decode(&mut self, record: *const u8) -> Option<Record> {
+    pub(super) unsafe fn decode(&mut self, record: *const u8) -> Option<ActivityRecord> {
         // SAFETY: each field is read only from the kinds of record that have it, and a name is null or a C string.
         unsafe {
-            let mut node = Node::default();
+            let mut node = GraphNode::default();
             let (kind, name, fields) = match abi::KIND.read(record) {
                 abi::KERNEL => {
                     let name = abi::KERNEL_NAME.read(record);
@@ -109,17 +109,17 @@ impl Decoder {
             let WorkFields { start, end, device, stream, correlation, node: node_id } = fields;
             let (start_ns, correlation) = (start.read(record), correlation.read(record));
             let Some(duration_ns) = end.read(record).checked_sub(start_ns).filter(|_| start_ns != 0) else {
-                return Some(Record::Untimed { correlation });
+                return Some(ActivityRecord::Untimed { correlation });
             };
             let (device, stream) = (device.read(record), stream.read(record));
             let bytes = if kind == ActivityKind::Kernel { 0 } else { abi::BYTES.read(record) };
             let node_id = node_id.read(record);
-            let node = (node_id != 0).then_some(Node {
+            let node = (node_id != 0).then_some(GraphNode {
                 exec: (node_id >> 32) as u32,
                 ordinal: node_id as u32,
                 ..node
             });
-            Some(Record::Work(Work {
+            Some(ActivityRecord::Work(WorkRecord {
                 name,
                 kind,
                 correlation,
@@ -153,7 +153,7 @@ impl Decoder {
     }
 
     /// A fill has no source.
-    fn transfer_name(&mut self, from: Option<Source>, to: u16) -> Arc<str> {
+    fn transfer_name(&mut self, from: Option<CopySource>, to: u16) -> Arc<str> {
         let name = self.transfers.entry((from, to)).or_insert_with(|| {
             let to = abi::place_name(to);
             let Some((direction, from)) = from else { return format!("Memset ({to})").into() };
@@ -166,7 +166,7 @@ impl Decoder {
 
 /// # Safety
 /// `record` must be of the kind [`abi::MEMORY`].
-unsafe fn memory(record: *const u8) -> Option<Record> {
+unsafe fn memory(record: *const u8) -> Option<ActivityRecord> {
     // SAFETY: these are that kind's fields.
     unsafe {
         let size = i64::try_from(abi::MEMORY_BYTES.read(record)).ok()?;
@@ -176,6 +176,6 @@ unsafe fn memory(record: *const u8) -> Option<Record> {
             _ => return None,
         };
         let (correlation, at_ns) = (abi::MEMORY_CORRELATION.read(record), abi::MEMORY_TIME.read(record));
-        Some(Record::Memory { correlation, at_ns, bytes })
+        Some(ActivityRecord::Memory { correlation, at_ns, bytes })
     }
 }

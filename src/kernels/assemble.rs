@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 
-use super::collected::Collected;
-use super::inbox::{Launch, OwnerEntry, SlowCall};
-use super::notes::Notes;
+use super::collected::CollectedKernels;
+use super::launch::{LaunchCall, OwnerEntry, SlowCall};
+use super::notes::KernelNotes;
 use super::replay;
-use crate::cupti::{CallKind, Work};
+use crate::cupti::{CallKind, WorkRecord};
 use crate::model::{Device, Entry, EntryId, Identity, Track};
 use crate::profile::{Activity, ActivityKind, Profile, Wait};
 
@@ -16,12 +16,12 @@ use crate::profile::{Activity, ActivityKind, Profile, Wait};
 const OTHER_STREAMS: u64 = 1 << 32;
 
 /// This asks the driver for devices' names, so no lock may be held.
-pub(super) fn add_to(profile: &mut Profile, collected: Collected) {
-    let entries = Entries::new(profile.entries(), collected.has_helpers);
-    let mut tracks = Tracks::new(&collected, &entries);
-    let mut notes = Notes::new(&collected);
+pub(super) fn add_to(profile: &mut Profile, collected: CollectedKernels) {
+    let entries = EntryIndex::new(profile.entries(), collected.has_helpers);
+    let mut tracks = KernelTracks::new(&collected, &entries);
+    let mut notes = KernelNotes::new(&collected);
     let mut activities = Vec::with_capacity(collected.runs.len());
-    let mut activity = |work: &Work, launch: Option<&Launch>, entry| Activity {
+    let mut activity = |work: &WorkRecord, launch: Option<&LaunchCall>, entry| Activity {
         name: Arc::clone(&work.name),
         kind: work.kind,
         entry,
@@ -89,7 +89,7 @@ pub(super) fn add_to(profile: &mut Profile, collected: Collected) {
 }
 
 /// An asynchronous copy blocks only on pageable memory. Any other that was slow met a full queue or lost its CPU.
-fn waits(collected: &Collected, entries: &Entries<'_>) -> Vec<Wait> {
+fn waits(collected: &CollectedKernels, entries: &EntryIndex<'_>) -> Vec<Wait> {
     let copies = collected.runs.iter().filter(|run| run.work.kind == ActivityKind::Copy);
     let pageable: HashSet<_> =
         copies.filter(|run| run.work.name.contains("Pageable")).map(|run| run.work.correlation).collect();
@@ -107,22 +107,24 @@ fn waits(collected: &Collected, entries: &Entries<'_>) -> Vec<Wait> {
 }
 
 /// Finds the entry that a launch belongs to.
-struct Entries<'a> {
+struct EntryIndex<'a> {
     by_id: HashMap<EntryId, &'a Entry>,
     /// In the order of entering. Empty unless the work of helper threads is wanted.
     by_thread: HashMap<u64, Vec<&'a Entry>>,
 }
 
-impl<'a> Entries<'a> {
+impl<'a> EntryIndex<'a> {
     fn new(entries: &'a [Entry], has_helpers: bool) -> Self {
         let mut by_thread: HashMap<_, Vec<_>> = HashMap::default();
-        for entry in entries.iter().filter(|_| has_helpers) {
-            by_thread.entry(entry.thread.id).or_default().push(entry);
+        if has_helpers {
+            for entry in entries {
+                by_thread.entry(entry.thread.id).or_default().push(entry);
+            }
         }
         Self { by_id: entries.iter().map(|entry| (entry.id, entry)).collect(), by_thread }
     }
 
-    fn of(&self, launch: &Launch) -> Option<&'a Entry> {
+    fn of(&self, launch: &LaunchCall) -> Option<&'a Entry> {
         match launch.owner?.entry {
             OwnerEntry::Counted => None,
             OwnerEntry::Known(id) => self.by_id.get(&id).copied(),
@@ -144,26 +146,26 @@ impl<'a> Entries<'a> {
     }
 
     /// Whether a thread with no span made this launch during one of the profile's steps, or just after it.
-    fn has_latest_entry(&self, launch: &Launch) -> bool {
+    fn has_latest_entry(&self, launch: &LaunchCall) -> bool {
         launch.latest_entry.is_some_and(|entry| self.by_id.contains_key(&entry))
     }
 }
 
 /// Gives a stream that entries were timed on the same track for its kernels.
-struct Tracks {
+struct KernelTracks {
     /// By device and CUPTI's id.
     known: HashMap<(u32, u32), Arc<Track>>,
     timed: HashSet<(u32, u64)>,
 }
 
-impl Tracks {
-    fn new(collected: &Collected, entries: &Entries<'_>) -> Self {
+impl KernelTracks {
+    fn new(collected: &CollectedKernels, entries: &EntryIndex<'_>) -> Self {
         let mut known = HashMap::default();
         let launches = collected.runs.iter().filter_map(|run| run.launch.as_ref());
         for launch in launches.chain(collected.replays.iter().map(|replayed| &replayed.launch)) {
             let timed_on = launch.owner.and_then(|owner| owner.timed_on);
-            if let Some((id, gpu)) = timed_on.and_then(|id| Some((id, entries.of(launch)?.timed()?))) {
-                known.entry((gpu.track.device_index, id)).or_insert_with(|| Arc::clone(&gpu.track));
+            if let Some((ids, gpu)) = timed_on.and_then(|ids| Some((ids, entries.of(launch)?.timed()?))) {
+                known.entry((gpu.track.device_index, ids.bound)).or_insert_with(|| Arc::clone(&gpu.track));
             }
         }
         let timed =
@@ -171,7 +173,7 @@ impl Tracks {
         Self { known, timed }
     }
 
-    fn of(&mut self, &Work { device, stream, .. }: &Work) -> Arc<Track> {
+    fn of(&mut self, &WorkRecord { device, stream, .. }: &WorkRecord) -> Arc<Track> {
         let track = self.known.entry((device, stream)).or_insert_with(|| {
             let identity = Identity::of(Device::new(device)).ok();
             let is_taken = self.timed.contains(&(device, stream.into()));

@@ -5,7 +5,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use super::spans::Named;
+use super::spans::SpanName;
 use crate::model::lock;
 
 /// Limits of the store. A node or a span takes about 32 bytes.
@@ -14,7 +14,7 @@ const MAX_ITEMS: usize = 1024 * 1024;
 
 /// What a node's record must look like. Unknown parts fit anything.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Shape {
+pub(super) enum NodeShape {
     Kernel {
         symbol: Option<u32>,
         grid: Option<[u32; 3]>,
@@ -27,7 +27,7 @@ pub(super) enum Shape {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct CapturedNode {
-    pub(super) shape: Shape,
+    pub(super) shape: NodeShape,
     /// The innermost span, by its position in [`Capture::spans`].
     pub(super) span: Option<u32>,
 }
@@ -35,7 +35,7 @@ pub(super) struct CapturedNode {
 /// One entry of a span during a capture.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct CapturedSpan {
-    pub(super) named: Named,
+    pub(super) named: SpanName,
     /// An earlier position.
     pub(super) parent: Option<u32>,
 }
@@ -60,13 +60,13 @@ impl Capture {
         self.nodes.len() + self.spans.len()
     }
 
-    pub(super) fn add_span(&mut self, named: Named, parent: Option<u32>) -> u32 {
+    pub(super) fn add_span(&mut self, named: SpanName, parent: Option<u32>) -> u32 {
         Arc::make_mut(&mut self.spans).push(CapturedSpan { named, parent });
         self.spans.len() as u32 - 1
     }
 
     /// Puts all that was seen so far inside a span whose entry was missed. It gets position 0, and the others move up.
-    pub(super) fn wrap_in(&mut self, named: Named) {
+    pub(super) fn wrap_in(&mut self, named: SpanName) {
         let moved = |span: Option<u32>| Some(span.map_or(0, |span| span + 1));
         let spans = Arc::make_mut(&mut self.spans);
         for span in spans.iter_mut() {
@@ -81,28 +81,28 @@ impl Capture {
 
 /// A capture that its thread may still be adding to. Nothing tells when a capture ends, so it is shared from the start.
 #[derive(Debug, Default)]
-pub(super) struct Marked {
+pub(super) struct MarkedCapture {
     pub(super) capture: Capture,
     pub(super) last_boundary_ns: u64,
     pub(super) last_replay_ns: u64,
-    pub(super) marker: Marker,
+    pub(super) marker: MarkerIds,
     /// Several threads may be the one that captures, so none reads the graph, and no replay is matched to it.
     pub(super) is_contested: bool,
 }
 
 /// The ids of a capture, and of the thread that marks it.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Marker {
+pub(super) struct MarkerIds {
     pub(super) capture: u64,
     pub(super) thread: u64,
 }
 
-pub(super) type SharedCapture = Arc<Mutex<Marked>>;
+pub(super) type SharedCapture = Arc<Mutex<MarkedCapture>>;
 
 #[derive(Debug, Default)]
-pub(super) struct Store(Mutex<Vec<SharedCapture>>);
+pub(super) struct CaptureStore(Mutex<Vec<SharedCapture>>);
 
-impl Store {
+impl CaptureStore {
     pub(super) const fn new() -> Self {
         Self(Mutex::new(Vec::new()))
     }
@@ -112,7 +112,7 @@ impl Store {
     }
 
     /// Makes room for a new capture, and adds it. Another thread that marks the same one has stopped when this returns.
-    pub(super) fn begin(&self, marker: Marker, mut is_contested: bool) -> SharedCapture {
+    pub(super) fn begin(&self, marker: MarkerIds, mut is_contested: bool) -> SharedCapture {
         let mut captures = lock(&self.0);
         let mut items = 0;
         for marked in captures.iter() {
@@ -133,7 +133,7 @@ impl Store {
                 items = items.saturating_sub(lock(&oldest).capture.items());
             }
         }
-        let new = Arc::new(Mutex::new(Marked { marker, is_contested, ..Marked::default() }));
+        let new = Arc::new(Mutex::new(MarkedCapture { marker, is_contested, ..MarkedCapture::default() }));
         captures.push(Arc::clone(&new));
         new
     }
@@ -160,18 +160,18 @@ impl Store {
 mod tests {
     use super::*;
 
-    fn add(store: &Store, at_ns: u64, blocks: u32, nodes: usize) {
-        let new = store.begin(Marker::default(), false);
-        let shape = Shape::Kernel { symbol: None, grid: Some([blocks, 1, 1]) };
+    fn add(store: &CaptureStore, at_ns: u64, blocks: u32, nodes: usize) {
+        let new = store.begin(MarkerIds::default(), false);
+        let shape = NodeShape::Kernel { symbol: None, grid: Some([blocks, 1, 1]) };
         let capture =
             Capture { nodes: vec![CapturedNode { shape, span: None }; nodes], ..Capture::default() };
-        *lock(&new) = Marked { capture, last_boundary_ns: at_ns, ..Marked::default() };
+        *lock(&new) = MarkedCapture { capture, last_boundary_ns: at_ns, ..MarkedCapture::default() };
         store.finish(&new);
     }
 
     #[test]
     fn equal_captures_are_kept_once() {
-        let store = Store::new();
+        let store = CaptureStore::new();
         for at_ns in 0..1000 {
             add(&store, at_ns, at_ns as u32 % 3, 5);
         }
@@ -181,7 +181,7 @@ mod tests {
     #[test]
     fn the_store_stays_within_its_limits_and_keeps_what_is_replayed() {
         for (captures, nodes) in [(MAX_CAPTURES + 100, 1), (40, 50_000)] {
-            let store = Store::new();
+            let store = CaptureStore::new();
             add(&store, 0, 0, nodes);
             let replayed = store.all().remove(0);
             lock(&replayed).last_replay_ns = u64::MAX;

@@ -7,14 +7,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex};
 
-use super::spans::Spans;
+use super::launch::{LaunchCall, LaunchOwner, OwnerEntry, SlowCall};
+use super::spans::OpenSpans;
 use super::timed_on;
 use crate::clock::{self, MICROSECOND};
 use crate::cuda::process::thread_id;
-use crate::cupti::{Call, CallKind, Listener, Record};
+use crate::cupti::{ActivityRecord, CallKind, CuptiListener, DriverCall, Options};
 use crate::model::lock;
 use crate::model::{EntryId, Thread};
-use crate::shared::PathId;
 
 /// A quarter of a second of the fastest launching, for a worker that looks ten times a second.
 const MAX_MESSAGES: usize = 256 * 1024;
@@ -34,91 +34,61 @@ fn thread_name() -> Option<String> {
     Some(std::fs::read_to_string("/proc/thread-self/comm").ok()?.trim_end().to_owned())
 }
 
-/// The span that a launch belongs to.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Owner {
-    pub(super) path: PathId,
-    pub(super) entry: OwnerEntry,
-    /// CUPTI's id of the stream that the entry is timed on.
-    pub(super) timed_on: Option<u32>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum OwnerEntry {
-    /// It is neither timed nor recorded.
-    Counted,
-    Known(EntryId),
-    /// A helper thread launched for the innermost entry on the thread with this id.
-    InnermostOn(u64),
-    /// A helper thread launched for the outermost entry on the thread with this id.
-    OutermostOn(u64),
-}
-
-#[derive(Clone, Debug)]
-pub(super) struct Launch {
-    pub(super) correlation: u32,
-    pub(super) kind: CallKind,
-    pub(super) at_ns: u64,
-    pub(super) owner: Option<Owner>,
-    /// Set for a graph, and where there is no owner.
-    pub(super) thread: Option<Arc<Thread>>,
-    /// Set only if the launching thread had no span open: the entry that began last on any thread, if that was timed
-    /// or recorded. It tells a scheduled recording whether the launch came during one of its steps.
-    pub(super) latest_entry: Option<EntryId>,
-}
-
-/// A call that took long enough to have blocked.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct SlowCall {
-    pub(super) call: Call,
-    pub(super) correlation: u32,
-    pub(super) entry: EntryId,
-    pub(super) start_ns: u64,
-    pub(super) duration_ns: u64,
-}
-
 /// A launch is noted before the driver sees it, so it always comes before its records.
 #[derive(Debug)]
-pub(super) enum Message {
+pub(super) enum InboxMessage {
     Attached { clock_offset: i64 },
-    Launch(Launch),
+    Launch(LaunchCall),
     SlowCall(SlowCall),
-    Record(Record),
+    Record(ActivityRecord),
 }
 
 /// What found no room, in CUPTI or here.
 #[derive(Default)]
-pub(super) struct Dropped {
+pub(super) struct DroppedMessages {
     pub(super) records: u64,
     /// Launches are not counted: their records will be, as of no known launch.
     pub(super) has_launches: bool,
 }
 
 #[derive(Default)]
-struct Unread {
-    messages: Vec<Message>,
-    dropped: Dropped,
+struct UnreadMessages {
+    messages: Vec<InboxMessage>,
+    dropped: DroppedMessages,
 }
 
-pub(super) struct Inbox {
-    spans: Arc<Spans>,
-    unread: Mutex<Unread>,
+pub(super) struct CallbackInbox {
+    spans: Arc<OpenSpans>,
+    unread: Mutex<UnreadMessages>,
     /// How many uses of CUPTI there are, and how many of them want the work of helper threads.
-    pub(super) uses: AtomicU32,
-    pub(super) uses_of_helpers: AtomicU32,
+    uses: AtomicU32,
+    uses_of_helpers: AtomicU32,
     /// How many uses state that each span waits for the work of helper threads.
-    pub(super) uses_of_waiting_spans: AtomicU32,
-    /// The id for [`Launch::latest_entry`], or zero.
+    uses_of_waiting_spans: AtomicU32,
+    /// The id for [`LaunchCall::latest_entry`], or zero.
     latest_entry: AtomicU64,
     /// How often CUPTI has been attached.
     pub(super) attachments: AtomicU64,
 }
 
-impl Inbox {
-    pub(super) fn new(spans: Arc<Spans>) -> Self {
+impl CallbackInbox {
+    pub(super) fn new(spans: Arc<OpenSpans>) -> Self {
         let (unread, uses, uses_of_helpers, uses_of_waiting_spans, latest_entry, attachments) =
             Default::default();
         Self { spans, unread, uses, uses_of_helpers, uses_of_waiting_spans, latest_entry, attachments }
+    }
+
+    /// Launches are noted from now until the matching [`Self::remove_use`].
+    pub(super) fn add_use(&self, options: &Options) {
+        self.uses_of_helpers.fetch_add(options.helper_threads.into(), Relaxed);
+        self.uses_of_waiting_spans.fetch_add(options.spans_wait.into(), Relaxed);
+        self.uses.fetch_add(1, Relaxed);
+    }
+
+    pub(super) fn remove_use(&self, options: &Options) {
+        self.uses.fetch_sub(1, Relaxed);
+        self.uses_of_helpers.fetch_sub(options.helper_threads.into(), Relaxed);
+        self.uses_of_waiting_spans.fetch_sub(options.spans_wait.into(), Relaxed);
     }
 
     #[inline]
@@ -127,14 +97,14 @@ impl Inbox {
     }
 
     /// Trades the empty `messages` for the unread ones.
-    pub(super) fn take(&self, messages: &mut Vec<Message>) -> Dropped {
+    pub(super) fn take(&self, messages: &mut Vec<InboxMessage>) -> DroppedMessages {
         let mut unread = lock(&self.unread);
         std::mem::swap(&mut unread.messages, messages);
         let dropped = std::mem::take(&mut unread.dropped);
         drop(unread);
         // Finding the outermost path takes a lock, which CUPTI's callbacks should not wait for.
         for message in messages {
-            if let Message::Launch(Launch { owner: Some(owner), .. }) = message
+            if let InboxMessage::Launch(LaunchCall { owner: Some(owner), .. }) = message
                 && matches!(owner.entry, OwnerEntry::OutermostOn(_))
             {
                 owner.path = self.spans.outermost(owner.path);
@@ -155,24 +125,24 @@ impl Inbox {
         }
     }
 
-    fn post(&self, message: Message) {
+    fn post(&self, message: InboxMessage) {
         let mut unread = lock(&self.unread);
         if unread.messages.len() < MAX_MESSAGES {
             unread.messages.push(message);
-        } else if matches!(message, Message::Launch(_)) {
+        } else if matches!(message, InboxMessage::Launch(_)) {
             unread.dropped.has_launches = true;
         }
     }
 
-    fn own_span(&self) -> Option<Owner> {
+    fn own_span(&self) -> Option<LaunchOwner> {
         let open = self.spans.innermost()?;
         let timed_on = if open.is_timed { open.entry.and_then(timed_on::of) } else { None };
         let entry = open.entry.map_or(OwnerEntry::Counted, OwnerEntry::Known);
-        Some(Owner { path: open.path, entry, timed_on })
+        Some(LaunchOwner { path: open.path, entry, timed_on })
     }
 
     /// The span that a helper thread launches for. Its path is the innermost one until [`Self::take`] corrects that.
-    fn span_of_other_thread(&self) -> Option<Owner> {
+    fn span_of_other_thread(&self) -> Option<LaunchOwner> {
         if self.uses_of_helpers.load(Relaxed) == 0 {
             return None;
         }
@@ -182,17 +152,17 @@ impl Inbox {
         } else {
             OwnerEntry::OutermostOn(thread)
         };
-        Some(Owner { path, entry, timed_on: None })
+        Some(LaunchOwner { path, entry, timed_on: None })
     }
 }
 
-impl Listener for Inbox {
+impl CuptiListener for CallbackInbox {
     fn on_attach(&self, clock_offset: i64) {
         self.attachments.fetch_add(1, Relaxed);
-        lock(&self.unread).messages.push(Message::Attached { clock_offset });
+        lock(&self.unread).messages.push(InboxMessage::Attached { clock_offset });
     }
 
-    fn on_call(&self, Call { kind, .. }: Call, correlation: u32) {
+    fn on_call(&self, DriverCall { kind, .. }: DriverCall, correlation: u32) {
         if !self.is_in_use() {
             return;
         }
@@ -204,12 +174,19 @@ impl Listener for Inbox {
                 None => (self.span_of_other_thread(), EntryId::new(self.latest_entry.load(Relaxed))),
             };
             let has_thread = owner.is_none() || kind == CallKind::Graph;
-            let thread = has_thread.then(|| THREAD.try_with(Arc::clone).ok()).flatten();
-            self.post(Message::Launch(Launch { correlation, kind, at_ns, owner, thread, latest_entry }));
+            let thread = if has_thread { THREAD.try_with(Arc::clone).ok() } else { None };
+            self.post(InboxMessage::Launch(LaunchCall {
+                correlation,
+                kind,
+                at_ns,
+                owner,
+                thread,
+                latest_entry,
+            }));
         }
     }
 
-    fn on_return(&self, call: Call, correlation: u32) {
+    fn on_return(&self, call: DriverCall, correlation: u32) {
         let (begun, start_ns) = CALL.replace((0, 0));
         if begun != correlation
             || !matches!(call.kind, CallKind::Copy | CallKind::Free | CallKind::Synchronize)
@@ -220,14 +197,14 @@ impl Listener for Inbox {
         if duration_ns >= SHORTEST_WAIT
             && let Some(entry) = self.spans.innermost().and_then(|open| open.entry)
         {
-            self.post(Message::SlowCall(SlowCall { call, correlation, entry, start_ns, duration_ns }));
+            self.post(InboxMessage::SlowCall(SlowCall { call, correlation, entry, start_ns, duration_ns }));
         }
     }
 
-    fn on_records(&self, records: Vec<Record>, dropped: u64) {
+    fn on_records(&self, records: Vec<ActivityRecord>, dropped: u64) {
         let mut unread = lock(&self.unread);
         let room = MAX_MESSAGES.saturating_sub(unread.messages.len());
         unread.dropped.records += dropped + records.len().saturating_sub(room) as u64;
-        unread.messages.extend(records.into_iter().take(room).map(Message::Record));
+        unread.messages.extend(records.into_iter().take(room).map(InboxMessage::Record));
     }
 }

@@ -7,14 +7,15 @@ use std::fmt;
 
 use foldhash::HashMap;
 
-use super::collected::Collected;
-use super::inbox::{Dropped, Inbox, Launch, Message};
+use super::collected::CollectedKernels;
+use super::inbox::{CallbackInbox, DroppedMessages, InboxMessage};
+use super::launch::LaunchCall;
 use super::marker::CAPTURES;
-use super::metric::Sums;
+use super::metric::KernelSums;
 use super::placement::{Placement, Unplaced};
+use super::timed_on::LaunchStream;
 use crate::clock;
-use crate::cupti::{CallKind, Record, Work};
-use crate::profile::ActivityKind;
+use crate::cupti::{ActivityRecord, CallKind, WorkRecord};
 
 /// When this many launches are remembered, half are forgotten.
 const MAX_LAUNCHES: usize = 100_000;
@@ -24,8 +25,8 @@ const RECENT_LAUNCHES: u64 = 16 * 1024;
 const MAX_WAITING_RECORDS: usize = 256 * 1024;
 
 #[derive(Debug)]
-struct Remembered {
-    launch: Launch,
+struct RememberedLaunch {
+    launch: LaunchCall,
     number: u64,
     has_record: bool,
     /// How many records had been lost before it was launched.
@@ -34,9 +35,9 @@ struct Remembered {
 
 /// The records so far of one launch of a graph.
 #[derive(Debug)]
-struct Replay {
-    launch: Launch,
-    records: Vec<Work>,
+struct PendingReplay {
+    launch: LaunchCall,
+    records: Vec<WorkRecord>,
     /// CUPTI took the buffers for all its records before it returned the first.
     first_seen_ns: u64,
     losses_before: u64,
@@ -44,11 +45,13 @@ struct Replay {
 
 /// What became of all the kernels, copies and fills so far.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct Counts {
+pub(super) struct RecordCounts {
     tied: u64,
     /// Of those, kernels on another stream than the one that their entry was timed on.
     on_other_stream: u64,
-    /// Of those, nodes of graphs whose own span is not known.
+    /// The stream that the latest of those kernels ran on.
+    other_stream: Option<LaunchStream>,
+    /// Of those that are tied, nodes of graphs whose own span is not known.
     unplaced: u64,
     outside: u64,
     unmatched: u64,
@@ -56,37 +59,39 @@ pub(super) struct Counts {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Join {
-    launches: HashMap<u32, Remembered>,
+pub(super) struct RecordJoin {
+    launches: HashMap<u32, RememberedLaunch>,
     launched: u64,
     /// By the number of their launch.
-    replays: BTreeMap<u64, Replay>,
+    replays: BTreeMap<u64, PendingReplay>,
     waiting_records: usize,
-    messages: Vec<Message>,
-    pub(super) recordings: Vec<Collected>,
-    pub(super) sums: Option<Sums>,
-    pub(super) counts: Counts,
+    messages: Vec<InboxMessage>,
+    pub(super) recordings: Vec<CollectedKernels>,
+    pub(super) sums: Option<KernelSums>,
+    pub(super) counts: RecordCounts,
 }
 
-impl Join {
+impl RecordJoin {
     /// Before this call, CUPTI must have returned all the buffers that it got before `returned_until`.
-    pub(super) fn read(&mut self, inbox: &Inbox, returned_until: u64) {
+    pub(super) fn read(&mut self, inbox: &CallbackInbox, returned_until: u64) {
         let mut messages = std::mem::take(&mut self.messages);
-        let Dropped { records: dropped, has_launches } = inbox.take(&mut messages);
+        let DroppedMessages { records: dropped, has_launches } = inbox.take(&mut messages);
         self.counts.dropped += dropped;
         for recording in &mut self.recordings {
             recording.losses.dropped += dropped;
         }
-        if let Some(sums) = self.sums.as_mut().filter(|_| dropped > 0 || has_launches) {
+        if (dropped > 0 || has_launches)
+            && let Some(sums) = &mut self.sums
+        {
             sums.lacks_records = true;
         }
         let now = clock::now();
         for message in messages.drain(..) {
             match message {
-                Message::Attached { clock_offset } => self.restart(clock_offset),
-                Message::Launch(launch) => self.remember(launch, dropped),
-                Message::Record(record) => self.pair(record, now),
-                Message::SlowCall(call) => {
+                InboxMessage::Attached { clock_offset } => self.restart(clock_offset),
+                InboxMessage::Launch(launch) => self.remember(launch, dropped),
+                InboxMessage::Record(record) => self.pair(record, now),
+                InboxMessage::SlowCall(call) => {
                     for recording in &mut self.recordings {
                         recording.add_slow_call(call);
                     }
@@ -115,7 +120,7 @@ impl Join {
     }
 
     /// `just_dropped` records were lost among the same messages, and may be this launch's.
-    fn remember(&mut self, launch: Launch, just_dropped: u64) {
+    fn remember(&mut self, launch: LaunchCall, just_dropped: u64) {
         if self.launches.len() >= MAX_LAUNCHES {
             self.forget_half();
         }
@@ -126,7 +131,7 @@ impl Join {
         let (correlation, losses_before) = (launch.correlation, self.counts.dropped - just_dropped);
         self.launches.insert(
             correlation,
-            Remembered { launch, number: self.launched, has_record: false, losses_before },
+            RememberedLaunch { launch, number: self.launched, has_record: false, losses_before },
         );
     }
 
@@ -134,7 +139,7 @@ impl Join {
     #[cold]
     fn forget_half(&mut self) {
         let recent = self.launched - RECENT_LAUNCHES;
-        let worth = |known: &Remembered| {
+        let worth = |known: &RememberedLaunch| {
             (!known.has_record || known.launch.kind == CallKind::Graph || known.number > recent, known.number)
         };
         let mut all: Vec<_> = self.launches.values().map(worth).collect();
@@ -144,20 +149,20 @@ impl Join {
         self.launches.extend(kept);
     }
 
-    fn pair(&mut self, record: Record, now: u64) {
-        let (Record::Work(Work { correlation, .. })
-        | Record::Memory { correlation, .. }
-        | Record::Untimed { correlation }) = record;
+    fn pair(&mut self, record: ActivityRecord, now: u64) {
+        let (ActivityRecord::Work(WorkRecord { correlation, .. })
+        | ActivityRecord::Memory { correlation, .. }
+        | ActivityRecord::Untimed { correlation }) = record;
         // Some releases of CUPTI can give a graph's records the id of another call.
-        let is_node = matches!(record, Record::Work(Work { node: Some(_), .. }));
+        let is_node = matches!(record, ActivityRecord::Work(WorkRecord { node: Some(_), .. }));
         let known = self
             .launches
             .get_mut(&correlation)
             .filter(|known| !is_node || known.launch.kind == CallKind::Graph);
         if let Some(known) = known.as_ref().filter(|known| known.launch.kind == CallKind::Graph)
-            && let Record::Work(work) = record
+            && let ActivityRecord::Work(work) = record
         {
-            let replay = self.replays.entry(known.number).or_insert_with(|| Replay {
+            let replay = self.replays.entry(known.number).or_insert_with(|| PendingReplay {
                 launch: known.launch.clone(),
                 records: Vec::new(),
                 first_seen_ns: now,
@@ -174,37 +179,37 @@ impl Join {
             &known.launch
         });
         for recording in &mut self.recordings {
-            if let Some(launch) = launch.filter(|_| is_first) {
+            if is_first && let Some(launch) = launch {
                 recording.stop_expecting(launch);
             }
             recording.add(&record, launch);
         }
         match (record, launch) {
-            (Record::Work(work), Some(launch)) => {
+            (ActivityRecord::Work(work), Some(launch)) => {
                 self.counts.add(&work, launch);
                 if let Some(sums) = &mut self.sums {
                     sums.add(&work, launch, None);
                 }
             }
-            (Record::Work(_), None) => self.counts.unmatched += 1,
-            (Record::Untimed { .. }, launch) => {
+            (ActivityRecord::Work(_), None) => self.counts.unmatched += 1,
+            (ActivityRecord::Untimed { .. }, launch) => {
                 self.counts.dropped += 1;
                 if let Some((sums, launch)) = self.sums.as_mut().zip(launch) {
                     sums.lacks_records |= sums.during_ns.contains(&launch.at_ns);
                 }
             }
-            (Record::Memory { .. }, _) => {}
+            (ActivityRecord::Memory { .. }, _) => {}
         }
     }
 
-    fn place_replays(&mut self, has_all: impl Fn(&Replay) -> bool) {
+    fn place_replays(&mut self, has_all: impl Fn(&PendingReplay) -> bool) {
         for (number, replay) in std::mem::take(&mut self.replays) {
             let has_all = has_all(&replay);
             if !has_all && self.waiting_records <= MAX_WAITING_RECORDS {
                 self.replays.insert(number, replay);
                 continue;
             }
-            let Replay { launch, records, losses_before, .. } = replay;
+            let PendingReplay { launch, records, losses_before, .. } = replay;
             let known = self.launches.get_mut(&launch.correlation).filter(|known| known.number == number);
             let is_remainder = known.is_some_and(|known| std::mem::replace(&mut known.has_record, true));
             self.waiting_records -= records.len();
@@ -236,27 +241,21 @@ impl Join {
     }
 }
 
-/// Whether this is a kernel that its entry's events could not see. A graph's branches have streams of their own and
-/// a blocking copy has the legacy one, and both are waited for.
-pub(super) fn is_on_other_stream(work: &Work, launch: &Launch) -> bool {
-    let timed_on = launch.owner.and_then(|owner| owner.timed_on);
-    launch.kind == CallKind::Launch
-        && work.kind == ActivityKind::Kernel
-        && timed_on.is_some_and(|id| id != work.stream)
-}
-
-impl Counts {
-    fn add(&mut self, work: &Work, launch: &Launch) {
+impl RecordCounts {
+    fn add(&mut self, work: &WorkRecord, launch: &LaunchCall) {
         if launch.owner.is_some() {
             self.tied += 1;
-            self.on_other_stream += u64::from(is_on_other_stream(work, launch));
+            if let Some(stream) = launch.other_stream(work) {
+                self.on_other_stream += 1;
+                self.other_stream = Some(stream);
+            }
         } else {
             self.outside += 1;
         }
     }
 }
 
-impl fmt::Display for Counts {
+impl fmt::Display for RecordCounts {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} kernels, copies and fills tied to a span", self.tied)?;
         let others = [
@@ -268,6 +267,9 @@ impl fmt::Display for Counts {
         ];
         for (count, what) in others.into_iter().filter(|&(count, _)| count > 0) {
             write!(f, ", {count} {what}")?;
+        }
+        if let Some(stream) = self.other_stream {
+            write!(f, "; the last kernel to miss the bound stream ran on {stream}")?;
         }
         Ok(())
     }

@@ -1,10 +1,10 @@
 //! The builder's use of CUPTI, which feeds `gpu.span.kernel_time`: on for good, or in windows. The worker drives it.
 
-use super::metric::{Estimator, Sums, Times};
-use super::windows::{Calls, Windows};
-use super::{ATTACH_PATIENCE, Kernels, Use};
+use super::metric::{KernelEstimator, KernelSums, KernelTimes};
+use super::tracer::{ATTACH_PATIENCE, KernelTracer, KernelTracingGuard};
+use super::windows::{KernelWindows, PathCalls};
 use crate::clock::{self, SECOND};
-use crate::cupti::{self, Options, Phase};
+use crate::cupti::{self, CuptiPhase, Options};
 use crate::shared::PathId;
 
 /// A window whose work has not ended after this long is given up.
@@ -22,93 +22,104 @@ pub(crate) struct Pass<'a> {
 }
 
 #[derive(Debug)]
-pub(super) enum Live {
-    Always { options: Options, used: Option<Use> },
-    Sampled(Box<Sampled>),
+pub(super) enum LiveKernelTime {
+    Always { options: Options, guard: Option<KernelTracingGuard> },
+    Sampled(Box<SampledKernelTime>),
 }
 
 #[derive(Debug)]
-pub(super) struct Sampled {
+pub(super) struct SampledKernelTime {
     options: Options,
-    windows: Windows,
-    estimator: Estimator,
-    stage: Stage,
+    windows: KernelWindows,
+    estimator: KernelEstimator,
+    stage: WindowStage,
     /// When CUPTI was asked for the present window.
     asked_at: u64,
 }
 
 #[derive(Debug)]
-enum Stage {
+enum WindowStage {
     Waiting,
     /// With the time at which records were first seen to be on.
     Starting {
-        used: Use,
+        guard: KernelTracingGuard,
         on_at: Option<u64>,
     },
     Open {
-        used: Use,
+        guard: KernelTracingGuard,
     },
     Draining {
-        calls: Calls,
+        calls: PathCalls,
         until_ns: u64,
     },
     /// CUPTI cannot be used. The status says why.
     Stopped,
 }
 
-impl Live {
+impl LiveKernelTime {
     pub(super) fn new(options: &Options, budget: f64) -> Self {
         // Only recordings have a use for memory.
         let options = options.clone().memory(false);
         if !options.sampled {
-            return Self::Always { options, used: None };
+            return Self::Always { options, guard: None };
         }
-        let (windows, estimator) = (Windows::new(budget), Estimator::default());
-        Self::Sampled(Box::new(Sampled { options, windows, estimator, stage: Stage::Waiting, asked_at: 0 }))
+        let (windows, estimator) = (KernelWindows::new(budget), KernelEstimator::default());
+        Self::Sampled(Box::new(SampledKernelTime {
+            options,
+            windows,
+            estimator,
+            stage: WindowStage::Waiting,
+            asked_at: 0,
+        }))
     }
 
     /// Begins and ends uses. It comes before the flush of the same pass.
-    pub(super) fn switch(&mut self, kernels: &Kernels, pass: Pass<'_>) {
+    pub(super) fn switch(&mut self, tracer: &KernelTracer, pass: Pass<'_>) {
         match self {
-            Self::Always { options, used } if pass.is_on => {
-                if used.is_none() {
-                    kernels.join().sums.get_or_insert_with(|| Sums::from(0, options.kernel_names));
-                    *used = kernels.begin(options).ok();
+            Self::Always { options, guard } if pass.is_on => {
+                if guard.is_none() {
+                    tracer.join().sums.get_or_insert_with(|| KernelSums::from(0, options.kernel_names));
+                    *guard = tracer.begin(options).ok();
                 }
             }
-            Self::Always { used, .. } => *used = None,
-            Self::Sampled(sampled) => sampled.switch(kernels, pass),
+            Self::Always { guard, .. } => *guard = None,
+            Self::Sampled(sampled) => sampled.switch(tracer, pass),
         }
     }
 
     /// Whether the worker should come back soon, so that a window is no longer than it has to be.
     pub(super) fn is_busy(&self) -> bool {
-        matches!(self, Self::Sampled(sampled) if !matches!(sampled.stage, Stage::Waiting | Stage::Stopped))
+        matches!(self, Self::Sampled(sampled) if !matches!(sampled.stage, WindowStage::Waiting | WindowStage::Stopped))
     }
 
     /// `Handle::flush` promises that CUPTI has started when it returns.
-    pub(super) fn wait_for_start(&self, kernels: &Kernels) {
-        if matches!(self, Self::Always { used: Some(used), .. } if used.age() < ATTACH_PATIENCE) {
-            kernels.session.wait_until_attached(ATTACH_PATIENCE);
+    pub(super) fn wait_for_start(&self, tracer: &KernelTracer) {
+        if matches!(self, Self::Always { guard: Some(guard), .. } if guard.age() < ATTACH_PATIENCE) {
+            tracer.session.wait_until_attached(ATTACH_PATIENCE);
         }
     }
 
     /// The kernel time since the last call. `is_checked` says that CUPTI has just been flushed and found sound.
-    pub(super) fn take_times(&mut self, kernels: &Kernels, pass: Pass<'_>, is_checked: bool) -> Times {
+    pub(super) fn take_times(
+        &mut self,
+        tracer: &KernelTracer,
+        pass: Pass<'_>,
+        is_checked: bool,
+    ) -> KernelTimes {
         match self {
             Self::Always { .. } if is_checked => {
-                kernels.join().sums.as_mut().map(|sums| std::mem::take(&mut sums.times)).unwrap_or_default()
+                tracer.join().sums.as_mut().map(|sums| std::mem::take(&mut sums.times)).unwrap_or_default()
             }
-            Self::Always { .. } => Times::default(),
-            Self::Sampled(sampled) => sampled.take_times(kernels, pass, is_checked),
+            Self::Always { .. } => KernelTimes::default(),
+            Self::Sampled(sampled) => sampled.take_times(tracer, pass, is_checked),
         }
     }
 
     /// For the status.
     pub(super) fn describe(&self) -> Option<String> {
         let Self::Sampled(sampled) = self else { return None };
-        let Sampled { windows, estimator, stage, .. } = &**sampled;
-        if matches!(stage, Stage::Stopped) {
+        let SampledKernelTime { windows, estimator, stage, .. } = &**sampled;
+        if matches!(stage, WindowStage::Stopped) {
             return None;
         }
         let mut text = format!("kernel time is sampled, in {} windows so far", windows.count);
@@ -123,49 +134,49 @@ impl Live {
     }
 }
 
-impl Sampled {
-    fn switch(&mut self, kernels: &Kernels, pass: Pass<'_>) {
+impl SampledKernelTime {
+    fn switch(&mut self, tracer: &KernelTracer, pass: Pass<'_>) {
         let now = pass.counted_at;
         self.windows.add_calls(pass.calls);
-        kernels.session.expect_more(pass.is_on);
-        let phase = kernels.session.phase();
-        self.stage = match std::mem::replace(&mut self.stage, Stage::Waiting) {
-            Stage::Waiting | Stage::Stopped if !pass.is_on => Stage::Waiting,
+        tracer.session.expect_more(pass.is_on);
+        let phase = tracer.session.phase();
+        self.stage = match std::mem::replace(&mut self.stage, WindowStage::Waiting) {
+            WindowStage::Waiting | WindowStage::Stopped if !pass.is_on => WindowStage::Waiting,
             // An earlier attempt of a recording may have had another library, so the first window tries for itself.
-            Stage::Waiting if matches!(phase, Phase::Unavailable(_)) && self.windows.count > 0 => {
-                Stage::Stopped
+            WindowStage::Waiting if matches!(phase, CuptiPhase::Unavailable(_)) && self.windows.count > 0 => {
+                WindowStage::Stopped
             }
-            Stage::Waiting if self.is_due(pass) && phase != Phase::Detaching => {
+            WindowStage::Waiting if self.is_due(pass) && phase != CuptiPhase::Detaching => {
                 self.asked_at = clock::now();
                 // What recordings have spent is not the budget's to pay.
-                kernels.session.take_spent_ns();
-                kernels
+                tracer.session.take_spent_ns();
+                tracer
                     .begin(&self.options)
-                    .map_or(Stage::Stopped, |used| Stage::Starting { used, on_at: None })
+                    .map_or(WindowStage::Stopped, |guard| WindowStage::Starting { guard, on_at: None })
             }
-            Stage::Waiting => Stage::Waiting,
-            Stage::Stopped if phase == Phase::Recording => Stage::Waiting,
-            _ if !pass.is_on || matches!(phase, Phase::Unavailable(_)) => {
+            WindowStage::Waiting => WindowStage::Waiting,
+            WindowStage::Stopped if phase == CuptiPhase::Recording => WindowStage::Waiting,
+            _ if !pass.is_on || matches!(phase, CuptiPhase::Unavailable(_)) => {
                 self.windows.abandon();
-                kernels.join().sums = None;
-                Stage::Stopped
+                tracer.join().sums = None;
+                WindowStage::Stopped
             }
             // Counts that were read before records came on would have calls without their kernels.
-            Stage::Starting { used, on_at: Some(on_at) } if now >= on_at => {
-                kernels.join().sums = Some(Sums::from(now, self.options.kernel_names));
+            WindowStage::Starting { guard, on_at: Some(on_at) } if now >= on_at => {
+                tracer.join().sums = Some(KernelSums::from(now, self.options.kernel_names));
                 self.windows.open(now);
-                Stage::Open { used }
+                WindowStage::Open { guard }
             }
-            Stage::Starting { used, on_at } => Stage::Starting {
-                used,
-                on_at: on_at.or_else(|| (phase == Phase::Recording).then(clock::now)),
+            WindowStage::Starting { guard, on_at } => WindowStage::Starting {
+                guard,
+                on_at: on_at.or_else(|| (phase == CuptiPhase::Recording).then(clock::now)),
             },
-            Stage::Open { used } => match self.windows.close_if_done(now) {
+            WindowStage::Open { guard } => match self.windows.close_if_done(now) {
                 Some(calls) => {
-                    kernels.end_sums(now);
-                    Stage::Draining { calls, until_ns: now }
+                    tracer.end_sums(now);
+                    WindowStage::Draining { calls, until_ns: now }
                 }
-                None => Stage::Open { used },
+                None => WindowStage::Open { guard },
             },
             stage => stage,
         };
@@ -178,33 +189,33 @@ impl Sampled {
             && !cupti::is_capturing()
     }
 
-    fn take_times(&mut self, kernels: &Kernels, pass: Pass<'_>, is_checked: bool) -> Times {
-        let mut times = Times::default();
-        if matches!(self.stage, Stage::Stopped) {
+    fn take_times(&mut self, tracer: &KernelTracer, pass: Pass<'_>, is_checked: bool) -> KernelTimes {
+        let mut times = KernelTimes::default();
+        if matches!(self.stage, WindowStage::Stopped) {
             return times;
         }
         for &(path, calls) in pass.calls {
             self.estimator.estimate(path, calls, &mut times);
         }
-        let Stage::Draining { calls, until_ns } = &self.stage else { return times };
+        let WindowStage::Draining { calls, until_ns } = &self.stage else { return times };
         let now = clock::now();
-        let has_ended = is_checked && kernels.join_until(*until_ns);
+        let has_ended = is_checked && tracer.join_until(*until_ns);
         let is_given_up = now.saturating_sub(*until_ns) > LONGEST_DRAIN;
         // The window is paid for once CUPTI has been detached, so that the price includes that.
-        if (has_ended && kernels.session.phase() != Phase::Detaching) || is_given_up {
-            if let Some(sums) = kernels.join().sums.take().filter(|sums| has_ended && !sums.lacks_records) {
-                let mut by_counted_path = Times::default();
+        if (has_ended && tracer.session.phase() != CuptiPhase::Detaching) || is_given_up {
+            if let Some(sums) = tracer.join().sums.take().filter(|sums| has_ended && !sums.lacks_records) {
+                let mut by_counted_path = KernelTimes::default();
                 for ((path, part), ns) in sums.times {
-                    let path = path.map(|path| kernels.spans.without_values(path));
+                    let path = path.map(|path| tracer.spans.without_values(path));
                     *by_counted_path.entry((path, part)).or_default() += ns;
                 }
                 self.estimator.learn(calls, by_counted_path, &mut times);
             }
-            let has_graphs = kernels.session.phase() == Phase::Idle;
-            let spent_ns = kernels.session.take_spent_ns();
+            let has_graphs = tracer.session.phase() == CuptiPhase::Idle;
+            let spent_ns = tracer.session.take_spent_ns();
             let recorded_ns = until_ns.saturating_sub(self.asked_at).saturating_sub(spent_ns);
             self.windows.pay(now, recorded_ns, spent_ns, has_graphs);
-            self.stage = Stage::Waiting;
+            self.stage = WindowStage::Waiting;
         }
         times
     }

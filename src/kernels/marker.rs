@@ -1,6 +1,6 @@
 //! Notices graph captures on the launching thread, and marks which nodes each span creates. It adds no node.
 //!
-//! Asking a stream whether it captures costs twice as much as counting an entry, so not every entry asks. A capture
+//! An entry that asks its stream whether it captures costs eight times as much as a counted one, so few ask. A capture
 //! usually begins between steps or in a span of its own: so outermost entries ask, and so does every entry for a while
 //! after a new call path or a capture. A capture that is noticed later than that leaves its first nodes unplaced.
 //!
@@ -11,8 +11,8 @@ use std::cell::{Cell, RefCell};
 
 use tracing::span;
 
-use super::capture::{CapturedNode, Marker, Shape, SharedCapture, Store};
-use super::spans::{Named, Spans};
+use super::capture::{CaptureStore, CapturedNode, MarkerIds, NodeShape, SharedCapture};
+use super::spans::{OpenSpans, SpanName};
 use crate::cuda::graph::{NodeKind, NodeList, OpenCapture};
 use crate::cuda::process::thread_id;
 use crate::cuda::{Context, Stream};
@@ -29,7 +29,7 @@ const MAX_LISTED_NODES: usize = 128 * 1024 * 1024;
 const MAX_ITEMS: usize = 256 * 1024;
 
 /// Graphs belong to the process, so all layers share this.
-pub(super) static CAPTURES: Store = Store::new();
+pub(super) static CAPTURES: CaptureStore = CaptureStore::new();
 
 thread_local! {
     static ENTRIES_TO_WATCH: Cell<u32> = const { Cell::new(0) };
@@ -52,18 +52,26 @@ struct Marking {
 
 /// The layer that a boundary belongs to.
 #[derive(Clone, Copy)]
-pub(super) struct Layer<'a> {
+pub(super) struct MarkingLayer<'a> {
     pub(super) id: usize,
-    pub(super) spans: &'a Spans,
+    pub(super) spans: &'a OpenSpans,
     pub(super) default_stream: Option<&'a Stream>,
     /// Whether the bound stream is worth asking, and safe to ask.
     pub(super) may_capture: bool,
 }
 
-pub(super) struct Entry<'a> {
+impl MarkingLayer<'_> {
+    /// The stream that this thread launches on, unless that is the legacy one, which cannot capture.
+    fn stream(&self) -> Option<Stream> {
+        let stream = Stream::bound().or_else(|| self.default_stream.cloned())?;
+        if stream.as_raw() == Stream::legacy().as_raw() { None } else { Some(stream) }
+    }
+}
+
+pub(super) struct EnteredSpan<'a> {
     pub(super) span: &'a span::Id,
     pub(super) is_outermost: bool,
-    /// No thread has entered its call path before.
+    /// No thread has entered its call path before, with any attribute values.
     pub(super) is_new: bool,
     pub(super) boundaries: u32,
 }
@@ -80,11 +88,15 @@ pub(crate) fn is_due(boundaries: u32) -> bool {
     boundaries.wrapping_sub(ASKED_AT.get()) >= ASK_EVERY
 }
 
-pub(super) fn on_enter(layer: Layer<'_>, entry: Entry<'_>, named: impl FnOnce() -> Named) {
-    let Entry { span, is_outermost, is_new, boundaries } = entry;
+pub(super) fn on_enter(layer: MarkingLayer<'_>, entry: EnteredSpan<'_>, named: impl FnOnce() -> SpanName) {
+    let EnteredSpan { span, is_outermost, is_new, boundaries } = entry;
     ASKED_AT.set(boundaries);
     let was_watching = is_watching();
-    ENTRIES_TO_WATCH.set(if is_new { WATCHED_ENTRIES } else { ENTRIES_TO_WATCH.get().saturating_sub(1) });
+    if is_new && layer.stream().is_some() {
+        ENTRIES_TO_WATCH.set(WATCHED_ENTRIES);
+    } else {
+        ENTRIES_TO_WATCH.set(ENTRIES_TO_WATCH.get().saturating_sub(1));
+    }
     at_boundary(layer, !was_watching && !is_outermost, |marking| {
         let parent = marking.innermost();
         let position = lock(&marking.marked).capture.add_span(named(), parent);
@@ -93,7 +105,7 @@ pub(super) fn on_enter(layer: Layer<'_>, entry: Entry<'_>, named: impl FnOnce() 
 }
 
 #[inline]
-pub(super) fn on_exit(layer: Layer<'_>, span: &span::Id, named: impl FnOnce() -> Named) {
+pub(super) fn on_exit(layer: MarkingLayer<'_>, span: &span::Id, named: impl FnOnce() -> SpanName) {
     if !IS_MARKING.get() {
         return;
     }
@@ -109,7 +121,7 @@ pub(super) fn on_exit(layer: Layer<'_>, span: &span::Id, named: impl FnOnce() ->
 }
 
 /// Gives the nodes since the last boundary to the innermost span, and then lets `change` open or close a span.
-fn at_boundary(layer: Layer<'_>, is_late: bool, change: impl FnOnce(&mut Marking)) {
+fn at_boundary(layer: MarkingLayer<'_>, is_late: bool, change: impl FnOnce(&mut Marking)) {
     let capture = open_capture(layer);
     if capture.is_none() && !IS_MARKING.get() {
         return;
@@ -138,11 +150,10 @@ fn at_boundary(layer: Layer<'_>, is_late: bool, change: impl FnOnce(&mut Marking
 }
 
 /// Also gives the stream, if another thread could be the one that is capturing on it.
-fn open_capture(layer: Layer<'_>) -> Option<(OpenCapture, Option<Stream>)> {
-    let own = || Stream::bound().or_else(|| layer.default_stream.cloned());
+fn open_capture(layer: MarkingLayer<'_>) -> Option<(OpenCapture, Option<Stream>)> {
     let begun_here = cupti::capturing_stream();
     let is_begun_here = begun_here.is_some();
-    let stream = begun_here.or_else(|| layer.may_capture.then(own)?)?;
+    let stream = if is_begun_here || !layer.may_capture { begun_here } else { layer.stream() }?;
     if stream.follows_context() && Context::current().is_err() {
         return None;
     }
@@ -151,7 +162,7 @@ fn open_capture(layer: Layer<'_>) -> Option<(OpenCapture, Option<Stream>)> {
     if is_begun_here || stream.as_raw() == Stream::per_thread().as_raw() {
         return Some((capture, None));
     }
-    (!cupti::saw_capture_begin_on(&stream)).then_some((capture, Some(stream)))
+    if cupti::saw_capture_begin_on(&stream) { None } else { Some((capture, Some(stream))) }
 }
 
 impl Marking {
@@ -159,7 +170,7 @@ impl Marking {
         Self {
             layer,
             id,
-            marked: CAPTURES.begin(Marker { capture: id, thread: thread_id() }, is_contested),
+            marked: CAPTURES.begin(MarkerIds { capture: id, thread: thread_id() }, is_contested),
             open: Vec::new(),
             list: NodeList::default(),
             listed_nodes: 0,
@@ -197,13 +208,13 @@ impl Marking {
     }
 }
 
-fn shape_of(kind: &NodeKind<'_>) -> Shape {
+fn shape_of(kind: &NodeKind<'_>) -> NodeShape {
     match *kind {
         NodeKind::Kernel { name, grid } => {
-            Shape::Kernel { symbol: name.map(|name| cupti::hash_symbol(name.to_bytes())), grid }
+            NodeShape::Kernel { symbol: name.map(|name| cupti::hash_symbol(name.to_bytes())), grid }
         }
-        NodeKind::CopyOrFill => Shape::CopyOrFill,
-        NodeKind::NoWork | NodeKind::ChildGraph | NodeKind::Conditional => Shape::Silent,
-        NodeKind::Other => Shape::Other,
+        NodeKind::CopyOrFill => NodeShape::CopyOrFill,
+        NodeKind::NoWork | NodeKind::ChildGraph | NodeKind::Conditional => NodeShape::Silent,
+        NodeKind::Other => NodeShape::Other,
     }
 }

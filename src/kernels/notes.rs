@@ -3,13 +3,21 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use super::collected::{Collected, Losses, Replayed, Run};
-use super::inbox::{Launch, OwnerEntry};
+use super::collected::{CollectedKernels, GraphReplay, RecordLosses, WorkRun};
+use super::launch::{LaunchCall, OwnerEntry};
 use super::placement::Unplaced;
+use super::timed_on::LaunchStream;
 use crate::model::Entry;
 use crate::profile::ActivityKind;
 use crate::profile::text::format::{format_memory, format_ns};
 
+/// What a CUPTI that cannot be finalized cost on an H100.
+pub(super) const LASTING_COST: &str =
+    "for the rest of the run, graph replays can take 7 to 10% longer and host-bound steps 4 to 11%";
+pub(super) const LIBTORCH_WARNING: &str =
+    "PyTorch is loaded, and its profiler takes CUPTI's records for itself: do not run both at once";
+pub(super) const WRONG_REPLAY_WARNING: &str = "CUPTI was started more than once in this process, which before CUDA 13.1 \
+    Update 1 can put a graph's kernels under the wrong replay";
 /// The most spans or threads that a note lists.
 const MAX_NAMES: usize = 5;
 
@@ -20,11 +28,13 @@ struct SpanKernels {
 }
 
 #[derive(Default)]
-pub(super) struct Notes<'a> {
-    losses: Losses,
+pub(super) struct KernelNotes<'a> {
+    losses: RecordLosses,
     is_scheduled: bool,
     has_helpers: bool,
     spans: BTreeMap<&'a str, SpanKernels>,
+    /// How many kernels ran on each stream other than the bound one.
+    other_streams: BTreeMap<LaunchStream, u64>,
     /// The time of work outside any span, by the launching thread's id and name.
     outside_ns: BTreeMap<(u64, &'a str), u64>,
     unplaced: BTreeMap<Unplaced, u64>,
@@ -34,16 +44,21 @@ pub(super) struct Notes<'a> {
     memory_elsewhere: i64,
 }
 
-impl<'a> Notes<'a> {
-    pub(super) fn new(collected: &Collected) -> Self {
-        let Collected { losses, is_scheduled, has_helpers, .. } = *collected;
+impl<'a> KernelNotes<'a> {
+    pub(super) fn new(collected: &CollectedKernels) -> Self {
+        let CollectedKernels { losses, is_scheduled, has_helpers, .. } = *collected;
         Self { losses, is_scheduled, has_helpers, ..Self::default() }
     }
 
-    pub(super) fn add_run(&mut self, run: &'a Run, entry: Option<&'a Entry>) {
-        if let Some(entry) = entry.filter(|_| run.work.kind == ActivityKind::Kernel) {
+    pub(super) fn add_run(&mut self, run: &'a WorkRun, entry: Option<&'a Entry>) {
+        if run.work.kind == ActivityKind::Kernel
+            && let Some(entry) = entry
+        {
             let kernels = self.spans.entry(entry.name()).or_default();
-            kernels.on_other_stream += u64::from(run.is_on_other_stream());
+            if let Some(stream) = run.launch.as_ref().and_then(|launch| launch.other_stream(&run.work)) {
+                kernels.on_other_stream += 1;
+                *self.other_streams.entry(stream).or_default() += 1;
+            }
             kernels.all += 1;
         }
         if let Some(launch) = &run.launch {
@@ -51,7 +66,7 @@ impl<'a> Notes<'a> {
         }
     }
 
-    pub(super) fn add_replay(&mut self, replayed: &'a Replayed, entry: Option<&Entry>) {
+    pub(super) fn add_replay(&mut self, replayed: &'a GraphReplay, entry: Option<&Entry>) {
         self.has_conditional |= replayed.has_conditional;
         for (work, place) in &replayed.nodes {
             if let Err(why) = place {
@@ -63,7 +78,7 @@ impl<'a> Notes<'a> {
         }
     }
 
-    fn add_if_outside(&mut self, launch: &'a Launch, entry: Option<&Entry>, duration_ns: u64) {
+    fn add_if_outside(&mut self, launch: &'a LaunchCall, entry: Option<&Entry>, duration_ns: u64) {
         if entry.is_some()
             && launch.owner.is_some_and(|owner| matches!(owner.entry, OwnerEntry::OutermostOn(_)))
         {
@@ -81,7 +96,7 @@ impl<'a> Notes<'a> {
 
     /// Whether work is known to have run without a record.
     pub(super) fn lacks_kernels(&self) -> bool {
-        let Losses { untimed, dropped, over_limit, .. } = self.losses;
+        let RecordLosses { untimed, dropped, over_limit, .. } = self.losses;
         untimed + dropped + over_limit > 0 || self.has_conditional
     }
 
@@ -117,7 +132,7 @@ impl<'a> Notes<'a> {
     }
 
     fn losses(&self) -> Vec<String> {
-        let Losses { awaited, untimed, dropped, over_limit, unmatched } = self.losses;
+        let RecordLosses { awaited, untimed, dropped, over_limit, unmatched } = self.losses;
         let losses = [
             (
                 awaited,
@@ -140,9 +155,11 @@ impl<'a> Notes<'a> {
             (*on_other_stream, format!("{name} ({on_other_stream} of {all})"))
         });
         let names = largest(spans.collect(), "spans")?;
+        let (busiest, _) = self.other_streams.iter().max_by_key(|&(_, kernels)| kernels)?;
+        let how_many = if self.other_streams.len() == 1 { "They" } else { "The most" };
         Some(format!(
-            "Kernels ran on another stream than the bound one, so GPU time can miss them: {names}. Bind the stream that \
-             they are launched on."
+            "Kernels ran on another stream than the bound one, so GPU time can miss them: {names}. {how_many} ran on \
+             {busiest}."
         ))
     }
 
@@ -168,5 +185,5 @@ fn largest(mut all: Vec<(u64, String)>, plural: &str) -> Option<String> {
     if more > 0 {
         texts.push(format!("{more} more {plural}"));
     }
-    (!texts.is_empty()).then(|| texts.join(", "))
+    if texts.is_empty() { None } else { Some(texts.join(", ")) }
 }

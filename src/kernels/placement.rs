@@ -6,8 +6,8 @@
 
 use std::sync::Arc;
 
-use super::capture::{Capture, CapturedSpan, Shape, Store};
-use crate::cupti::Work;
+use super::capture::{Capture, CaptureStore, CapturedSpan, NodeShape};
+use crate::cupti::WorkRecord;
 use crate::model::lock;
 use crate::profile::ActivityKind;
 
@@ -43,13 +43,13 @@ impl Unplaced {
 }
 
 /// The position of a span, or none for a kernel that was captured outside any.
-pub(super) type Place = Result<Option<u32>, Unplaced>;
+pub(super) type NodePlace = Result<Option<u32>, Unplaced>;
 
 #[derive(Debug)]
 pub(super) struct Placement {
     pub(super) spans: Arc<Vec<CapturedSpan>>,
     /// One for each record.
-    pub(super) places: Vec<Place>,
+    pub(super) places: Vec<NodePlace>,
     pub(super) has_conditional: bool,
 }
 
@@ -59,7 +59,12 @@ impl Placement {
     }
 
     /// `records` are those of one launch, and `is_whole` says that none is missing.
-    pub(super) fn find(store: &Store, records: &[Work], launched_ns: u64, is_whole: bool) -> Self {
+    pub(super) fn find(
+        store: &CaptureStore,
+        records: &[WorkRecord],
+        launched_ns: u64,
+        is_whole: bool,
+    ) -> Self {
         // The body of a conditional node is a graph of its own, made after the one that holds it.
         let exec = records.iter().filter_map(|work| Some(work.node?.exec)).min();
         let ordinals: Vec<_> = (records.iter())
@@ -157,14 +162,14 @@ fn path(spans: &[CapturedSpan], span: Option<u32>) -> impl Iterator<Item = &'sta
 }
 
 /// Whether the records can be a replay of this capture.
-fn fits(capture: &Capture, records: &[Work], ordinals: &[Option<usize>], is_whole: bool) -> bool {
+fn fits(capture: &Capture, records: &[WorkRecord], ordinals: &[Option<usize>], is_whole: bool) -> bool {
     let (mut known, mut later, mut kernels) = (0, 0, 0);
     for (work, ordinal) in records.iter().zip(ordinals) {
         match ordinal.map(|ordinal| capture.nodes.get(ordinal)) {
             Some(Some(node)) if !has_shape(work, node.shape) => return false,
             Some(Some(node)) => {
                 known += 1;
-                kernels += usize::from(matches!(node.shape, Shape::Kernel { .. }));
+                kernels += usize::from(matches!(node.shape, NodeShape::Kernel { .. }));
             }
             Some(None) => later += 1,
             None => {}
@@ -173,19 +178,19 @@ fn fits(capture: &Capture, records: &[Work], ordinals: &[Option<usize>], is_whol
     // Where a capture ended is not known, so a small one fits any graph that starts like it. That is too little to go by.
     let may_go_on = capture.is_cut_short || capture.has_child_graph || capture.has_conditional;
     let all_kernels =
-        || capture.nodes.iter().filter(|node| matches!(node.shape, Shape::Kernel { .. })).count();
+        || capture.nodes.iter().filter(|node| matches!(node.shape, NodeShape::Kernel { .. })).count();
     (may_go_on || later <= known) && (!is_whole || kernels == all_kernels())
 }
 
-fn has_shape(work: &Work, shape: Shape) -> bool {
+fn has_shape(work: &WorkRecord, shape: NodeShape) -> bool {
     let (node, is_kernel) = (work.node.unwrap_or_default(), work.kind == ActivityKind::Kernel);
     match shape {
-        Shape::Kernel { symbol, grid } => {
+        NodeShape::Kernel { symbol, grid } => {
             is_kernel && symbol.is_none_or(|it| it == node.symbol) && grid.is_none_or(|it| it == node.grid)
         }
         // In a graph that was instantiated before CUPTI came, these are kernels such as `memcpy32_post`.
-        Shape::CopyOrFill => !is_kernel || work.name.starts_with("mem"),
-        Shape::Silent => false,
-        Shape::Other => true,
+        NodeShape::CopyOrFill => !is_kernel || work.name.starts_with("mem"),
+        NodeShape::Silent => false,
+        NodeShape::Other => true,
     }
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::collected::Replayed;
+use super::collected::GraphReplay;
 use crate::model::{Entry, EntryId, Fields, GpuTime, Thread, Untimed};
 use crate::profile::FIRST_GRAPH_ENTRY_ID;
 
@@ -16,9 +16,9 @@ use crate::profile::FIRST_GRAPH_ENTRY_ID;
 const EVENT_ERROR_NS: u64 = 2_000;
 
 /// One entry for each of the replay's spans, in their order.
-pub(super) fn entries(replayed: &Replayed, parent: Option<&Entry>, clock_offset: i64) -> Vec<Entry> {
+pub(super) fn entries(replayed: &GraphReplay, parent: Option<&Entry>, clock_offset: i64) -> Vec<Entry> {
     static NEXT_ID: AtomicU64 = AtomicU64::new(FIRST_GRAPH_ENTRY_ID);
-    let Replayed { launch, spans, .. } = replayed;
+    let GraphReplay { launch, spans, .. } = replayed;
     let first_id = NEXT_ID.fetch_add(spans.len() as u64, Relaxed);
     let id = |position: u32| EntryId::MIN.saturating_add(first_id + u64::from(position));
     let thread = parent.map(|parent| &parent.thread).or(launch.thread.as_ref());
@@ -44,7 +44,7 @@ pub(super) fn entries(replayed: &Replayed, parent: Option<&Entry>, clock_offset:
 }
 
 /// `None` if the replay does not fit in the time `around` it, and so ran on another stream.
-fn gpu_times(replayed: &Replayed, around: &GpuTime, clock_offset: i64) -> Option<Vec<GpuTime>> {
+fn gpu_times(replayed: &GraphReplay, around: &GpuTime, clock_offset: i64) -> Option<Vec<GpuTime>> {
     let spans = &replayed.spans;
     let (mut whole, mut extents) = (None, vec![None; spans.len()]);
     for (work, place) in &replayed.nodes {

@@ -21,13 +21,13 @@ pub(crate) struct OpenSpan {
 
 /// A span's name, and where it is written.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Named {
+pub(crate) struct SpanName {
     pub(crate) name: &'static str,
     pub(crate) site: Arc<Site>,
 }
 
 /// This thread, as one layer sees it.
-struct Own {
+struct ThreadView {
     /// Being held, its address is not reused by a later layer.
     layer: Weak<Shared>,
     thread: Arc<SharedThread>,
@@ -35,21 +35,21 @@ struct Own {
     noted: Option<(u32, OpenSpan)>,
 }
 
-thread_local!(static OWN: RefCell<Vec<Own>> = const { RefCell::new(Vec::new()) });
+thread_local!(static OWN: RefCell<Vec<ThreadView>> = const { RefCell::new(Vec::new()) });
 
-pub(super) struct Spans {
+pub(super) struct OpenSpans {
     shared: Arc<Shared>,
     /// Each with the handle of the stream that it has bound, or zero.
     threads: Mutex<Vec<(Weak<SharedThread>, Arc<AtomicUsize>)>>,
 }
 
-impl Spans {
+impl OpenSpans {
     pub(super) fn new(shared: Arc<Shared>) -> Self {
         Self { shared, threads: Mutex::default() }
     }
 
-    fn with_own<T>(&self, work: impl FnOnce(&mut Own) -> Option<T>) -> Option<T> {
-        let is_ours = |own: &&mut Own| own.layer.as_ptr() == Arc::as_ptr(&self.shared);
+    fn with_own<T>(&self, work: impl FnOnce(&mut ThreadView) -> Option<T>) -> Option<T> {
+        let is_ours = |own: &&mut ThreadView| own.layer.as_ptr() == Arc::as_ptr(&self.shared);
         OWN.try_with(|all| work(all.try_borrow_mut().ok()?.iter_mut().find(is_ours)?)).ok()?
     }
 
@@ -58,7 +58,11 @@ impl Spans {
         let _ = OWN.try_with(|all| {
             let mut all = all.borrow_mut();
             all.retain(|own| own.layer.strong_count() > 0);
-            all.push(Own { layer: Arc::downgrade(&self.shared), thread: Arc::clone(thread), noted: None });
+            all.push(ThreadView {
+                layer: Arc::downgrade(&self.shared),
+                thread: Arc::clone(thread),
+                noted: None,
+            });
         });
         let mut threads = lock(&self.threads);
         if threads.len() == threads.capacity() {
@@ -89,7 +93,8 @@ impl Spans {
             .iter()
             .filter_map(|(thread, _)| thread.upgrade())
             .filter_map(|it| Some((it.thread.id, it.position().path?)));
-        open.next().filter(|_| open.next().is_none())
+        let first = open.next();
+        if open.next().is_none() { first } else { None }
     }
 
     /// Whether another thread has a span open, and launches on `stream`: the one it has bound, or the default one.
@@ -106,9 +111,9 @@ impl Spans {
         })
     }
 
-    pub(super) fn named(&self, path: PathId) -> Named {
+    pub(super) fn named(&self, path: PathId) -> SpanName {
         let path = self.shared.paths.get(path);
-        Named { name: path.name, site: Arc::clone(&path.series.site) }
+        SpanName { name: path.name, site: Arc::clone(&path.series.site) }
     }
 
     /// The path of the outermost span around `path`, which is `path` itself if it has no parent.

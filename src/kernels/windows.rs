@@ -20,27 +20,27 @@ const COVERED_CALLS: f64 = 0.95;
 /// While calls wait for a first mean, windows may run this far ahead of the budget, counted in windows.
 const WINDOWS_AHEAD: u64 = 2;
 
-pub(super) type Calls = HashMap<PathId, u64>;
+pub(super) type PathCalls = HashMap<PathId, u64>;
 
 #[derive(Debug, Default)]
-pub(super) struct Windows {
+pub(super) struct KernelWindows {
     share: f64,
     /// The time by which what has been spent is within the share.
     even_at: u64,
     /// How far the last window moved that.
     pub(super) interval_ns: u64,
     pub(super) count: u64,
-    since_last: Calls,
-    open: Option<Window>,
+    since_last: PathCalls,
+    open: Option<KernelWindow>,
 }
 
 #[derive(Debug)]
-struct Window {
+struct KernelWindow {
     start_ns: u64,
-    calls: Calls,
+    calls: PathCalls,
 }
 
-impl Windows {
+impl KernelWindows {
     /// `budget` is the share of the time that the whole layer may cost.
     pub(super) fn new(budget: f64) -> Self {
         Self { share: PART_OF_BUDGET * budget, ..Self::default() }
@@ -59,11 +59,11 @@ impl Windows {
     }
 
     pub(super) fn open(&mut self, now: u64) {
-        self.open = Some(Window { start_ns: now, calls: Calls::default() });
+        self.open = Some(KernelWindow { start_ns: now, calls: PathCalls::default() });
     }
 
     /// Closes the window if it has seen enough, and gives its calls.
-    pub(super) fn close_if_done(&mut self, now: u64) -> Option<Calls> {
+    pub(super) fn close_if_done(&mut self, now: u64) -> Option<PathCalls> {
         let window = self.open.take_if(|window| {
             let seen = self.since_last.iter().filter(|(path, _)| window.calls.contains_key(path));
             let (seen, all): (u64, u64) =
@@ -96,7 +96,7 @@ mod tests {
 
     /// The share of an hour that windows cost, when attaching and detaching take 27 ms.
     fn cost(has_waiting_calls: bool) -> f64 {
-        let (mut windows, mut spent_ns, mut now) = (Windows::new(0.01), 0.0, 0);
+        let (mut windows, mut spent_ns, mut now) = (KernelWindows::new(0.01), 0.0, 0);
         while now < 3600 * SECOND {
             now += 10 * MILLISECOND;
             windows.add_calls(&[(1, 400)]);
@@ -119,7 +119,7 @@ mod tests {
 
     #[test]
     fn a_window_stays_open_for_a_path_that_it_has_not_seen() {
-        let mut windows = Windows::new(0.01);
+        let mut windows = KernelWindows::new(0.01);
         windows.add_calls(&[(1, 10), (2, 10)]);
         windows.open(0);
         windows.add_calls(&[(1, 5)]);

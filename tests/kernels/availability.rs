@@ -155,7 +155,17 @@ fn nvidias_library_is_found_and_steps_aside_without_a_driver() {
             let profile = handle.record_kernels(Options::new().memory(true)).finish();
             assert_says(&profile, "no CUDA driver");
             assert_says(&profile, &format!("cannot use {}/nvidia/", std::env::var("PYTHONPATH").unwrap()));
-            assert_says(&profile, &std::env::var("EXPECTED_REASON").unwrap());
         }
+    });
+}
+
+/// `.ci/cupti` runs this too. NVIDIA's CUPTI 13.2 overflows its stack in any call if it cannot start.
+#[test]
+#[ignore = "it needs one of NVIDIA's wheels"]
+fn nvidias_library_steps_aside_with_a_driver_that_is_too_old() {
+    Rig::run(|rig| {
+        rig.sim.stage_cupti(CuptiStaging { driver_version: 11_080, ..Default::default() });
+        let major = std::env::var("CUPTI_MAJOR_VERSION").unwrap();
+        assert_steps_aside(rig, Options::new(), &format!("it needs a driver for CUDA {major} or later"));
     });
 }

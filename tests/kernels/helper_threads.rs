@@ -170,7 +170,6 @@ fn a_schedule_has_what_the_other_thread_launched_during_its_steps() {
             assert_eq!(kernels.map(|times| times.total()), Some(us(400)), "{profile}");
             assert_eq!(own_time(&profile, "step"), us(if helper_threads { 400 } else { 0 }));
             assert_eq!(profile.to_string().contains("outside any span: 400.000us"), !helper_threads);
-            println!("{profile}\n{}", profile.summary());
         }
     });
 }

@@ -2,7 +2,6 @@
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
 
 use sim::{CaptureMode, CuptiStaging, Sim, Subprocess};
 use tracing::info_span;
@@ -87,69 +86,6 @@ fn a_capture_during_a_recording_survives_its_end_and_rules_out_finalizing() {
         rig.gpu.capture(&rig.stream, CaptureMode::Global, finish).unwrap();
         assert!(rig.sim.cupti().is_in_driver);
         assert_says(cupti_status(&rig.handle), "not finalized");
-    });
-}
-
-/// Leaves CUPTI in `cuptiFinalize` until the gate opens.
-fn start_finalizing(rig: &Rig) -> sim::Gate {
-    let recording = rig.handle.record_kernels(simulated());
-    let gate = rig.sim.gate(&rig.stream);
-    drop(recording);
-    eventually(|| rig.sim.cupti().is_finalizing);
-    gate
-}
-
-#[test]
-fn finalizing_holds_back_a_graph_launch_and_a_capture_but_no_kernel() {
-    for is_capture in [false, true] {
-        Rig::run(|rig| {
-            let capture = || rig.gpu.capture(&rig.stream, CaptureMode::Global, || rig.spin(3)).unwrap();
-            let graph = capture();
-            let gate = start_finalizing(rig);
-            let start = Instant::now();
-            (0..30).for_each(|_| rig.spin(1));
-            assert!(start.elapsed() < PATIENCE && rig.sim.cupti().is_finalizing);
-            std::thread::spawn(move || {
-                std::thread::sleep(us(20_000));
-                gate.open();
-            });
-            if is_capture {
-                drop(capture())
-            } else {
-                graph.replay()
-            }
-            assert!(!rig.sim.cupti().is_in_driver);
-        });
-    }
-}
-
-#[test]
-fn finalizing_behind_a_hung_kernel_lets_a_graph_launch_go_in_the_end() {
-    Subprocess::new().run(|| {
-        let rig = Rig::new(tracing_cuda::builder());
-        let graph = rig.gpu.capture(&rig.stream, CaptureMode::Global, || rig.spin(3)).unwrap();
-        let _gate = start_finalizing(&rig);
-        graph.replay();
-        assert!(rig.sim.cupti().is_finalizing);
-    });
-}
-
-#[test]
-fn attaching_waits_for_a_capture_to_end() {
-    Rig::run(|rig| {
-        let (_bound, handle) = (Stream::from(&rig.stream).bind(), rig.handle.clone());
-        let mut starting = None;
-        let model = || {
-            info_span!("a").in_scope(|| rig.spin(1));
-            starting = Some(std::thread::spawn(move || handle.record_kernels(simulated())));
-            for _ in 0..50 {
-                info_span!("a").in_scope(|| std::thread::sleep(us(1000)));
-            }
-            assert_eq!(rig.sim.cupti().subscriptions, 0);
-        };
-        rig.gpu.capture(&rig.stream, CaptureMode::Global, model).unwrap();
-        let _recording = starting.unwrap().join().unwrap();
-        eventually(|| rig.sim.cupti().is_recording);
     });
 }
 
@@ -284,29 +220,10 @@ fn a_profiler_that_changes_cuptis_clock_gets_it_and_leaves_no_numbers() {
             assert_says(&profile, "another profiler in this process, such as PyTorch's");
         }
         assert_says(cupti_status(&rig.handle), "not available: another profiler");
+        eventually(|| !rig.sim.cupti().is_subscribed);
         let cupti = rig.sim.cupti();
-        assert_eq!((cupti.is_in_driver, cupti.is_subscribed, cupti.subscriptions), (true, false, 1));
+        assert_eq!((cupti.is_in_driver, cupti.subscriptions), (true, 1));
     });
-}
-
-#[test]
-fn known_faults_of_a_cupti_are_mentioned_where_they_apply() {
-    for (version, is_faulty) in [(130_001, true), (130_500, false)] {
-        Subprocess::new().run(|| {
-            let sim = Sim::start();
-            sim.stage_cupti(CuptiStaging { version, ..Default::default() });
-            let (gpu, handle) = (sim.gpu(0), install(tracing_cuda::builder().kernels(simulated())));
-            let rig = Rig { stream: gpu.stream(), handle, gpu, sim };
-            eventually(|| cupti_status(&rig.handle).starts_with("on ("));
-            assert_eq!(cupti_status(&rig.handle).contains("CPU use grows"), is_faulty);
-            rig.handle.set_enabled(false);
-            wait_until_off(&rig);
-            rig.handle.set_enabled(true);
-            let graph = rig.gpu.capture(&rig.stream, CaptureMode::Global, || rig.spin(3)).unwrap();
-            let profile = rig.record(|| info_span!("a").in_scope(|| graph.replay()));
-            assert_eq!(profile.to_string().contains("under the wrong replay"), is_faulty, "{profile}");
-        });
-    }
 }
 
 #[test]

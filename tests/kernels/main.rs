@@ -10,9 +10,13 @@ mod joining;
 mod lifecycle;
 #[cfg(feature = "opentelemetry")]
 mod metric;
+mod nvidia_rules;
 mod on_a_gpu;
 mod options;
 mod recordings;
 mod reports;
 mod rig;
 mod sampled;
+#[cfg(feature = "serve")]
+mod serving;
+mod watching;

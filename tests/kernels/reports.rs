@@ -42,11 +42,21 @@ fn kernels_on_another_stream_than_the_bound_one_are_pointed_out() {
     Rig::run(|rig| {
         let (per_thread, legacy) = (rig.gpu.per_thread(), rig.gpu.legacy());
         let streams = [
-            (Stream::from(&rig.stream), &rig.stream, &per_thread),
-            (Stream::per_thread(), &per_thread, &legacy),
-            (Stream::legacy(), &legacy, &rig.stream),
+            (
+                Stream::from(&rig.stream),
+                &rig.stream,
+                &per_thread,
+                "the per-thread stream: bind Stream::per_thread().",
+            ),
+            (Stream::per_thread(), &per_thread, &legacy, "the legacy stream: bind Stream::legacy()."),
+            (
+                Stream::legacy(),
+                &legacy,
+                &rig.stream,
+                "which the program created: bind it with Stream::from(&stream).",
+            ),
         ];
-        for (bound, right, wrong) in streams {
+        for (bound, right, wrong, advice) in streams {
             let _bound = bound.bind();
             let profile = rig.record(|| {
                 info_span!("right").in_scope(|| rig.gpu.spin(right, us(100)));
@@ -56,6 +66,8 @@ fn kernels_on_another_stream_than_the_bound_one_are_pointed_out() {
                 &profile,
                 "another stream than the bound one, so GPU time can miss them: wrong (2 of 3).",
             );
+            assert_says(&profile, advice);
+            assert_says(cupti_status(&rig.handle), advice.trim_end_matches('.'));
             assert_eq!(own_time(&profile, "wrong"), us(300));
             let report = profile.report(GroupBy::Name);
             let has_idle_share = |name| report.row(name).unwrap().idle_share().is_some();

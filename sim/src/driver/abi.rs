@@ -91,7 +91,7 @@ macro_rules! exports {
 
 exports! { d;
     cuInit(flags: u32) => d.init(flags);
-    cuDriverGetVersion(out: Out<i32>) => out.set(device::DRIVER_VERSION);
+    cuDriverGetVersion(out: Out<i32>) => out.set(super::cupti::driver_version());
     cuGetErrorName(code: u32, out: Out<*const c_char>) =>
         out.set(std::ptr::null()).and_then(|()| out.set(codes::describe(code)?.0.as_ptr()));
     cuGetErrorString(code: u32, out: Out<*const c_char>) =>

@@ -9,7 +9,7 @@ const DEFAULT_TIME: Duration = Duration::from_secs(1);
 const MAX_TIME: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Default, PartialEq)]
-pub(super) enum Format {
+pub(super) enum ProfileFormat {
     /// A saved profile.
     #[default]
     Trace,
@@ -18,15 +18,15 @@ pub(super) enum Format {
 }
 
 #[derive(Default)]
-pub(super) struct Query {
-    pub(super) format: Format,
+pub(super) struct ProfileQuery {
+    pub(super) format: ProfileFormat,
     time: Option<Duration>,
     steps: Option<u32>,
     /// Starting CUPTI can slow the program for the rest of its run, so the client has to ask for kernels.
     has_kernels: bool,
 }
 
-impl Query {
+impl ProfileQuery {
     /// `names` are the options that the route takes.
     pub(super) fn parse(query: &str, names: &[&str]) -> Result<Self, String> {
         let mut parsed = Self::default();
@@ -53,9 +53,9 @@ impl Query {
                 }
                 Some("format") => {
                     parsed.format = match &*value {
-                        "trace" => Format::Trace,
-                        "table" => Format::Table,
-                        "summary" => Format::Summary,
+                        "trace" => ProfileFormat::Trace,
+                        "table" => ProfileFormat::Table,
+                        "summary" => ProfileFormat::Summary,
                         _ => return Err(refuse("trace, summary or table")),
                     }
                 }

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::{Duration, Instant};
 
 use super::http::{Request, Response, TEXT};
-use super::query::{Format, Query};
+use super::query::{ProfileFormat, ProfileQuery};
 use crate::handle::WeakHandle;
 use crate::profile::Process;
 use crate::{Handle, Profile};
@@ -22,7 +22,7 @@ POST /profile  records a profile: ?seconds=2 or ?steps=20. Add &format=summary t
 /// How often a recording is asked whether its steps are over.
 const POLL: Duration = Duration::from_millis(10);
 
-type Answer<'a> = Result<Response<'a>, Response<'static>>;
+type RouteAnswer<'a> = Result<Response<'a>, Response<'static>>;
 
 pub(super) struct Routes {
     /// The server ends with the layer, so it must not keep that alive.
@@ -49,7 +49,7 @@ impl Routes {
         self.try_answer(request).unwrap_or_else(|refusal| refusal)
     }
 
-    fn try_answer(&self, request: &Request<'_>) -> Answer<'_> {
+    fn try_answer(&self, request: &Request<'_>) -> RouteAnswer<'_> {
         request.check()?;
         let gone = || Response::refusal("503 Service Unavailable", "the layer has been dropped");
         let handle = self.handle.upgrade().ok_or_else(gone)?;
@@ -72,16 +72,17 @@ impl Routes {
             "/flight" => {
                 self.check_access(request)?;
                 require(request, "GET, HEAD")?;
-                let query = Query::parse(&request.query, &["format"]).map_err(Response::bad_request)?;
-                let turn = Turn::take(&self.is_sending_flight)?;
+                let query =
+                    ProfileQuery::parse(&request.query, &["format"]).map_err(Response::bad_request)?;
+                let turn = RouteTurn::take(&self.is_sending_flight)?;
                 Ok(send_profile(handle.flight_record(), query.format, turn))
             }
             "/profile" => {
                 self.check_access(request)?;
                 require(request, "POST")?;
                 let names = ["seconds", "steps", "kernels", "format"];
-                let query = Query::parse(&request.query, &names).map_err(Response::bad_request)?;
-                let turn = Turn::take(&self.is_recording)?;
+                let query = ProfileQuery::parse(&request.query, &names).map_err(Response::bad_request)?;
+                let turn = RouteTurn::take(&self.is_recording)?;
                 Ok(send_profile(record(&handle, &query, request)?, query.format, turn))
             }
             _ => Err(Response::refusal("404 Not Found", INDEX)),
@@ -127,7 +128,11 @@ fn require(request: &Request<'_>, methods: &'static str) -> Result<(), Response<
 }
 
 /// Records until the time is up or the steps are over. It stops early if the client hangs up.
-fn record(handle: &Handle, query: &Query, request: &Request<'_>) -> Result<Profile, Response<'static>> {
+fn record(
+    handle: &Handle,
+    query: &ProfileQuery,
+    request: &Request<'_>,
+) -> Result<Profile, Response<'static>> {
     let recording =
         query.start(handle).map_err(|error| Response::refusal("409 Conflict", error.to_string()))?;
     let start = Instant::now();
@@ -142,22 +147,22 @@ fn record(handle: &Handle, query: &Query, request: &Request<'_>) -> Result<Profi
     Ok(recording.finish())
 }
 
-fn send_profile(profile: Profile, format: Format, turn: Turn<'_>) -> Response<'_> {
-    let content_type = if format == Format::Trace { "application/json" } else { TEXT };
+fn send_profile(profile: Profile, format: ProfileFormat, turn: RouteTurn<'_>) -> Response<'_> {
+    let content_type = if format == ProfileFormat::Trace { "application/json" } else { TEXT };
     Response::ok(content_type, move |out| {
         let _turn = turn;
         match format {
-            Format::Trace => profile.write_chrome_trace(out),
-            Format::Summary => writeln!(out, "{}", profile.summary()),
-            Format::Table => writeln!(out, "{profile}"),
+            ProfileFormat::Trace => profile.write_chrome_trace(out),
+            ProfileFormat::Summary => writeln!(out, "{}", profile.summary()),
+            ProfileFormat::Table => writeln!(out, "{profile}"),
         }
     })
 }
 
 /// Holds a flag up until it is dropped.
-struct Turn<'a>(&'a AtomicBool);
+struct RouteTurn<'a>(&'a AtomicBool);
 
-impl<'a> Turn<'a> {
+impl<'a> RouteTurn<'a> {
     fn take(flag: &'a AtomicBool) -> Result<Self, Response<'static>> {
         if flag.swap(true, Acquire) {
             return Err(Response::refusal(
@@ -169,7 +174,7 @@ impl<'a> Turn<'a> {
     }
 }
 
-impl Drop for Turn<'_> {
+impl Drop for RouteTurn<'_> {
     fn drop(&mut self) {
         self.0.store(false, Release);
     }

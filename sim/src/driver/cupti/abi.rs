@@ -7,7 +7,6 @@ use super::buffers::{self, DROPPED, Flush, OnComplete, OnRequest};
 use super::records::size_of_kind;
 use super::*;
 use crate::driver::abi::Out;
-use crate::driver::entry;
 use crate::driver::stream::PER_THREAD;
 use crate::driver::table::Handle;
 
@@ -32,7 +31,10 @@ macro_rules! exports {
 }
 
 exports! {
-    cuptiGetVersion(out: Out<u32>) => give(out, lock().staging.version);
+    cuptiGetVersion(out: Out<u32>) => {
+        start_on_first_call();
+        give(out, lock().staging.version)
+    };
     cuptiGetResultString(code: u32, out: Out<*const c_char>) => give(out, result_name(code)?);
     cuptiGetTimestamp(out: Out<u64>) => give(out, timestamp(entry::lock_state().timeline.now()));
     cuptiGetStreamIdEx(_context: Handle, stream: Handle, per_thread: u8, out: Out<u32>) => {
@@ -42,6 +44,8 @@ exports! {
     };
 
     cuptiSubscribe(out: Out<u64>, on_call: OnCall, user_data: usize) => give(out, subscribe(on_call, user_data)?);
+    cuptiSubscribe_v2(out: Out<u64>, on_call: OnCall, user_data: usize, _parameters: *mut c_void) =>
+        give(out, subscribe(on_call, user_data)?);
     cuptiUnsubscribe(subscriber: u64) => subscribed(subscriber).map(|mut cupti| cupti.subscriber = None);
     cuptiGetCallbackName(domain: u32, id: u32, out: Out<*const c_char>) =>
         give(out, call_name(id as usize).filter(|_| domain == DRIVER_API).ok_or(INVALID_PARAMETER)?);
@@ -72,9 +76,16 @@ exports! {
         }),
         error => Err(error),
     };
-    cuptiActivityDisable(kind: u32) => bit(kind).map(|bit| _ = ENABLED_KINDS.fetch_and(!bit, Relaxed));
+    cuptiActivityDisable(kind: u32) => {
+        lock().counters.disables += u64::from(kind == records::KERNEL);
+        while lock().staging.hangs_in_disable {
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
+        bit(kind).map(|bit| _ = ENABLED_KINDS.fetch_and(!bit, Relaxed))
+    };
     cuptiActivityFlushAll(flags: u32) => {
         lock().buffers.client.ok_or(INVALID_OPERATION)?;
+        lock().counters.flushes += 1;
         buffers::flush(if flags & 1 == 0 { Flush::Default } else { Flush::Forced });
         Ok(())
     };
@@ -103,7 +114,10 @@ fn result_name(code: u32) -> Answer<*const c_char> {
 
 /// A subscriber's handle is the number of its subscription.
 fn subscribe(on_call: OnCall, user_data: usize) -> Answer<u64> {
+    start_on_first_call();
     if !is_in_driver() {
+        let is_capturing = !entry::lock_state().captures.is_empty();
+        lock().counters.attaches_beside_captures += u64::from(is_capturing);
         entry::drain_and_pay(costs::ATTACH);
     }
     let mut cupti = lock();
@@ -114,6 +128,8 @@ fn subscribe(on_call: OnCall, user_data: usize) -> Answer<u64> {
     cupti.subscriber = Some((on_call, user_data));
     cupti.enabled_calls = vec![false; SYMBOLS.len() + 1];
     cupti.counters.subscriptions += 1;
+    // Each subscription numbers its calls from 1, whether or not the last one was finalized.
+    LAST_CORRELATION.store(0, Relaxed);
     IS_IN_DRIVER.store(true, Relaxed);
     Ok(cupti.counters.subscriptions)
 }
@@ -129,7 +145,10 @@ fn subscribed(subscriber: u64) -> Answer<MutexGuard<'static, Cupti>> {
 
 fn finalize() -> Answer {
     let is_capturing = !entry::lock_state().captures.is_empty();
-    lock().counters.is_finalizing = true;
+    let mut cupti = lock();
+    cupti.counters.is_finalizing = true;
+    cupti.counters.misuses += cupti.submitting_threads + u64::from(cupti.has_touched_graph);
+    drop(cupti);
     entry::drain_and_pay(costs::FINALIZE);
     let mut cupti = lock();
     cupti.counters.is_finalizing = false;

@@ -11,14 +11,15 @@ mod records;
 use std::cell::{Cell, RefCell};
 use std::ffi::{c_char, c_void};
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use self::buffers::Buffers;
 use self::records::Pending;
 use super::abi::{Call, SYMBOLS};
 use super::activity::Activity;
-use super::entry::{MEASURED_COSTS, spin_until};
+use super::device::DRIVER_VERSION;
+use super::entry::{self, MEASURED_COSTS, spin_until};
 use super::timeline::host_now;
 use super::{Driver, costs};
 
@@ -34,6 +35,10 @@ const STREAM_ID_OFFSET: u64 = 1;
 pub struct CuptiStaging {
     /// What `cuptiGetVersion` gives.
     pub version: u32,
+    /// What `cuDriverGetVersion` gives. No CUPTI starts on a driver for an earlier major version of CUDA.
+    pub driver_version: i32,
+    /// While this is set, `cuptiActivityDisable` does not return, as can happen before CUDA 13.0 Update 1.
+    pub hangs_in_disable: bool,
     /// Another client has subscribed.
     pub is_taken: bool,
     /// The error that `cuptiActivityEnable` gives, if not zero.
@@ -54,6 +59,8 @@ impl Default for CuptiStaging {
     fn default() -> Self {
         Self {
             version: 130_001,
+            driver_version: DRIVER_VERSION,
+            hangs_in_disable: false,
             is_taken: false,
             enable_error: 0,
             seed: 1,
@@ -82,14 +89,24 @@ pub struct CuptiCounters {
     pub waits_on_launching_threads: u64,
     /// Successful calls of `cuptiSubscribe`.
     pub subscriptions: u64,
+    /// Calls of `cuptiSubscribe` that put CUPTI into the driver while a graph was being captured.
+    pub attaches_beside_captures: u64,
+    /// Calls of `cuptiActivityDisable` for kernels, and of `cuptiActivityFlushAll`. Neither is safe before CUDA 13.0
+    /// Update 1.
+    pub disables: u64,
+    /// See `disables`.
+    pub flushes: u64,
+    /// Graphs launched after the first subscription. Before CUDA 13.1 Update 1, their correlation ids can be wrong.
+    pub replays_after_restart: u64,
     /// Calls of the subscriber.
     pub callbacks: u64,
     /// Buffers that it holds.
     pub buffers_held: u64,
     /// Buffers that it has returned.
     pub buffers_returned: u64,
-    /// Requests that got no buffer or a misaligned one, dead subscribers used, and `cuptiFinalize` outside an exit
-    /// callback, during a graph capture or launch, or with buffers held.
+    /// Requests that got no buffer or a misaligned one, dead subscribers used, and calls that submit work during
+    /// `cuptiFinalize`. Also `cuptiFinalize` outside an exit callback, during a graph capture, with buffers held, or
+    /// after a graph was captured, instantiated, uploaded or updated with CUPTI in the driver.
     pub misuses: u64,
 }
 
@@ -117,6 +134,10 @@ struct Cupti {
     /// By callback id.
     enabled_calls: Vec<bool>,
     follows_state: bool,
+    /// A graph may hold state of this attachment's.
+    has_touched_graph: bool,
+    /// How many threads are past the entry callback of a call that submits work, and not yet at its exit.
+    submitting_threads: u64,
     buffers: Buffers,
 }
 
@@ -127,6 +148,7 @@ impl Cupti {
 
     fn leave_driver(&mut self) {
         (self.subscriber, self.follows_state, self.buffers) = (None, false, Buffers::default());
+        self.has_touched_graph = false;
         IS_IN_DRIVER.store(false, Relaxed);
         HAS_RECORDED.store(false, Relaxed);
         ENABLED_KINDS.store(0, Relaxed);
@@ -139,6 +161,7 @@ static IS_IN_DRIVER: AtomicBool = AtomicBool::new(false);
 /// Records have been on in this attachment, which leaves launches slower until it is finalized.
 static HAS_RECORDED: AtomicBool = AtomicBool::new(false);
 static FINALIZED: AtomicU64 = AtomicU64::new(0);
+static STAGED_DRIVER_VERSION: AtomicI32 = AtomicI32::new(DRIVER_VERSION);
 static TICKS_PER_NANOSECOND: AtomicU64 = AtomicU64::new(1);
 /// A bit for each kind of record.
 static ENABLED_KINDS: AtomicU64 = AtomicU64::new(0);
@@ -163,6 +186,7 @@ pub fn stage(staging: CuptiStaging) {
     let mut cupti = lock();
     cupti.buffers.reseed(staging.seed);
     cupti.staging = staging;
+    STAGED_DRIVER_VERSION.store(staging.driver_version, Relaxed);
     TICKS_PER_NANOSECOND.store(staging.ticks_per_nanosecond, Relaxed);
 }
 
@@ -247,13 +271,13 @@ pub fn around(call: Call, run: impl FnOnce() -> u32) -> u32 {
     }
     let correlation = LAST_CORRELATION.fetch_add(1, Relaxed).wrapping_add(1);
     let is_followed = call_back(call, correlation, None);
-    if matches!(call, Call::cuGraphLaunch | Call::cuStreamBeginCapture_v2) {
-        let counters = &mut lock().counters;
-        counters.misuses += u64::from(counters.is_finalizing);
-    }
-    let result = run();
-    let queued = QUEUED.try_with(RefCell::take).unwrap_or_default();
     let is_launch = costs::host(call, false) > 0;
+    note_call(call, is_launch);
+    let result = run();
+    if is_launch {
+        lock().submitting_threads -= 1;
+    }
+    let queued = QUEUED.try_with(RefCell::take).unwrap_or_default();
     if is_launch || !queued.is_empty() {
         let began = host_now();
         let is_peer = matches!(call, Call::cuMemcpyPeerAsync);
@@ -266,6 +290,40 @@ pub fn around(call: Call, run: impl FnOnce() -> u32) -> u32 {
         IS_IN_EXIT_CALLBACK.set(false);
     }
     result
+}
+
+/// Applies NVIDIA's rules to a driver call that is past its entry callback.
+fn note_call(call: Call, is_launch: bool) {
+    use Call::*;
+    let touches_graph = matches!(
+        call,
+        cuStreamEndCapture | cuGraphInstantiateWithFlags | cuGraphUpload | cuGraphExecUpdate_v2
+    );
+    if is_launch || touches_graph || matches!(call, cuStreamBeginCapture_v2) {
+        let mut cupti = lock();
+        cupti.counters.misuses += u64::from(cupti.counters.is_finalizing);
+        cupti.submitting_threads += u64::from(is_launch);
+        cupti.has_touched_graph |= touches_graph && is_in_driver();
+        let is_restarted = cupti.counters.subscriptions > 1;
+        cupti.counters.replays_after_restart += u64::from(is_restarted && matches!(call, cuGraphLaunch));
+    }
+}
+
+/// From CUDA 13.2 on, the first call of any function starts CUPTI, which ends the process if the driver is too old.
+fn start_on_first_call() {
+    let CuptiStaging { version, driver_version, .. } = lock().staging;
+    if version < 130_200 || is_in_driver() {
+        return;
+    }
+    if driver_version < 13_000 {
+        std::process::abort();
+    }
+    // Starting allocates, which ruins a capture in global mode unless this thread is in relaxed mode.
+    let _ = entry::lock().forbid_during_captures();
+}
+
+pub fn driver_version() -> i32 {
+    STAGED_DRIVER_VERSION.load(Relaxed)
 }
 
 /// A call's id is one more than its position in [`SYMBOLS`]. Only an exit has a result. Says whether the
