@@ -3,15 +3,16 @@
 use std::fmt;
 use std::num::NonZeroUsize;
 
-use anyhow::{Context, Result, bail, ensure};
-use candle_core::{DType, Device, Tensor};
-use candle_transformers::models::bert::{self, BertModel};
-use candle_transformers::models::llama::{Cache, Llama, LlamaConfig};
+use anyhow::Result;
+use candle_core::{Device, Tensor};
+use candle_transformers::models::bert::BertModel;
+use candle_transformers::models::llama::{Cache, Llama};
 use tracing::info_span;
 
-use crate::Args;
+use crate::args::Args;
 #[cfg(feature = "cuda")]
 use crate::graph::Graph;
+use crate::models::{LoadedModel, Network};
 use crate::weights::Source;
 
 pub struct Workload {
@@ -29,13 +30,8 @@ enum Model {
 
 impl Workload {
     pub fn load(source: &Source, args: &Args, device: &Device) -> Result<Self> {
-        let is_llama = match source.config["model_type"].as_str() {
-            Some("bert") => false,
-            Some("llama") => true,
-            _ => {
-                bail!("the config's model_type is {}, not \"bert\" or \"llama\"", source.config["model_type"])
-            }
-        };
+        let loaded = LoadedModel::load(source, args.dtype, device)?;
+        let (is_llama, dtype) = (matches!(loaded.network, Network::Llama { .. }), loaded.dtype);
         let (batch, tokens) = match args.model.as_str() {
             "bert" => (32, 256),
             _ if is_llama => (1, 64),
@@ -43,10 +39,16 @@ impl Workload {
         };
         let batch = args.batch.map_or(batch, NonZeroUsize::get);
         let tokens = args.tokens.map_or(tokens, NonZeroUsize::get);
-        let dtype = args.dtype.unwrap_or(if is_llama && device.is_cuda() { DType::BF16 } else { DType::F32 });
+        loaded.check_length(tokens.saturating_add(is_llama.into()))?;
 
-        let load = if is_llama { load_llama } else { load_bert };
-        let (model, input) = load(source, (batch, tokens), dtype, device)?;
+        let (sequences, next_token) = (loaded.token_ids(batch, tokens)?, loaded.token_ids(batch, 1)?);
+        let (model, input) = match loaded.network {
+            Network::Bert(model) => (Model::Bert { model, token_types: sequences.zeros_like()? }, sequences),
+            Network::Llama { model, empty_cache: mut prompt } => {
+                model.forward(&sequences, 0, &mut prompt)?;
+                (Model::Llama { model, prompt, position: tokens }, next_token)
+            }
+        };
         let description = format!(
             "{} weights, {} on the {}, batch {batch}, {}{tokens} tokens",
             if source.is_random() { "random" } else { "real" },
@@ -97,43 +99,4 @@ impl fmt::Display for Workload {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.description)
     }
-}
-
-fn load_bert(
-    source: &Source,
-    shape: (usize, usize),
-    dtype: DType,
-    device: &Device,
-) -> Result<(Model, Tensor)> {
-    let config: bert::Config = serde_json::from_value(source.config.clone()).context("bad BERT config")?;
-    check_length(shape.1, config.max_position_embeddings)?;
-    let model = Box::new(BertModel::load(source.weights(dtype, device)?, &config)?);
-    let input = token_ids(shape, config.vocab_size, device)?;
-    Ok((Model::Bert { model, token_types: input.zeros_like()? }, input))
-}
-
-fn load_llama(
-    source: &Source,
-    shape: (usize, usize),
-    dtype: DType,
-    device: &Device,
-) -> Result<(Model, Tensor)> {
-    let config: LlamaConfig = serde_json::from_value(source.config.clone()).context("bad Llama config")?;
-    let (config, (batch, position)) = (config.into_config(false), shape);
-    check_length(position.saturating_add(1), config.max_position_embeddings)?;
-    let model = Box::new(Llama::load(source.weights(dtype, device)?, &config)?);
-    let mut prompt = Cache::new(true, dtype, &config, device)?;
-    model.forward(&token_ids(shape, config.vocab_size, device)?, 0, &mut prompt)?;
-    Ok((Model::Llama { model, prompt, position }, token_ids((batch, 1), config.vocab_size, device)?))
-}
-
-fn check_length(tokens: usize, most: usize) -> Result<()> {
-    ensure!(tokens <= most, "a step would see {tokens} tokens, and this model takes at most {most}");
-    Ok(())
-}
-
-/// Any tokens give a step the same shapes, so no tokenizer is needed.
-fn token_ids(shape: (usize, usize), vocabulary: usize, device: &Device) -> Result<Tensor> {
-    let ids = (0..vocabulary as u32).cycle().take(shape.0 * shape.1);
-    Ok(Tensor::from_iter(ids, device)?.reshape(shape)?)
 }

@@ -74,12 +74,14 @@ impl Driver {
             self.pools.set_total(bytes);
         }
         self.wave_nanos = settings.wave_nanos.unwrap_or(0);
+        self.head_start_nanos = settings.head_start_nanos.unwrap_or(0);
         self.account = settings.account.map(Account::new);
     }
 
     /// Makes this a synchronising call, which returns at `moment`.
     pub fn return_at(&mut self, context: Owner, moment: Moment) {
         self.thread().calls.synchronising += 1;
+        self.thread().has_just_waited = true;
         self.epilogue.wait = Some((context, moment));
     }
 }

@@ -7,6 +7,7 @@ pub struct Settings {
     pub has_measured_costs: bool,
     pub memory: Option<u64>,
     pub wave_nanos: Option<u64>,
+    pub head_start_nanos: Option<u64>,
     pub account: Option<File>,
 }
 
@@ -18,6 +19,7 @@ impl Settings {
             has_measured_costs: number("CUDA_SIM_COSTS")?.is_some_and(|number| number != 0),
             memory: number("CUDA_SIM_MEMORY_MIB")?.map(|mebibytes| mebibytes << 20),
             wave_nanos: number("CUDA_SIM_WAVE_NANOS")?,
+            head_start_nanos: number("CUDA_SIM_HEAD_START_NANOS")?,
             account: std::env::var_os("CUDA_SIM_ACCOUNT").map(create).transpose()?,
         })
     }

@@ -54,6 +54,8 @@ struct Driver {
     queue_depth: usize,
     /// How long a kernel that the driver does not know takes for each wave of blocks.
     wave_nanos: u64,
+    /// How much longer a thread's first work takes after it has waited for the GPU.
+    head_start_nanos: u64,
     account: Option<account::Account>,
     pools: pool::Pools,
     is_mig: bool,
@@ -90,6 +92,7 @@ impl Driver {
             timer_tick: 1,
             queue_depth: QUEUE_DEPTH,
             wave_nanos: 0,
+            head_start_nanos: 0,
             account: None,
             pools: pool::Pools::new(session),
             is_mig: false,

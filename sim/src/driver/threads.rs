@@ -36,6 +36,8 @@ pub struct Thread {
     pub capture_mode: Mode,
     /// How long the next copy or fill takes, in place of the estimate from its size.
     pub next_transfer: Option<u64>,
+    /// The thread has queued no kernel, copy or fill since it last waited for the GPU.
+    pub has_just_waited: bool,
     pub calls: Calls,
 }
 

@@ -38,7 +38,7 @@ pub enum Command {
 
 impl Driver {
     /// Queues a command on a checked stream, or adds it to the stream's capture.
-    pub fn submit(&mut self, stream: Handle, command: Command) -> Answer {
+    pub fn submit(&mut self, stream: Handle, mut command: Command) -> Answer {
         if let Some(capture) = self.capture_to_add_to(stream)? {
             let (graph, is_on_branch) = (capture.graph, capture.origin != stream);
             return self.add_node(graph, command, is_on_branch).map(drop);
@@ -51,6 +51,11 @@ impl Driver {
             return self.execute(stream, &command, self.timeline.now(), None).map(drop);
         }
         let now = self.wait_for_room(stream)?;
+        if let Command::Kernel { nanos, .. } | Command::Transfer { nanos, .. } = &mut command
+            && std::mem::take(&mut self.thread().has_just_waited)
+        {
+            *nanos = nanos.saturating_add(self.head_start_nanos);
+        }
         let timed_event = self.execute(stream, &command, now, None)?;
         self.occupy(stream, timed_event);
         self.tally(&command, "");
