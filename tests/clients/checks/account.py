@@ -95,8 +95,8 @@ def command(*arguments: str | Path) -> str:
     return subprocess.check_output(["tracing-cuda", *arguments], text=True, timeout=120)
 
 
-def report(*arguments: str | Path) -> Any:
-    return json.loads(command(*arguments, "--format", "json"))
+def report(*arguments: str | Path) -> dict[str, Any]:
+    return dict(json.loads(command(*arguments, "--format", "json")))
 
 
 def read_table(profile: Path, column: str) -> Totals:

@@ -72,7 +72,7 @@ def watch(server: Server, requests: list[tuple[int, int]]) -> str:
 
 def shares_in(screen: str) -> dict[str, float]:
     """The rows of `top` that show a share of the GPU's time."""
-    rows = re.findall(r"^[^\w\n]*([\w/-]+) +([\d.]+)%", screen, re.M)
+    rows = re.findall(r"(?m)^[^\w\n]*([\w/-]+) +([\d.]+)%", screen)
     shares: dict[str, float] = {}
     for path, share in rows:
         name = path.rpartition("/")[2]
@@ -84,8 +84,8 @@ def pull(server: Server, model: str, query: str, profile: Path) -> Totals:
     """Saves a profile of three steps, and gives the driver's account of them."""
     with ThreadPoolExecutor(1) as pool:
         pulled = pool.submit(server.fetch, f"/profile?{query}", "POST")
-        ready = r"on, recording(.|\n)*^CUPTI: on" if "kernels" in query else "on, recording"
-        wait_until("the recording starts", lambda: pulled.done() or re.search(ready, server.fetch("/status"), re.M))
+        ready = r"(?s)on, recording.*CUPTI: on" if "kernels" in query else "on, recording"
+        wait_until("the recording starts", lambda: pulled.done() or re.search(ready, server.fetch("/status")))
         for request in THREE_STEPS[model]:
             server.ask(*request)
         profile.write_text(pulled.result())
@@ -124,7 +124,7 @@ def default_mode(model: str, folder: Path) -> str:
 def is_settled(server: Server, truth: Totals) -> bool:
     """Whether the worker has caught up with the steps that have ended."""
     has_all_calls = server.metric("gpu_span_calls_total").total() >= truth.calls.total()
-    return has_all_calls and re.search(r"^gpu_layer_pending 0$", server.fetch("/metrics"), re.M) is not None
+    return has_all_calls and "gpu_layer_pending 0" in server.fetch("/metrics").splitlines()
 
 
 def wrong_stream(folder: Path) -> str:

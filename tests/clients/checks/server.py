@@ -58,7 +58,7 @@ class Server:
     def metric(self, name: str, label: str = "span_name", scale: float = 1) -> Counter[str]:
         """A series of the Prometheus page, summed by one label."""
         sums: Counter[str] = Counter()
-        for key, value in re.findall(rf'^{name}{{(?:.*,)?{label}="([^"]*)".*}} (\S+)$', self.fetch("/metrics"), re.M):
+        for key, value in re.findall(rf'(?m)^{name}{{(?:.*,)?{label}="([^"]*)".*}} (\S+)$', self.fetch("/metrics")):
             sums[key] += round(float(value) * scale)
         return sums
 
