@@ -4,6 +4,7 @@
 //! usage: cubecl-client whole-step|exclusive|flush
 
 use std::collections::BTreeMap;
+use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use cubecl::prelude::*;
@@ -72,20 +73,24 @@ fn step(client: &Client, recipe: Recipe) {
     }
 }
 
-/// Fails unless each span's seconds are those of `steps` steps, to within this share of its own. A span that
+/// Prints each span's seconds, and says whether all are those of `steps` steps, to within `tolerance`. A span that
 /// launched nothing may have a thousandth of all the time.
-fn compare(what: &str, found: &BTreeMap<String, f64>, recipe: Recipe, steps: u32, tolerance: f64) {
+fn compare(what: &str, found: &BTreeMap<String, f64>, recipe: Recipe, steps: u32, tolerance: f64) -> bool {
     let [attention, mlp] =
         SPANS.map(|(_, launches, waves)| (WAVE * steps * LAYERS * launches * waves).as_secs_f64());
     let wanted = match recipe {
         Recipe::WholeStep => [("step", attention + mlp), ("attention", 0.0), ("mlp", 0.0)],
         Recipe::Exclusive | Recipe::Flush => [("step", 0.0), ("attention", attention), ("mlp", mlp)],
     };
+    let mut are_all_right = true;
     for (span, wanted) in wanted {
         let found = found.get(span).copied().unwrap_or(0.0);
-        println!("  {what:10} {span:10} {found:8.3} s, and {wanted:8.3} s ran");
-        assert!((found - wanted).abs() <= (tolerance * wanted).max((attention + mlp) / 1_000.0));
+        let is_right = (found - wanted).abs() <= (tolerance * wanted).max((attention + mlp) / 1_000.0);
+        let verdict = if is_right { "" } else { ": WRONG" };
+        println!("  {what:10} {span:10} {found:8.3} s, and {wanted:8.3} s ran{verdict}");
+        are_all_right &= is_right;
     }
+    are_all_right
 }
 
 fn recorded_kernel_time(gpu: &Handle, options: Options, run: impl FnOnce()) -> BTreeMap<String, f64> {
@@ -110,7 +115,7 @@ fn live_kernel_time(gpu: &Handle) -> BTreeMap<String, f64> {
     series.map(|rest| parse(rest).expect("a name and a value")).collect()
 }
 
-fn main() {
+fn main() -> ExitCode {
     let (recipe, options) = match std::env::args().nth(1).as_deref() {
         Some("whole-step") => (Recipe::WholeStep, Options::new().helper_threads(true)),
         Some("exclusive") => (Recipe::Exclusive, Options::new()),
@@ -130,6 +135,7 @@ fn main() {
     }
     let live = live_kernel_time(&gpu);
     let recorded = recorded_kernel_time(&gpu, options, || (0..5).for_each(|_| step(&client, recipe)));
-    compare("recording", &recorded, recipe, 5, 0.005);
-    compare("metrics", &live, recipe, steps, 0.05);
+    let is_recording_right = compare("recording", &recorded, recipe, 5, 0.005);
+    let are_metrics_right = compare("metrics", &live, recipe, steps, 0.05);
+    if is_recording_right && are_metrics_right { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
