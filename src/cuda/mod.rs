@@ -18,6 +18,7 @@ pub(crate) mod probe;
 pub(crate) mod process;
 mod raw_event;
 mod stream;
+mod stream_ids;
 mod stream_pool;
 mod weak_stream;
 

@@ -11,7 +11,8 @@ use super::barriers::note_barrier;
 use super::context::Context;
 use super::context_id::{ContextGuard, ContextId};
 use super::driver::{self, DriverResult, RawHandle, if_ready};
-use super::stream_pool::{self, Priority};
+use super::stream_ids;
+use super::stream_pool::{self, PooledStream, Priority};
 use crate::error::Result;
 use crate::model::{Device, Identity};
 
@@ -44,8 +45,8 @@ enum StreamOwner {
     /// The stream is a default one, and its context has to be held for each call.
     Nobody,
     Cudarc(Arc<CudaStream>),
-    /// The pool, until a device reset ends this context.
-    Pool(ContextId),
+    /// The pool, until a device reset ends the context.
+    Pool(PooledStream),
     /// The caller of [`Stream::from_raw`].
     Caller,
 }
@@ -76,8 +77,12 @@ impl Stream {
     /// If the program has not yet started the device's primary context: this crate never creates one.
     pub fn new(device: Option<Device>, priority: Priority) -> Result<Self> {
         let device = device.map_or_else(Device::current, Ok)?;
-        let (context, raw) = stream_pool::next(device, priority)?;
-        Ok(Self { raw, home: Some((context.handle, device)), owner: StreamOwner::Pool(context) })
+        let pooled = stream_pool::next(device, priority)?;
+        Ok(Self {
+            raw: pooled.raw,
+            home: Some((pooled.context.handle, device)),
+            owner: StreamOwner::Pool(pooled),
+        })
     }
 
     /// The calling thread's own default stream in its current context. candle 0.11 launches on it.
@@ -172,7 +177,7 @@ impl Stream {
 
     #[inline]
     fn check_pool(&self) -> DriverResult {
-        if let StreamOwner::Pool(context) = &self.owner { context.check() } else { Ok(()) }
+        if let StreamOwner::Pool(pooled) = &self.owner { pooled.context.check() } else { Ok(()) }
     }
 
     pub(crate) fn context(&self) -> DriverResult<Context> {
@@ -192,7 +197,7 @@ impl Stream {
     pub(crate) fn context_id(&self) -> DriverResult<ContextId> {
         match &self.owner {
             StreamOwner::Nobody => ContextId::of(self.context()?)?.require_primary(),
-            StreamOwner::Pool(context) => context.check().map(|()| *context),
+            StreamOwner::Pool(pooled) => pooled.context.check().map(|()| pooled.context),
             StreamOwner::Cudarc(_) | StreamOwner::Caller => ContextId::of(self.context()?),
         }
     }
@@ -252,9 +257,16 @@ impl Stream {
 
     /// Unique in the process, and different for each thread's per-thread stream.
     pub(crate) fn id(&self) -> DriverResult<u64> {
-        let mut id = 0;
-        // SAFETY: `self` is a live stream.
-        self.call(|| unsafe { driver::stream_id(self.raw, &mut id) }).map(|()| id)
+        let ask = || {
+            let mut id = 0;
+            // SAFETY: `self` is a live stream.
+            self.call(|| unsafe { driver::stream_id(self.raw, &mut id) }).map(|()| id)
+        };
+        match &self.owner {
+            StreamOwner::Cudarc(stream) if !self.is_default() => stream_ids::get_or_ask(stream, ask),
+            StreamOwner::Pool(PooledStream { id: Some(id), .. }) => self.check_pool().map(|()| *id),
+            _ => ask(),
+        }
     }
 
     /// Where the stream is, given its context. Asking for a capturing stream's id ruins the capture.

@@ -36,6 +36,14 @@ impl From<Priority> for i32 {
     }
 }
 
+#[derive(Clone, Copy)]
+pub(super) struct PooledStream {
+    pub(super) raw: RawHandle,
+    pub(super) context: ContextId,
+    /// Read before anybody could capture the stream, since asking then would ruin the capture.
+    pub(super) id: Option<u64>,
+}
+
 struct DevicePools {
     context: ContextId,
     low: StreamRotation,
@@ -44,11 +52,11 @@ struct DevicePools {
 
 #[derive(Default)]
 struct StreamRotation {
-    streams: Vec<RawHandle>,
+    streams: Vec<PooledStream>,
     turn: usize,
 }
 
-pub(super) fn next(device: Device, priority: Priority) -> Result<(ContextId, RawHandle)> {
+pub(super) fn next(device: Device, priority: Priority) -> Result<PooledStream> {
     static POOLS: Mutex<BTreeMap<Device, DevicePools>> = Mutex::new(BTreeMap::new());
     let mut pools = POOLS.lock().unwrap_or_else(PoisonError::into_inner);
     // A device reset destroys the streams, and may bring the context back under its old handle.
@@ -69,11 +77,14 @@ pub(super) fn next(device: Device, priority: Priority) -> Result<(ContextId, Raw
     };
     let pool = if priority == Priority::High { high } else { low };
     if pool.turn == pool.streams.len() {
-        pool.streams.push(create_stream(context.handle, priority)?);
+        let (raw, mut id) = (create_stream(context.handle, priority)?, 0);
+        // SAFETY: the stream has just been created.
+        let id = unsafe { driver::stream_id(raw, &mut id) }.ok().map(|()| id);
+        pool.streams.push(PooledStream { raw, context: *context, id });
     }
-    let raw = pool.streams[pool.turn];
+    let stream = pool.streams[pool.turn];
     pool.turn = (pool.turn + 1) % STREAMS_PER_POOL;
-    Ok((*context, raw))
+    Ok(stream)
 }
 
 pub(super) fn create_stream(context: Context, priority: Priority) -> DriverResult<RawHandle> {

@@ -122,6 +122,18 @@ fn a_stream_that_is_bound_again_is_not_asked_for_its_id_which_would_ruin_a_new_c
 }
 
 #[test]
+fn a_new_thread_does_not_ask_for_the_id_of_a_stream_that_is_known() {
+    let rig = Rig::new();
+    let streams = [Stream::from(&rig.stream), Stream::new(None, tracing_cuda::Priority::Low).unwrap()];
+    info_span!("work").in_scope(|| ());
+    rig.on_threads(2, |index| {
+        let _bound = streams[index].bind();
+        info_span!("work").in_scope(|| ());
+    });
+    assert_eq!((rig.flushed().samples.len(), rig.sim.calls_on("launcher").of("cuStreamGetId")), (3, 0));
+}
+
+#[test]
 fn the_legacy_stream_looks_for_a_capture_again_after_making_its_event() {
     let rig = Rig::new();
     let (layer, legacy, capturing) = (&rig.layer, rig.gpu.legacy(), rig.gpu.per_thread());

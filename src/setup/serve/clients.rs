@@ -14,7 +14,7 @@ const MAX_CLIENTS: usize = 32;
 
 /// In the order in which clients lose their place.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Phase {
+enum ConnectionPhase {
     /// It has been sent all of its answer, or has lost its place.
     Done,
     Asking,
@@ -25,7 +25,7 @@ enum Phase {
 
 struct Connection {
     socket: TcpStream,
-    phase: Mutex<Phase>,
+    phase: Mutex<ConnectionPhase>,
 }
 
 struct Client {
@@ -44,7 +44,7 @@ impl Clients {
             return too_many().send(&socket, None);
         }
         socket.set_nodelay(true)?;
-        let connection = Arc::new(Connection { socket, phase: Mutex::new(Phase::Asking) });
+        let connection = Arc::new(Connection { socket, phase: Mutex::new(ConnectionPhase::Asking) });
         let (own, routes) = (Arc::clone(&connection), Arc::clone(routes));
         let thread = std::thread::Builder::new().name(super::THREAD_NAME.into()).spawn(move || {
             let served = own.serve(&routes);
@@ -68,24 +68,24 @@ impl Connection {
     fn serve(&self, routes: &Routes) -> io::Result<()> {
         match Request::read(&self.socket) {
             Ok(request) => {
-                self.advance(Phase::Waiting)?;
+                self.advance(ConnectionPhase::Waiting)?;
                 let response = routes.answer(&request);
-                self.advance(Phase::Receiving)?;
+                self.advance(ConnectionPhase::Receiving)?;
                 response.send(&self.socket, Some(&request))?;
             }
             Err(refusal) => {
-                self.advance(Phase::Receiving)?;
+                self.advance(ConnectionPhase::Receiving)?;
                 refusal.send(&self.socket, None)?;
             }
         }
-        self.advance(Phase::Done)?;
+        self.advance(ConnectionPhase::Done)?;
         http::close(&self.socket)
     }
 
     /// Fails if the client has lost its place.
-    fn advance(&self, next: Phase) -> io::Result<()> {
+    fn advance(&self, next: ConnectionPhase) -> io::Result<()> {
         let mut phase = lock(&self.phase);
-        if *phase == Phase::Done {
+        if *phase == ConnectionPhase::Done {
             return Err(io::ErrorKind::ConnectionAborted.into());
         }
         *phase = next;
@@ -97,13 +97,13 @@ impl Connection {
         let mut phase = lock(&self.phase);
         // Either call fails only if the client has already gone.
         match *phase {
-            Phase::Waiting => return false,
+            ConnectionPhase::Waiting => return false,
             // Nothing has been sent yet, so this fits in the socket's buffer and does not block.
-            Phase::Asking => drop(too_many().send(&self.socket, None)),
-            Phase::Receiving | Phase::Done => {}
+            ConnectionPhase::Asking => drop(too_many().send(&self.socket, None)),
+            ConnectionPhase::Receiving | ConnectionPhase::Done => {}
         }
         drop(self.socket.shutdown(Shutdown::Both));
-        *phase = Phase::Done;
+        *phase = ConnectionPhase::Done;
         true
     }
 }
