@@ -55,7 +55,7 @@ enum AttachFailure {
     Taken,
 }
 
-/// Only [`Self::detach`] ends it, and that takes it by value: so no call through a reference races with the end.
+/// A live subscription to CUPTI. [`Self::detach`] takes it by value, so no other call on it can race with finalizing.
 #[derive(Debug)]
 pub(crate) struct Attachment {
     api: CuptiApi,
@@ -153,7 +153,7 @@ impl Attachment {
         let started = this.switch(true, &HAZARDS, &[]).and_then(|()| {
             // SAFETY: the callbacks live for ever.
             unsafe { api.register_buffers(buffers::on_request, buffers::on_complete) }?;
-            // The first switch is made here, in case it is the part of attaching that waits.
+            // Records are switched on here, on the attaching thread, in case that is the part that waits for the GPU.
             this.set_switches(Switches::default(), Switches::AT_START)
         });
         match started {

@@ -1,4 +1,5 @@
-//! What CUPTI calls around the program's driver calls. No panic leaves it, and it waits only for finalizing.
+//! The callback that CUPTI makes around the program's driver calls. It lets no panic out, and it holds a thread only
+//! while CUPTI is being finalized.
 
 use std::cell::Cell;
 use std::ffi::{CStr, c_void};
@@ -13,7 +14,7 @@ use super::{abi, hazards};
 use crate::cuda::process::Origin;
 use crate::text::bounded;
 
-/// CUDA 13 has under 900.
+/// An upper bound on callback ids. CUDA 13 has under 900.
 pub(super) const MAX_CALL_IDS: u32 = 2048;
 /// The results of `cuStreamEndCapture` that leave the capture open: the wrong stream, and the wrong thread.
 const CAPTURE_GOES_ON: [u32; 2] = [903, 908];

@@ -1,6 +1,6 @@
 //! What the program does with graphs, as far as it makes attaching or finalizing CUPTI unsafe.
 //!
-//! CUPTI belongs to the process, so all of this does too.
+//! CUPTI belongs to the process, so this state is shared by all layers.
 
 use std::cell::Cell;
 use std::ffi::c_void;

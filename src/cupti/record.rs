@@ -108,9 +108,11 @@ impl RecordDecoder {
             };
             let WorkFields { start, end, device, stream, correlation, node: node_id } = fields;
             let (start_ns, correlation) = (start.read(record), correlation.read(record));
-            let Some(duration_ns) = end.read(record).checked_sub(start_ns).filter(|_| start_ns != 0) else {
+            let end_ns = end.read(record);
+            if start_ns == 0 || end_ns < start_ns {
                 return Some(ActivityRecord::Untimed { correlation });
-            };
+            }
+            let duration_ns = end_ns - start_ns;
             let (device, stream) = (device.read(record), stream.read(record));
             let bytes = if kind == ActivityKind::Kernel { 0 } else { abi::BYTES.read(record) };
             let node_id = node_id.read(record);

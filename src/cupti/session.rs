@@ -49,6 +49,7 @@ pub(crate) enum CuptiPhase {
 
 struct StateMachine {
     state: SessionState,
+    /// How many guards there are, and how many of them want memory records.
     uses: u32,
     uses_of_memory: u32,
     /// A use has begun since the last attempt to attach.

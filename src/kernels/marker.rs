@@ -19,9 +19,9 @@ use crate::cuda::{Context, Stream};
 use crate::model::lock;
 use crate::{clock, cupti};
 
-/// How many entries ask, after a new path or a capture.
+/// How many entries ask their stream whether it captures, after a new call path or a capture.
 const WATCHED_ENTRIES: u32 = 16 * 1024;
-/// Otherwise an entry asks once in this many boundaries.
+/// At other times, an entry asks once in this many boundaries.
 const ASK_EVERY: u32 = 128;
 /// Each boundary lists all nodes so far, at 7.5 ns each. Marking stops after about a second of that.
 const MAX_LISTED_NODES: usize = 128 * 1024 * 1024;

@@ -134,7 +134,9 @@ impl Placement {
             is_kept[*span as usize] = true;
         }
         for (position, span) in self.spans.iter().enumerate().rev() {
-            if let Some(parent) = span.parent.filter(|_| is_kept[position]) {
+            if is_kept[position]
+                && let Some(parent) = span.parent
+            {
                 is_kept[parent as usize] = true;
             }
         }

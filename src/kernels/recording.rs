@@ -67,7 +67,10 @@ impl KernelRecording {
     }
 
     fn with_collected<T>(&self, work: impl FnOnce(&mut Vec<CollectedKernels>, usize) -> T) -> Option<T> {
-        let started = self.started.as_ref().ok().filter(|_| !self.kernels.tracer.session.is_forked())?;
+        if self.kernels.tracer.session.is_forked() {
+            return None;
+        }
+        let started = self.started.as_ref().ok()?;
         let mut join = self.kernels.tracer.join();
         let position = join.recordings.iter().position(|collected| collected.id == started.id)?;
         Some(work(&mut join.recordings, position))

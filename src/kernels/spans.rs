@@ -28,7 +28,7 @@ pub(crate) struct SpanName {
 
 /// This thread, as one layer sees it.
 struct ThreadView {
-    /// Being held, its address is not reused by a later layer.
+    /// Holding this keeps a later layer from getting the same address.
     layer: Weak<Shared>,
     thread: Arc<SharedThread>,
     /// The innermost span, which holds only until the thread's count of boundaries moves on from this.

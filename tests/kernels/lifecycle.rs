@@ -320,6 +320,8 @@ fn records_are_not_switched_during_exit() {
         let recording = rig.handle.record_kernels(simulated());
         let late: Late = Box::new(move || {
             drop(recording);
+            // Records are switched on another thread, which needs time to do so.
+            std::thread::sleep(us(200_000));
             // SAFETY: no preconditions.
             unsafe { libc::_exit(if rig.sim.cupti().is_recording { 7 } else { 8 }) }
         });

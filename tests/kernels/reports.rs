@@ -144,7 +144,7 @@ fn memory_columns_appear_only_on_request() {
         assert_says(&profile, "CUDA Mem  Self CUDA Mem");
         assert_says(&profile, "2.50 Kb        -512 b");
         assert_says(&profile, "outside these spans: 512 b.");
-        assert!(!rig.sim.cupti().follows_memory);
+        eventually(|| !rig.sim.cupti().follows_memory);
 
         let profile = rig.record(work);
         assert_eq!(profile.report(GroupBy::Name).row("outer").unwrap().memory(), None);
