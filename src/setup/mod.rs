@@ -34,4 +34,5 @@ pub(crate) use self::profile_file::ProfileFile;
 #[cfg(feature = "serve")]
 pub(crate) use self::serve::ServeOptions;
 pub(crate) use self::variables::Variables;
+#[cfg(feature = "serve")]
 pub(crate) use self::warning::warn;
