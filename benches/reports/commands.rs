@@ -3,11 +3,12 @@
 use std::env;
 use std::hint::black_box;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use tracing_cuda::profile::{Diff, GroupBy, Profile, Ranks};
 
-use crate::{Cost, traces};
+use crate::cost::Cost;
+use crate::traces;
 
 pub fn run(command: &str, path: &str) -> Cost {
     let load = || Profile::load(path).unwrap();
@@ -48,7 +49,7 @@ pub fn compare(bytes: usize) {
             }
             if let Some(other) = env::var_os("OTHER_RELEASE") {
                 other_seconds =
-                    other_seconds.min(command_seconds(Command::new(other).args(["table", large])));
+                    other_seconds.min(Cost::of_program(Command::new(other).args(["table", large])).seconds);
             }
         }
 
@@ -75,12 +76,6 @@ pub fn compare(bytes: usize) {
             );
         }
     }
-}
-
-fn command_seconds(command: &mut Command) -> f64 {
-    let before = Cost::used_by(libc::RUSAGE_CHILDREN).seconds;
-    assert!(command.stdout(Stdio::null()).status().unwrap().success());
-    Cost::used_by(libc::RUSAGE_CHILDREN).seconds - before
 }
 
 /// Prints both sides' times and figures for a trace from torch.profiler.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use sha2::{Digest, Sha256};
 use tracing_cuda::profile::pytorch::{DeviceType, EventList, FunctionEvent, KeyOptions, SortBy};
 
-use crate::Cost;
+use crate::cost::Cost;
 
 /// A layer, four levels deep and with one duplicate: name, start, end, its kernel's duration, and whether it is
 /// on the GPU. Blocks take turns on 4 threads, and the first name is numbered from 0 to 49.

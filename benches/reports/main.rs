@@ -1,73 +1,33 @@
 //! Reports beside PyTorch's, and the trace reader beside a bare JSON parser.
 //!
 //! ```sh
-//! PROFILER_UTIL=path/to/torch/autograd/profiler_util.py cargo bench --bench reports [-- events|traces|commands]
+//! PROFILER_UTIL=path/to/torch/autograd/profiler_util.py cargo bench --bench reports [-- events|traces|commands|gate]
+//! NSYS=path/to/nsys cargo bench --features cli --bench reports -- nsight
 //! cargo bench --bench reports -- hta TRACE...
 //! ```
 //!
 //! Without `PROFILER_UTIL`, PyTorch is left out. `PYTHON` names the interpreter, and `TRACE_MB` the size of the
-//! traces, 1000 by default. Times are CPU time, and each is taken in a process of its own for its peak memory.
+//! traces, 1000 by default, of which an export of Nsight Systems gets a fifth.
+//! Times are CPU time, and each is taken in a process of its own for its peak memory.
 //! `OTHER_RELEASE` names another build of the command to compare with. `hta` needs Holistic Trace Analysis.
 
 mod commands;
+mod cost;
 mod events;
+#[cfg(feature = "cli")]
+mod nsight;
 mod traces;
+#[path = "../../tests/reports/traffic.rs"]
+mod traffic;
 
 use std::env;
 use std::hint::black_box;
-use std::process::{Command, Stdio};
+use std::process::Command;
 
-use serde::{Deserialize, Serialize};
 use tracing_cuda::Profile;
 
-#[derive(Serialize, Deserialize)]
-struct Cost {
-    seconds: f64,
-    peak_bytes: f64,
-    /// Of the table, to show that both sides did the same work.
-    digest: String,
-}
-
-impl Cost {
-    fn of<T>(work: impl FnOnce() -> T) -> (T, Self) {
-        let before = Self::used_by(libc::RUSAGE_SELF);
-        let result = work();
-        let after = Self::used_by(libc::RUSAGE_SELF);
-        (result, Self { seconds: after.seconds - before.seconds, ..after })
-    }
-
-    fn used_by(who: libc::c_int) -> Self {
-        // SAFETY: zeros are a valid `rusage`, and the call writes only to it.
-        let usage = unsafe {
-            let mut usage: libc::rusage = std::mem::zeroed();
-            libc::getrusage(who, &mut usage);
-            usage
-        };
-        let seconds = |time: libc::timeval| time.tv_sec as f64 + time.tv_usec as f64 / 1e6;
-        let peak_bytes = usage.ru_maxrss as f64 * if cfg!(target_os = "macos") { 1.0 } else { 1024.0 };
-        Self { seconds: seconds(usage.ru_utime) + seconds(usage.ru_stime), peak_bytes, digest: String::new() }
-    }
-
-    /// The median of `runs` runs.
-    fn of_command(command: &mut Command, runs: usize) -> Self {
-        let mut run = || {
-            let output = command.stderr(Stdio::inherit()).output().unwrap();
-            assert!(output.status.success(), "a measurement failed");
-            serde_json::from_slice::<Self>(&output.stdout).unwrap()
-        };
-        let mut costs: Vec<_> = (0..runs).map(|_| run()).collect();
-        costs.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
-        costs.remove(runs / 2)
-    }
-
-    fn of_child(args: &[&str], runs: usize) -> Self {
-        Self::of_command(Command::new(env::current_exe().unwrap()).arg("child").args(args), runs)
-    }
-
-    fn mebibytes(&self) -> f64 {
-        self.peak_bytes / f64::from(1 << 20)
-    }
-}
+use crate::cost::Cost;
+use crate::traffic::Traffic;
 
 fn main() {
     let args: Vec<_> = env::args().skip(1).collect();
@@ -79,6 +39,9 @@ fn main() {
         _ if args.contains(&"events") => compare_events(),
         _ if args.contains(&"traces") => compare_traces(),
         _ if args.contains(&"commands") => commands::compare(trace_bytes()),
+        _ if args.contains(&"gate") => measure_gate(),
+        #[cfg(feature = "cli")]
+        _ if args.contains(&"nsight") => nsight::compare(trace_bytes() as u64 / 5),
         ["hta", ref traces @ ..] => {
             for trace in traces.iter().filter(|&&arg| arg != "--bench") {
                 commands::compare_with_hta(trace.as_ref());
@@ -104,6 +67,7 @@ fn child(job: &[&str]) -> Cost {
             Cost::of(|| profile.export_chrome_trace(path).unwrap()).1
         }
         ["run", command, path] => commands::run(command, path),
+        ["program", program, ref args @ ..] => Cost::of_program(Command::new(program).args(args)),
         ["load", path] => Cost::of(|| Profile::load(path).unwrap()).1,
         ["skip", path] => Cost::of(|| traces::skip(path)).1,
         _ => unreachable!(),
@@ -133,6 +97,16 @@ fn compare_events() {
     for count in [100_000, 1_000_000, 10_000_000] {
         let own = Cost::of_child(&["print", &count.to_string()], 1);
         println!("{count:>10} entries: {:.3} s, {:.0} MiB", own.seconds, own.mebibytes());
+    }
+}
+
+fn measure_gate() {
+    println!("Failed checks at 10% in 1000 made-up pairs of runs: by step, and for each token");
+    for traffic in
+        [Traffic::Batches, Traffic::Prompts, Traffic::Drifting, Traffic::Wandering, Traffic::Stalls]
+    {
+        let [like, slower] = [1.0, 1.2].map(|factor| traffic.failures(1000, factor));
+        println!("{:>9}: like runs {like:?}; 20% slower {slower:?}", format!("{traffic:?}"));
     }
 }
 

@@ -8,7 +8,8 @@ use super::console::{ERROR, warn};
 use super::{diff, flame, merge, summary, table, top};
 use crate::profile::Reader;
 
-/// Reports on profiles saved by tracing-cuda, traces from torch.profiler, and other Chrome traces.
+/// Reports on profiles saved by tracing-cuda, recordings of Nsight Systems, and traces from torch.profiler
+/// and other tools.
 ///
 /// Files may be gzipped, and `-` is standard input. A URL such as
 /// http://localhost:9400/profile?seconds=2 records a running process. The exit code is 0 on success, 1 when

@@ -1,9 +1,10 @@
 //! `tracing-cuda diff`: what got slower between two profiles.
 
+use std::fmt::Display;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::Args;
+use clap::{Args, ValueEnum};
 
 use super::console::{CHECK_FAILED, CliResult, print, warn};
 use super::input::{self, ProcessChoice};
@@ -24,11 +25,23 @@ pub(super) struct DiffArgs {
     /// Compare the time for a unit of work: `step`, the name of a span, or a numeric field such as `tokens`
     #[arg(long, value_name = "UNIT")]
     per: Option<String>,
-    /// Exit with 1 if all the GPU's time, or a span or kernel beyond its noise, is slower by more than this
+    /// Exit with 1 if the step, a total, or a span or kernel that matters is slower by more than this and its noise
     #[arg(long, value_name = "PERCENT", value_parser = percent)]
     fail_above: Option<f64>,
+    /// List every span and kernel, and not only those that changed most
+    #[arg(long)]
+    all: bool,
+    /// How to write the table
+    #[arg(long, default_value = "text")]
+    format: DiffFormat,
     #[command(flatten)]
     choice: ProcessChoice,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum DiffFormat {
+    Text,
+    Markdown,
 }
 
 fn percent(text: &str) -> Result<f64, &'static str> {
@@ -47,7 +60,11 @@ pub(super) fn run(reader: Reader, args: DiffArgs) -> CliResult<ExitCode> {
         Some(unit) => Diff::per(&before, &after, by, measure, unit)?,
         None => Diff::new(&before, &after, by, measure)?,
     };
-    print(|out| write!(out, "{diff}"))?;
+    let table: &dyn Display = match args.format {
+        DiffFormat::Text => &diff,
+        DiffFormat::Markdown => &diff.markdown(),
+    };
+    print(|out| if args.all { write!(out, "{table:#}") } else { write!(out, "{table}") })?;
     let Some(percent) = args.fail_above else { return Ok(ExitCode::SUCCESS) };
     // Falling back on host time would pass a run whose GPU timing broke.
     if args.time.is_none() && before.main_measure() != Measure::Host && after.main_measure() == Measure::Host
@@ -56,13 +73,18 @@ pub(super) fn run(reader: Reader, args: DiffArgs) -> CliResult<ExitCode> {
     }
     let slower = diff.slower_than(percent)?;
     if slower.is_empty() {
+        if let Some(row) = diff.in_doubt(percent).next() {
+            let name = row.name().trim_matches(['(', ')']);
+            warn(format_args!(
+                "Passed, though {name} grew by more than {percent}%: that is within its noise. Record more steps to be sure."
+            ));
+        }
         return Ok(ExitCode::SUCCESS);
     }
-    let (totals, rows): (Vec<_>, Vec<_>) = slower.into_iter().partition(|row| diff.totals().contains(row));
-    let mut parts: Vec<_> =
-        totals.iter().map(|total| total.name().trim_matches(['(', ')']).to_owned()).collect();
-    if !rows.is_empty() {
-        parts.push(format!("{} of {} rows", rows.len(), diff.rows().len()));
+    let totals = diff.step_lengths().iter().chain(diff.totals()).filter(|total| slower.contains(total));
+    let mut parts: Vec<_> = totals.map(|total| total.name().trim_matches(['(', ')']).to_owned()).collect();
+    if slower.len() > parts.len() {
+        parts.push(format!("{} of {} rows", slower.len() - parts.len(), diff.rows().len()));
     }
     warn(format_args!("Slower by more than {percent}%: {}.", parts.join(", ")));
     Ok(ExitCode::from(CHECK_FAILED))

@@ -9,15 +9,17 @@ use clap::Args;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::console::CliResult;
-use super::remote;
-use crate::profile::{Profile, Reader};
+use super::{nsight, remote};
+use crate::profile::{Profile, Reader, SQLITE_MAGIC};
 
-/// Smaller files are read before a bar could be.
+/// A smaller file is read before anyone could see a progress bar.
 const LONG_FILE_BYTES: u64 = 8 << 20;
+/// This much of a file tells its format, even if it is gzipped.
+const HEAD_BYTES: u64 = 4096;
 
 #[derive(Args)]
 pub(super) struct ProcessChoice {
-    /// Which profile of a merged file to use, counting from 0 in the order of rank
+    /// Which profile of a file with several to use, counting from 0 in the order of rank
     #[arg(long, value_name = "N")]
     pub(super) process: Option<usize>,
 }
@@ -55,17 +57,37 @@ pub(super) fn choose(
 }
 
 fn read(reader: Reader, path: &Path) -> CliResult<Vec<Profile>> {
-    if path == Path::new("-") {
-        return Ok(reader.read(io::stdin().lock(), "standard input")?);
+    let url = path.to_str().filter(|path| path.starts_with("http://") || path.starts_with("https://"));
+    let (mut name, mut is_plain_file) = (path.display().to_string(), false);
+    let mut source: Box<dyn Read> = if path == Path::new("-") {
+        name = "standard input".to_owned();
+        Box::new(io::stdin().lock())
+    } else if let Some(url) = url {
+        Box::new(remote::profile(url)?)
+    } else {
+        let file = reader.open(path)?;
+        let metadata = file.metadata()?;
+        is_plain_file = metadata.is_file();
+        Box::new(with_progress(file, metadata.len(), path)?)
+    };
+    let mut head = Vec::new();
+    match source.by_ref().take(HEAD_BYTES).read_to_end(&mut head) {
+        // The reader makes what it can of a download that broke off.
+        Err(error) if error.kind() != io::ErrorKind::UnexpectedEof => {
+            return Err(format!("cannot read {name}: {error}").into());
+        }
+        _ => {}
     }
-    if let Some(url) =
-        path.to_str().filter(|path| path.starts_with("http://") || path.starts_with("https://"))
-    {
-        return Ok(reader.read(remote::profile(url)?, url)?);
+    if is_plain_file && head.starts_with(SQLITE_MAGIC) {
+        Ok(reader.read_nsight(path, &name)?)
+    } else if nsight::is_database(&head) {
+        nsight::read_stream(reader, head.chain(source), &name)
+    } else if is_plain_file && nsight::is_report(&head, path) {
+        drop(source);
+        nsight::read_report(reader, path, &name)
+    } else {
+        Ok(reader.read(head.chain(source), &name)?)
     }
-    let file = reader.open(path)?;
-    let bytes = file.metadata().map_or(0, |metadata| metadata.len());
-    Ok(reader.read(with_progress(file, bytes, path)?, path.display())?)
 }
 
 /// Refuses to write over one of the `inputs`.
@@ -78,7 +100,7 @@ pub(super) fn protect<'a>(inputs: impl IntoIterator<Item = &'a Path>, output: &P
 }
 
 /// The bar is drawn only on a terminal.
-fn with_progress(file: File, bytes: u64, path: &Path) -> CliResult<impl Read> {
+fn with_progress(file: File, bytes: u64, path: &Path) -> CliResult<impl Read + use<>> {
     let bar = if bytes < LONG_FILE_BYTES { ProgressBar::hidden() } else { ProgressBar::new(bytes) };
     let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes}, {eta} left")?;
     let bar =

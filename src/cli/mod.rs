@@ -6,6 +6,7 @@ mod diff;
 mod flame;
 mod input;
 mod merge;
+mod nsight;
 mod options;
 mod remote;
 mod summary;

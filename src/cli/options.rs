@@ -9,7 +9,7 @@ use crate::profile::{GroupBy, Measure, Profile};
 
 #[derive(Args)]
 pub(super) struct Grouping {
-    /// What makes a row: name, path (a tree), instance, shapes, stack, stack=FRAMES or field=NAME
+    /// What makes a row: name, path (a tree), instance, shapes, stack, stack=FRAMES or field=NAME[,NAME...]
     #[arg(long, default_value = "name", value_parser = group_by, value_name = "GROUPING")]
     pub(super) by: GroupBy,
 }
@@ -24,19 +24,19 @@ fn group_by(text: &str) -> Result<GroupBy, &'static str> {
         ("stack", Some(frames)) => {
             GroupBy::Stack(frames.parse().map_err(|_| "FRAMES has to be a whole number")?)
         }
-        ("field", Some(name)) if !name.is_empty() => GroupBy::Field(name.to_owned()),
-        _ => return Err("use name, path, instance, shapes, stack, stack=FRAMES or field=NAME"),
+        ("field", Some(names)) if names.split(',').all(|name| !name.is_empty()) => {
+            GroupBy::Fields(names.split(',').map(str::to_owned).collect())
+        }
+        _ => return Err("use name, path, instance, shapes, stack, stack=FRAMES or field=NAME[,NAME...]"),
     })
 }
 
 /// A misspelt field would otherwise group by name, and say nothing.
 pub(super) fn require_field(profiles: &[&Profile], by: &GroupBy) -> CliResult<()> {
-    let mut entries = profiles.iter().flat_map(|profile| profile.entries());
-    match by {
-        GroupBy::Field(name) if entries.all(|entry| entry.field(name).is_none()) => {
-            Err(format!("no span has the field {name:?}").into())
-        }
-        _ => Ok(()),
+    let entries = || profiles.iter().flat_map(|profile| profile.entries());
+    match by.fields().iter().find(|name| entries().all(|entry| entry.field(name).is_none())) {
+        Some(name) => Err(format!("no span has the field {name:?}").into()),
+        None => Ok(()),
     }
 }
 

@@ -4,18 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Entry, EntryId, Track};
-
-/// Entries that stand for spans inside replayed graphs have ids from here up, which no thread's entries reach.
-pub(crate) const FIRST_GRAPH_ENTRY_ID: u64 = 1 << 62;
-
-impl Entry {
-    /// Whether this stands for a span inside a replayed graph. The host did not enter it, so it has no host time,
-    /// and its GPU time, if any, runs from the start of its first kernel to the end of its last.
-    pub(crate) fn is_in_graph(&self) -> bool {
-        self.id.get() >= FIRST_GRAPH_ENTRY_ID
-    }
-}
+use crate::model::{EntryId, Track};
 
 /// A driver call that blocked the host: a synchronize, a copy to or from pageable memory, or a free.
 #[derive(Clone, Debug, PartialEq)]

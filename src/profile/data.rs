@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use super::activity::{Activity, Wait};
 use super::process::Process;
+use super::roles::{Role, WorkRole};
 use crate::model::{Entry, EntryId, UntimedCounts};
 
 /// The entries of a recording. [`Profile::summary`] says why it was slow.
@@ -24,7 +25,11 @@ use crate::model::{Entry, EntryId, UntimedCounts};
 #[derive(Clone, Debug, PartialEq)]
 pub struct Profile {
     pub(super) entries: Vec<Entry>,
+    /// What each entry stands for.
+    pub(super) roles: Vec<Role>,
     pub(super) activities: Vec<Activity>,
+    /// What each activity does.
+    pub(super) work_roles: Vec<WorkRole>,
     /// In the order of their entries' ids, and then of time.
     pub(super) waits: Vec<Wait>,
     /// Device memory that each entry itself allocated less what it freed, if that was followed.
@@ -57,7 +62,8 @@ impl Profile {
     pub(super) fn new(mut entries: Vec<Entry>, coverage: Coverage, process: Process) -> Self {
         // A thread's ids rise in the order of entering, so parents come before their children.
         entries.sort_unstable_by_key(|entry| (entry.host_start_ns, entry.id));
-        Self { entries, activities: Vec::new(), waits: Vec::new(), memory: None, coverage, process }
+        let (roles, (activities, work_roles, waits)) = (Role::of_entries(&entries), Default::default());
+        Self { entries, roles, activities, work_roles, waits, memory: None, coverage, process }
     }
 
     /// The kernels, copies and fills, in any order.
@@ -66,11 +72,12 @@ impl Profile {
             (activity.start_ns, activity.duration_ns, activity.track.key(), activity.entry, &activity.name)
         }
         activities.sort_unstable_by(|a, b| key(a).cmp(&key(b)));
+        self.work_roles = WorkRole::of_activities(&activities);
         self.activities = activities;
     }
 
     /// The kernels, copies and fills in the order of starting, each with its position among the activities.
-    pub(super) fn work(&self) -> impl Iterator<Item = (usize, &Activity)> + Clone {
+    pub(super) fn work(&self) -> impl DoubleEndedIterator<Item = (usize, &Activity)> + Clone {
         self.activities.iter().enumerate().filter(|(_, activity)| activity.kind.is_work())
     }
 
@@ -89,6 +96,7 @@ impl Profile {
     pub(crate) fn edit(&mut self, edit: impl FnOnce(&mut Vec<Entry>, &mut Coverage)) {
         edit(&mut self.entries, &mut self.coverage);
         self.entries.sort_by_key(|entry| (entry.host_start_ns, entry.id));
+        self.roles = Role::of_entries(&self.entries);
     }
 
     pub(crate) fn set_memory(&mut self, net_bytes: impl IntoIterator<Item = (EntryId, i64)>) {

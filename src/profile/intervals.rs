@@ -39,11 +39,6 @@ impl Intervals {
         self.totals_ns.last().copied().unwrap_or(0)
     }
 
-    /// What lies between the ranges.
-    pub(crate) fn gaps(&self) -> impl Iterator<Item = Range<u64>> {
-        self.ranges.windows(2).map(|pair| pair[0].end..pair[1].start)
-    }
-
     /// How much time is in both sets.
     pub(crate) fn overlap_ns(&self, other: &Self) -> u64 {
         self.iter().map(|range| other.within_ns(range)).sum()
@@ -67,7 +62,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn totals_gaps_and_overlaps_agree_with_counting_each_instant() {
+    fn totals_and_overlaps_agree_with_counting_each_instant() {
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..200 {
             let mut ranges = || -> Vec<_> {
@@ -80,7 +75,6 @@ mod tests {
             let [first, second] = [&a, &b].map(|ranges| ranges.iter().cloned().collect::<Intervals>());
             assert_eq!(first.total_ns(), count(&|at| has(&a, at)));
             assert_eq!(first.overlap_ns(&second), count(&|at| has(&a, at) && has(&b, at)));
-            assert!(first.gaps().all(|gap| !gap.is_empty() && gap.clone().all(|at| !has(&a, at))));
         }
     }
 }

@@ -4,14 +4,15 @@ mod activity;
 mod data;
 pub(crate) mod diff;
 mod intervals;
-mod kernel_verdict;
+mod launches;
 pub(crate) mod measure;
-mod names;
+mod numbered;
 mod process;
 pub mod pytorch;
 mod ranks;
 mod read;
 mod report;
+mod roles;
 mod saved;
 mod steps;
 mod summary;
@@ -19,8 +20,6 @@ pub(crate) mod text;
 mod verdict;
 mod write;
 
-#[cfg(feature = "cupti")]
-pub(crate) use activity::FIRST_GRAPH_ENTRY_ID;
 pub(crate) use activity::{Activity, ActivityKind, Wait};
 pub(crate) use data::Coverage;
 pub use data::Profile;
@@ -29,7 +28,11 @@ pub use measure::Measure;
 pub use process::Process;
 pub use ranks::Ranks;
 pub use read::Reader;
+#[cfg(feature = "cli")]
+pub(crate) use read::foreign::{NSYS_REPORT_MAGIC, SQLITE_MAGIC};
 pub use report::{GroupBy, Order, Report, Row, Times};
+#[cfg(feature = "cupti")]
+pub(crate) use roles::FIRST_GRAPH_ENTRY_ID;
 pub use summary::Summary;
 pub(crate) use write::file::write_whole;
 

@@ -16,7 +16,7 @@ use crate::profile::{EntryId, Fields, Process, Site, Thread, Track, Value};
 /// Rises when an older reader would misread a file.
 pub(super) const VERSION: u32 = 1;
 
-/// The name of the metadata event whose arguments are the [`Header`].
+/// The name of the metadata event whose arguments are the [`SavedHeader`].
 pub(super) const HEADER_EVENT: &str = "tracing_cuda_profile";
 
 /// The argument that shows a viewer a slice's self time.
@@ -24,7 +24,7 @@ pub(super) const SELF_TIME_KEY: &str = "self time (us)";
 
 /// Comes before a profile's other events, which refer to its lists by position.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Header {
+pub(super) struct SavedHeader {
     pub(super) version: u32,
     /// The Unix time from which timestamps count.
     pub(super) base_seconds: u32,

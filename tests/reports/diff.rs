@@ -72,7 +72,10 @@ fn a_check_that_could_judge_nothing_fails() {
 fn missing_gpu_times_are_never_taken_for_faster() {
     let (timed, untimed) = (run(1, 9, &[]), profile(&[span("step", 0, 50)]));
     let text = diff(&timed, &untimed).to_string();
-    assert!(text.contains("Medians of host time.\nOnly the first profile has times from a GPU"), "{text}");
+    assert!(
+        text.contains("medians of host time") && text.contains("Only the first profile has times from a GPU"),
+        "{text}"
+    );
     let error = Diff::new(&timed, &untimed, GroupBy::Name, Some(Measure::Gpu)).unwrap_err();
     assert_eq!(error.to_string(), "the second profile has no GPU time to compare");
 }

@@ -34,7 +34,9 @@ fn a_step_holds_what_other_threads_launched_during_it() {
     let diff = diff(&with(2000), &with(2600));
     let step = diff.rows().iter().find(|row| row.name() == "ProfilerStep*").unwrap();
     assert_eq!((step.change(), step.percent()), (Change::Slower, Some(20.0)));
-    assert_eq!(failing(&diff, 25.0), ["aten::bwd", "bwd"]);
+    // The kernel is 30% slower, but that is nothing in a step of 90 ms.
+    assert_eq!((diff.rows()[0].name(), diff.rows()[0].percent()), ("aten::bwd", Some(30.0)));
+    assert_eq!((failing(&diff, 15.0), failing(&diff, 25.0)), (vec!["(all kernel time)"], vec![]));
 }
 
 #[test]
@@ -102,7 +104,7 @@ fn runs_of_other_lengths_and_batch_sizes_compare_for_a_unit_of_work() {
     assert!(failing(&per(&batches(20, 32, 200), "tokens").unwrap(), 1.0).is_empty());
     assert!(failing(&per(&batches(2, 8, 200), "decode").unwrap(), 1.0).is_empty());
     let slower = per(&batches(20, 4, 250), "tokens").unwrap();
-    assert_eq!(failing(&slower, 20.0), ["decode", "(all GPU time)"]);
+    assert_eq!(failing(&slower, 20.0), ["decode", "(all GPU time)", "(step length)"]);
     assert_eq!(slower.totals()[0].after().unwrap().as_micros(), 250);
     assert!(per(&batches(6, 8, 200), "images").unwrap_err().to_string().contains("\"images\""));
 }

@@ -41,7 +41,8 @@ fn begin_and_end_pairs_nest_per_thread_and_what_is_unmatched_is_counted() {
     let [outer, inner] = profile.entries() else { panic!("{profile}") };
     assert_eq!((outer.host_time().as_nanos(), inner.host_time().as_nanos()), (25_000, 2500));
     assert_eq!((inner.parent_id(), outer.fields().count()), (Some(outer.id()), 2));
-    assert_eq!(profile.caveats().len(), 3, "{profile}");
+    let [open, unmatched] = &profile.caveats()[..] else { panic!("{profile}") };
+    assert!(open.starts_with("Still open: 2 entries") && unmatched.ends_with("beginning are left out: 1."));
 }
 
 #[test]
@@ -144,6 +145,25 @@ fn anything_else_is_an_error_with_the_file_the_place_and_the_cause() {
     );
     assert_eq!(error.io_kind(), Some(std::io::ErrorKind::NotFound));
     assert!(std::error::Error::source(&error).is_none(), "the cause would be printed twice");
+}
+
+#[test]
+fn a_format_that_cannot_be_read_is_named_with_the_way_to_convert_it() {
+    for (name, content, advice) in [
+        ("a.sqlite", &b"SQLite format 3\0\x10\0"[..], "tracing-cuda merge"),
+        ("a.nsys-rep", b"NVIDIA Tegra Profiler Report 2025", "nsys export --type sqlite a.nsys-rep"),
+        ("host.xplane.pb", b"\n\x85\x02\x12\t/host:CPU", "XPlane"),
+        ("a.pftrace", b"\n\x5b\x32", "traceconv json"),
+        ("results.json", br#"{"rocprofiler-sdk-tool":[{"metadata":{}}]}"#, "rocprofv3"),
+        ("kernel_trace.csv", br#""Kind","Agent_Id","Queue_Id""#, "rocprofv3"),
+        ("trace.json.zst", b"\x28\xb5\x2f\xfd\x04", "packed with zstd"),
+    ] {
+        for bytes in [content.to_vec(), gzipped(content)] {
+            let error = Profile::read_all(&bytes[..], name).unwrap_err().to_string();
+            assert!(error.starts_with(&format!("{name}: this is")) && error.contains(advice), "{error}");
+        }
+    }
+    assert!(Profile::read_all(format!("[{SLICE}]").as_bytes(), "misnamed.pftrace").is_ok());
 }
 
 #[test]

@@ -3,19 +3,16 @@
 use std::fmt;
 use std::time::Duration;
 
-use super::median::{MIN_SAMPLES, Median, NORMAL_99_PERCENT};
+use super::mean::{Mean, ROW_ERRORS, TOTAL_ERRORS};
+use super::median::{MIN_SAMPLES, Median};
 use super::samples::Samples;
 use crate::profile::measure::Time;
-use crate::profile::text::format::{MISSING, format_ns};
 
 /// Two runs of one program differ by this share, or this much, however steady each is.
 const LEAST_SHARE: f64 = 0.02;
 const LEAST_NS: u64 = 1_000;
 /// Noise past this share could hide a change that matters.
 const TOO_NOISY_SHARE: f64 = 0.10;
-/// Short kernels differ from run to run by more than within one. A row that adds less than this share to all the
-/// kernel time fails a check only if it has doubled.
-const MINOR_SHARE: f64 = 0.005;
 
 /// How a row differs between two profiles.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -51,87 +48,98 @@ impl fmt::Display for Change {
     }
 }
 
-/// One row of a [`Diff`](super::Diff). Its times are medians, children included, or for a total, means.
+/// One row of a [`Diff`](super::Diff). Its times include those of children. They are medians, except that totals
+/// and times for a unit of work are means.
 #[derive(Clone, Debug, PartialEq)]
 pub struct DiffRow {
     name: String,
-    pub(super) kind: Kind,
+    pub(super) kind: RowKind,
     change: Change,
     per_step: bool,
     before: Option<Median>,
     after: Option<Median>,
     noise_ns: Option<u64>,
-    /// For kernel time, the row's share of all of it in the first profile.
-    pub(super) kernel_share: Option<f64>,
+    /// What one nanosecond of this row adds to the length of the first profile's steps, as a share of that.
+    pub(super) weight: f64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Kind {
+pub(super) enum RowKind {
     Span,
     Kernel,
+    /// The step's length, or all the time of one kind.
     Total,
+    /// A figure that explains the others, and fails no check.
+    Shown,
 }
 
 impl DiffRow {
+    /// Compares two sets of independent times.
     pub(crate) fn new(name: &str, before: Option<&Samples>, after: Option<&Samples>) -> Self {
-        // A step's sum also shows a change in the number of calls, and evens out calls of different sizes.
-        let per_step = before.iter().chain(&after).all(|side| side.steps.len() >= MIN_SAMPLES);
-        let are_calls = |side: &&Samples| !per_step || side.steps.len() == side.calls.len();
-        Self::of(name, before, after, per_step, before.iter().chain(&after).all(are_calls))
+        Self::of_medians(name, [before, after], Median::of)
     }
 
-    /// A call's time grows with the work in it, so only sums that were divided by the work are compared.
-    pub(super) fn per_unit(name: &str, before: Option<&Samples>, after: Option<&Samples>) -> Self {
-        Self::of(name, before, after, true, false)
-    }
-
-    fn of(
+    pub(super) fn of_medians(
         name: &str,
-        before: Option<&Samples>,
-        after: Option<&Samples>,
-        per_step: bool,
-        are_calls: bool,
+        sides: [Option<&Samples>; 2],
+        median: fn(&[Time]) -> Option<Median>,
     ) -> Self {
-        let median = |side: &Samples| Median::of(if per_step { &side.steps } else { &side.calls });
-        let mut row = Self::unjudged(name, per_step, before.and_then(median), after.and_then(median));
-        if let Some((before, after)) = before.zip(after).filter(|_| are_calls) {
-            let paired_ns = row.paired_noise_ns(&before.calls, &after.calls);
-            row.noise_ns = row.noise_ns.map(|ns| ns.min(paired_ns.unwrap_or(ns)));
-        }
-        row.noise_ns = row.noise_ns.map(|ns| ns.max(row.least_noise_ns()));
-        row.change = match row.noise_ns {
-            _ if before.is_none() => Change::Added,
-            _ if after.is_none() => Change::Removed,
-            Some(noise_ns) => row.judge(noise_ns),
-            None => Change::TooFewSamples,
-        };
-        row
-    }
-
-    /// Each side is a mean and the samples that show its noise. A mean, unlike a median, shows a rare slow step.
-    pub(super) fn total(name: &str, per_step: bool, sides: [(f64, &[f64]); 2]) -> Self {
-        let [before, after] = sides.map(|(mean_ns, each_ns)| {
-            let (ns, count) = (mean_ns.round() as u64, each_ns.len() as f64);
-            let center = each_ns.iter().sum::<f64>() / count;
-            let variance = each_ns.iter().map(|ns| (ns - center).powi(2)).sum::<f64>() / (count - 1.0);
-            let error_ns = (NORMAL_99_PERCENT * (variance / count).sqrt()) as u64;
-            let (low_ns, high_ns) = (ns.saturating_sub(error_ns), ns.saturating_add(error_ns));
-            Median { low_ns, ns, high_ns, self_ns: ns, samples: each_ns.len() }
-        });
-        let mut row = Self { kind: Kind::Total, ..Self::unjudged(name, per_step, Some(before), Some(after)) };
-        row.change = row.judge(row.noise_ns.unwrap_or(0).max(row.least_noise_ns()));
-        row
-    }
-
-    /// The noise is the difference at which the bounds of the two sides would just touch.
-    fn unjudged(name: &str, per_step: bool, before: Option<Median>, after: Option<Median>) -> Self {
-        let enough = |median: &Median| median.samples >= MIN_SAMPLES;
-        let noise_ns = before.filter(enough).zip(after.filter(enough)).map(|(before, after)| {
+        // A step's sum also shows a change in the number of calls, and evens out calls of different sizes.
+        let per_step = sides.iter().flatten().all(|side| side.steps.len() >= MIN_SAMPLES);
+        let medians = sides.map(|side| median(if per_step { &side?.steps } else { &side?.calls }));
+        let mut row = Self::unjudged(name, per_step, medians);
+        if let [Some(before), Some(after)] = medians
+            && before.samples.min(after.samples) >= MIN_SAMPLES
+        {
+            // The noise is the difference at which the bounds of the two sides would just touch.
             let (lower, higher) = if before.ns <= after.ns { (before, after) } else { (after, before) };
-            (lower.high_ns - lower.ns).saturating_add(higher.ns - higher.low_ns)
-        });
+            let mut noise_ns = (lower.high_ns - lower.ns).saturating_add(higher.ns - higher.low_ns);
+            if let [Some(before), Some(after)] = sides
+                && [before, after].iter().all(|side| !per_step || side.steps.len() == side.calls.len())
+            {
+                noise_ns = noise_ns.min(row.paired_noise_ns(&before.calls, &after.calls).unwrap_or(noise_ns));
+            }
+            row.judge(noise_ns);
+        }
+        row.mark_if_on_one_side(sides.map(|side| side.is_some()));
+        row
+    }
+
+    /// Compares a span or kernel for a unit of work. Each side has the means of its time and its self time, if the
+    /// profile has the row and those are known.
+    pub(super) fn of_means(name: &str, sides: [Option<Option<[Mean; 2]>>; 2]) -> Self {
+        let estimate = |[all, own]: &[Mean; 2]| Median::exactly(all.ns, own.ns, all.count());
+        let mut row =
+            Self::unjudged(name, true, sides.each_ref().map(|side| side.as_ref()?.as_ref().map(estimate)));
+        if let [Some(Some([before, _])), Some(Some([after, _]))] = &sides
+            && before.count().min(after.count()) >= MIN_SAMPLES
+            && let Some(noise_ns) = before.noise_ns(after, ROW_ERRORS)
+        {
+            row.judge(noise_ns as u64);
+        }
+        row.mark_if_on_one_side(sides.map(|side| side.is_some()));
+        row
+    }
+
+    /// Compares two means. Unlike a median, a mean shows a change in only some of the steps.
+    pub(super) fn total(name: &str, means: &[Mean; 2]) -> Self {
+        let estimates = means.each_ref().map(|mean| Some(Median::exactly(mean.ns, mean.ns, mean.count())));
+        let mut row = Self { kind: RowKind::Total, ..Self::unjudged(name, means[0].count() > 0, estimates) };
+        row.judge(means[0].noise_ns(&means[1], TOTAL_ERRORS).unwrap_or(0.0) as u64);
+        row
+    }
+
+    fn unjudged(name: &str, per_step: bool, [before, after]: [Option<Median>; 2]) -> Self {
         let (name, change) = (name.to_owned(), Change::TooFewSamples);
-        Self { name, kind: Kind::Span, change, per_step, before, after, noise_ns, kernel_share: None }
+        Self { name, kind: RowKind::Span, change, per_step, before, after, noise_ns: None, weight: 0.0 }
+    }
+
+    fn mark_if_on_one_side(&mut self, is_present: [bool; 2]) {
+        match is_present {
+            [false, _] => self.change = Change::Added,
+            [_, false] => self.change = Change::Removed,
+            _ => {}
+        }
     }
 
     /// Calls of many sizes have a vague median. If both runs made as many, each is set against its counterpart,
@@ -153,19 +161,34 @@ impl DiffRow {
         (confirmed_ns > change_ns / 2).then(|| change_ns.saturating_sub(confirmed_ns))
     }
 
-    fn least_noise_ns(&self) -> u64 {
-        LEAST_NS.max((self.ns()[0] as f64 * LEAST_SHARE) as u64)
-    }
-
-    fn judge(&self, noise_ns: u64) -> Change {
+    /// Sets the row's noise, and the verdict that follows from it.
+    pub(super) fn judge(&mut self, noise_ns: u64) {
         let [before_ns, after_ns] = self.ns();
-        if before_ns.abs_diff(after_ns) > noise_ns {
+        let noise_ns = noise_ns.max(LEAST_NS).max((before_ns as f64 * LEAST_SHARE) as u64);
+        self.noise_ns = Some(noise_ns);
+        self.change = if before_ns.abs_diff(after_ns) > noise_ns {
             if after_ns > before_ns { Change::Slower } else { Change::Faster }
         } else if noise_ns > LEAST_NS && noise_ns as f64 > before_ns as f64 * TOO_NOISY_SHARE {
             Change::TooNoisy
         } else {
             Change::Same
+        };
+    }
+
+    /// Makes the row's noise, if that is known, at least this share of its time.
+    pub(super) fn raise_noise(&mut self, share: f64) {
+        if let Some(noise_ns) = self.noise_ns {
+            self.judge(noise_ns.max((self.ns()[0] as f64 * share) as u64));
         }
+    }
+
+    /// Judges the row as a part of `whole`, so that a change that is lost in the whole's noise is none.
+    pub(super) fn shown_as_part_of(mut self, whole: &Self) -> Self {
+        let [before_ns, after_ns] = self.ns();
+        if before_ns.abs_diff(after_ns) as f64 <= whole.ns()[0] as f64 * LEAST_SHARE {
+            self.change = Change::Same;
+        }
+        Self { kind: RowKind::Shown, ..self }
     }
 
     fn ns(&self) -> [u64; 2] {
@@ -176,30 +199,29 @@ impl DiffRow {
         self.noise_ns
     }
 
-    /// Whether the row fails a check with this threshold.
-    pub(super) fn is_slower_than(&self, threshold: f64) -> bool {
-        let Some(percent) = self.percent().filter(|&percent| percent > threshold) else { return false };
-        if self.kind == Kind::Total {
-            let [before_ns, after_ns] = self.ns();
-            return percent >= LEAST_SHARE * 100.0 || after_ns - before_ns > self.noise_ns.unwrap_or(0);
-        }
-        let is_minor = self.kernel_share.is_some_and(|share| share * percent / 100.0 < MINOR_SHARE);
-        self.change == Change::Slower && (!is_minor || percent >= 100.0)
+    /// The size of the row's change, as a share of the steps' length.
+    pub(super) fn share_of_steps(&self) -> f64 {
+        let [before_ns, after_ns] = self.ns();
+        before_ns.abs_diff(after_ns) as f64 * self.weight
     }
 
-    /// What rows of one verdict are ordered by. A change in self time tells a cause from the spans around it.
-    pub(super) fn size(&self) -> (Option<u64>, u64) {
-        let own_change_ns = || {
-            let change_ns = self.before?.self_ns.abs_diff(self.after?.self_ns);
-            (change_ns > self.noise_ns?).then_some(change_ns)
-        };
-        let [before_ns, after_ns] = self.ns();
-        (own_change_ns(), before_ns.abs_diff(after_ns))
+    /// What rows of one verdict are ordered by. A change in self time comes first, since it tells a cause from the spans
+    /// around it.
+    pub(super) fn importance(&self) -> [u64; 2] {
+        let calls = self.before.or(self.after).map_or(0, |median| median.samples as u64);
+        let [before, after] =
+            [self.before, self.after].map(|side| side.map_or([0; 2], |median| [median.self_ns, median.ns]));
+        let [own_ns, all_ns] = [0, 1].map(|time| before[time].abs_diff(after[time]));
+        [if Some(own_ns) > self.noise_ns { own_ns } else { 0 }, all_ns].map(|ns| ns.saturating_mul(calls))
+    }
+
+    pub(super) fn is_span_or_kernel(&self) -> bool {
+        matches!(self.kind, RowKind::Span | RowKind::Kernel)
     }
 
     /// Whether the row is of a kernel, copy or fill, and not of a span.
     pub fn is_kernel(&self) -> bool {
-        self.kind == Kind::Kernel
+        self.kind == RowKind::Kernel
     }
 
     /// The row's name or path.
@@ -231,30 +253,5 @@ impl DiffRow {
     pub fn percent(&self) -> Option<f64> {
         let (before, after) = (self.before?.ns as f64, self.after?.ns as f64);
         Some(if before == after { 0.0 } else { (after - before) * 100.0 / before })
-    }
-
-    /// `name` is the row's name as it is to be shown, and `unit` what a step is called.
-    pub(super) fn cells(&self, name: String, unit: &str) -> Vec<String> {
-        let signed = |pick: fn(Median) -> u64| {
-            let (before, after) = (pick(self.before?), pick(self.after?));
-            Some(format!("{}{}", if after < before { '-' } else { '+' }, format_ns(before.abs_diff(after))))
-        };
-        let per = match self.kind {
-            _ if self.per_step => unit,
-            Kind::Total => "run",
-            Kind::Span | Kind::Kernel => "call",
-        };
-        let cells = [
-            Some(name),
-            Some(self.change.to_string()),
-            self.before.map(|median| format_ns(median.ns)),
-            self.after.map(|median| format_ns(median.ns)),
-            Some(per.to_owned()),
-            self.percent().map(|percent| format!("{percent:+.1}%")),
-            signed(|median| median.ns),
-            self.noise_ns.map(format_ns),
-            signed(|median| median.self_ns).filter(|_| self.kind == Kind::Span),
-        ];
-        cells.into_iter().map(|cell| cell.unwrap_or_else(|| MISSING.to_owned())).collect()
     }
 }

@@ -18,7 +18,7 @@ impl Link {
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-struct Node {
+struct ForestNode {
     parent: Link,
     first_child: Link,
     last_child: Link,
@@ -27,12 +27,12 @@ struct Node {
 
 /// Has no cycles. A position past its nodes is a root without children.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Forest(Vec<Node>);
+pub(super) struct Forest(Vec<ForestNode>);
 
 impl Forest {
     pub(super) const MAX_NODES: usize = u32::MAX as usize;
 
-    fn node(&self, position: usize) -> Node {
+    fn node(&self, position: usize) -> ForestNode {
         self.0.get(position).copied().unwrap_or_default()
     }
 
@@ -51,7 +51,7 @@ impl Forest {
 
     /// Makes room for `count` nodes in all.
     pub(super) fn grow(&mut self, count: usize) {
-        self.0.resize(count, Node::default());
+        self.0.resize(count, ForestNode::default());
     }
 
     /// `child` is a root, and not an ancestor of `parent`.
@@ -66,8 +66,8 @@ impl Forest {
 
     /// Replaces the children of `to` with those of `from`.
     pub(super) fn move_children(&mut self, from: usize, to: usize) {
-        let Node { first_child, last_child, .. } = self.0[from];
-        self.0[to] = Node { first_child, last_child, ..self.0[to] };
+        let ForestNode { first_child, last_child, .. } = self.0[from];
+        self.0[to] = ForestNode { first_child, last_child, ..self.0[to] };
         let mut next = first_child;
         while let Some(child) = next.get() {
             self.0[child].parent = Link::to(to);

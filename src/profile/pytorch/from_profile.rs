@@ -36,7 +36,7 @@ impl From<&Profile> for EventList {
             tree.parent(index).filter(|&parent| entries[index].host_end_ns() <= entries[parent].host_end_ns())
         };
 
-        let mut paths = Paths::default();
+        let mut paths = SharedStacks::default();
         let mut events = Vec::with_capacity(entries.len() + profile.activities.len());
         for (index, entry) in entries.iter().enumerate() {
             let (name, stack) = paths.next(tree.parent(index), &entry.site);
@@ -117,19 +117,19 @@ fn shapes(entry: &Entry) -> Option<Vec<Vec<i64>>> {
 }
 
 /// A name, and the frames from it outwards.
-type Path = (Arc<str>, Arc<[Arc<str>]>);
+type NameAndStack = (Arc<str>, Arc<[Arc<str>]>);
 
 /// Lets the entries of one call path share their name and stack.
 #[derive(Default)]
-struct Paths<'a> {
-    paths: Vec<Path>,
+struct SharedStacks<'a> {
+    paths: Vec<NameAndStack>,
     known: HashMap<(Option<usize>, &'a Site), usize>,
     of_entry: Vec<usize>,
 }
 
-impl<'a> Paths<'a> {
+impl<'a> SharedStacks<'a> {
     /// The path of the next entry, given the position of its parent.
-    fn next(&mut self, parent: Option<usize>, site: &'a Site) -> Path {
+    fn next(&mut self, parent: Option<usize>, site: &'a Site) -> NameAndStack {
         let outer = parent.map(|parent| self.of_entry[parent]);
         let path = *self.known.entry((outer, site)).or_insert_with(|| {
             let outer = outer.into_iter().flat_map(|outer| {

@@ -5,7 +5,7 @@ use std::fmt;
 use super::event::shapes_text;
 use super::list::Columns;
 use super::{Averages, DeviceType, EventList, EventRef, FunctionEvent, FunctionEventAvg, SortBy, Totals};
-use crate::profile::text::table::{Layout, Line, Micros};
+use crate::profile::text::table::{Layout, TableLine, TableTimes};
 
 /// A table and its options. It is made when it is printed.
 ///
@@ -68,7 +68,7 @@ impl<'a> Table<'a> {
         f: &mut fmt::Formatter<'_>,
         rows: impl Iterator<Item = R> + Clone,
         totals: impl Fn(R) -> Totals,
-        line: impl Fn(R) -> Line<'b> + Copy,
+        line: impl Fn(R) -> TableLine<'b> + Copy,
     ) -> fmt::Result {
         let Some(key) = self.sort_by else { return self.layout.write(f, rows.map(line)) };
         // Adding zero makes -0.0 tie with 0.0.
@@ -87,8 +87,8 @@ impl fmt::Display for Table<'_> {
     }
 }
 
-fn event_line(event: EventRef<'_>) -> Line<'_> {
-    Line {
+fn event_line(event: EventRef<'_>) -> TableLine<'_> {
+    TableLine {
         has_parent: event.cpu_parent().is_some(),
         shapes: shapes_text(event.input_shapes()),
         has_shapes: event.input_shapes().is_some_and(|shapes| !shapes.is_empty()),
@@ -97,8 +97,8 @@ fn event_line(event: EventRef<'_>) -> Line<'_> {
     }
 }
 
-fn average_line(row: &FunctionEventAvg) -> Line<'_> {
-    Line {
+fn average_line(row: &FunctionEventAvg) -> TableLine<'_> {
+    TableLine {
         has_parent: row.cpu_parent().is_some(),
         shapes: row.input_shapes_text(),
         has_shapes: row.input_shapes().is_some_and(|shapes| !shapes.is_empty()),
@@ -107,16 +107,16 @@ fn average_line(row: &FunctionEventAvg) -> Line<'_> {
     }
 }
 
-fn line(event: &FunctionEvent, totals: Totals) -> Line<'_> {
-    Line {
+fn line(event: &FunctionEvent, totals: Totals) -> TableLine<'_> {
+    TableLine {
         name: event.name().into(),
         calls: totals.count,
-        cpu: Micros {
+        cpu: TableTimes {
             own: totals.self_cpu_time_total,
             total: totals.cpu_time_total,
             mean: totals.cpu_time(),
         },
-        cuda: Some(Micros {
+        cuda: Some(TableTimes {
             own: totals.self_cuda_time_total,
             total: totals.cuda_time_total,
             mean: totals.cuda_time(),
@@ -131,7 +131,7 @@ fn line(event: &FunctionEvent, totals: Totals) -> Line<'_> {
         ],
         node_id: Some(event.node_id()).filter(|&id| id != -1),
         flops: totals.flops as f64,
-        ..Line::default()
+        ..TableLine::default()
     }
 }
 

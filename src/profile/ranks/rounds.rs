@@ -1,12 +1,13 @@
-//! The steps of all ranks side by side, and which rank the others wait for. The nth steps make a round.
+//! The steps of all ranks side by side, and which rank the others wait for. The steps that ran together make a
+//! round.
 
 use std::ops::Range;
 
 use crate::profile::intervals::Intervals;
 use crate::profile::measure::Tree;
-use crate::profile::names::{Collectives, is_computing_operator};
 use crate::profile::report::percentile;
-use crate::profile::steps::{self, Steps};
+use crate::profile::roles::Role;
+use crate::profile::steps::{StepKind, StepRepeat, Steps};
 use crate::profile::{Entry, Measure, Profile};
 
 /// A rank is behind in a round if its own work takes this many times as long as the median rank's.
@@ -14,26 +15,33 @@ const BEHIND: f64 = 1.03;
 /// In fewer rounds than this, some rank is a little behind in all of them by chance.
 const ENOUGH_ROUNDS: usize = 3;
 
-pub(super) struct Rounds<'a> {
+pub(super) struct Rounds {
+    /// The positions of the profiles that take part. A rank's number in this file is its position in this list.
+    pub(super) members: Vec<usize>,
     /// `None` if the ranks share only collectives, so that each whole run is one step.
-    pub(super) name: Option<&'a str>,
+    pub(super) name: Option<String>,
+    /// Whether steps were paired by their numbers, and not in their order.
+    pub(super) by_number: bool,
     pub(super) measure: Measure,
     pub(super) count: usize,
     /// For each rank, `count` steps.
-    pub(super) steps: Vec<Vec<Step>>,
-    /// For each rank, how many steps it recorded.
-    pub(super) recorded: Vec<usize>,
+    pub(super) steps: Vec<Vec<RankStep>>,
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Step {
+pub(super) struct RankStep {
+    /// The number that the program gave to the step.
+    number: Option<i64>,
+    /// From when the host began the step until it began the next.
+    pub(super) period: (u64, u64),
+    pub(super) thread: Option<u64>,
     pub(super) start_ns: u64,
     pub(super) end_ns: u64,
     /// The time in collectives during which the rank computed nothing. `None` if the step has no collective.
     collectives_ns: Option<u64>,
 }
 
-impl Step {
+impl RankStep {
     pub(super) fn total_ns(&self) -> u64 {
         self.end_ns - self.start_ns
     }
@@ -61,23 +69,30 @@ pub(super) struct Straggler {
     pub(super) behind_ns: u64,
 }
 
-impl<'a> Rounds<'a> {
-    pub(super) fn of(profiles: &'a [Profile]) -> Option<Self> {
-        let name = steps::shared_name(&profiles.iter().collect::<Vec<_>>());
-        let is_round = |entry: &&Entry| entry.is_step && Some(entry.name()) == name;
-        let mut rounds = profiles.iter().flat_map(|profile| &profile.entries).filter(is_round).peekable();
-        let is_timed = rounds.peek().is_some() && rounds.all(|step| step.gpu.is_ok());
+impl Rounds {
+    /// A process with no GPU work, such as a server's front end, is no rank if others have some.
+    pub(super) fn of(profiles: &[Profile]) -> Option<Self> {
+        let uses_gpu = |profile: &Profile| profile.main_measure() != Measure::Host;
+        let any_uses_gpu = profiles.iter().any(uses_gpu);
+        let members: Vec<_> =
+            (0..profiles.len()).filter(|&n| !any_uses_gpu || uses_gpu(&profiles[n])).collect();
+        let trees: Vec<_> = members.iter().map(|&n| Tree::new(&profiles[n])).collect();
+        let kind = StepKind::of(&trees.iter().collect::<Vec<_>>());
+        let all: Vec<_> = trees.iter().map(|tree| Steps::new(tree, &kind)).collect();
+        let is_timed = |steps: &Steps<'_>| (0..steps.list.len()).all(|step| steps.entry(step).gpu.is_ok());
+        let is_timed = kind.label.is_some() && all.iter().all(is_timed);
         let measure = if is_timed { Measure::Gpu } else { Measure::Host };
-        let mut steps: Vec<_> = profiles.iter().map(|profile| steps_of(profile, name, measure)).collect();
-        let recorded: Vec<_> = steps.iter().map(Vec::len).collect();
-        let count = recorded.iter().copied().min().filter(|&count| count > 0)?;
+
+        let mut steps: Vec<_> = all.iter().map(|steps| steps_of(steps, measure)).collect();
+        let by_number = keep_shared_numbers(&mut steps);
+        let count = steps.iter().map(Vec::len).min().filter(|&count| count > 0)?;
         for steps in &mut steps {
             steps.truncate(count);
         }
-        Some(Self { name, measure, count, steps, recorded })
+        Some(Self { members, name: kind.label.clone(), by_number, measure, count, steps })
     }
 
-    pub(super) fn round(&self, n: usize) -> impl Iterator<Item = Step> + Clone {
+    pub(super) fn round(&self, n: usize) -> impl Iterator<Item = RankStep> + Clone {
         self.steps.iter().map(move |steps| steps[n])
     }
 
@@ -131,62 +146,84 @@ pub(super) fn median(values: impl Iterator<Item = u64>) -> u64 {
     percentile(&mut values.collect::<Vec<_>>(), 50)
 }
 
+/// If the steps' numbers rise on every rank, and all ranks share some, keeps only those steps. The recordings of a job
+/// need not begin with the same step.
+fn keep_shared_numbers(ranks: &mut [Vec<RankStep>]) -> bool {
+    let rises = |steps: &Vec<RankStep>| {
+        steps.iter().all(|step| step.number.is_some()) && steps.is_sorted_by(|a, b| a.number < b.number)
+    };
+    let Some(first) = ranks.first() else { return false };
+    let has = |steps: &Vec<RankStep>, number| steps.binary_search_by_key(&number, |step| step.number).is_ok();
+    let numbers = first.iter().map(|step| step.number);
+    let shared: Vec<_> = numbers.filter(|&number| ranks.iter().all(|steps| has(steps, number))).collect();
+    if shared.is_empty() || !ranks.iter().all(rises) {
+        return false;
+    }
+    for steps in ranks {
+        steps.retain(|step| shared.binary_search(&step.number).is_ok());
+    }
+    true
+}
+
 /// A collective belongs to the step that began last before it, whichever thread it is on: NCCL's are launched by
 /// the backward pass's thread, and gloo's run on a worker.
-fn steps_of(profile: &Profile, name: Option<&str>, measure: Measure) -> Vec<Step> {
-    let tree = Tree::new(profile);
-    let steps = Steps::named(&tree, name);
-    let time = |entry: &Entry| match entry.timed().filter(|_| measure == Measure::Gpu) {
-        Some(gpu) => gpu.start_ns..gpu.end_ns(),
-        None => entry.host_start_ns..entry.host_end_ns(),
+fn steps_of(steps: &Steps<'_>, measure: Measure) -> Vec<RankStep> {
+    let (tree, profile, has_steps) = (steps.tree, steps.tree.profile, steps.kind.label.is_some());
+    let time = |entry: &Entry| match entry.timed() {
+        Some(gpu) if measure == Measure::Gpu => gpu.start_ns..gpu.end_ns(),
+        _ => entry.host_start_ns..entry.host_end_ns(),
     };
-    let mut times: Vec<Range<u64>> = steps.iter().map(time).collect();
-    if name.is_none() {
+    let step_time = |(n, step): (usize, &StepRepeat)| {
+        let own = if measure == Measure::Gpu { time(steps.entry(n)) } else { step.host.clone() };
+        step.work.clone().filter(|work| work.end - work.start > own.end - own.start).unwrap_or(own)
+    };
+    let mut times: Vec<Range<u64>> = steps.list.iter().enumerate().map(step_time).collect();
+    if !has_steps {
         let all =
             profile.entries.iter().map(time).chain(profile.activities.iter().map(|work| work.interval()));
         times.extend(all.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)));
     }
-    let step_at = |at_ns| if name.is_some() { steps.latest_at(at_ns) } else { Some(0) };
+    let step_at = |at_ns| if has_steps { steps.latest_at(at_ns) } else { Some(0) };
 
-    let mut collectives = Collectives::default();
     let (mut kernels, mut spans) = (vec![Vec::new(); times.len()], vec![Vec::new(); times.len()]);
     // What runs for a collective is no compute, whatever its name.
     let (mut compute, mut is_in_collective) = (Vec::new(), Vec::with_capacity(profile.entries.len()));
-    for (index, entry) in profile.entries.iter().enumerate() {
-        let is_collective = Some(entry.name()) != name && collectives.contains(entry.name());
+    for (index, (entry, &role)) in profile.entries.iter().zip(&profile.roles).enumerate() {
+        let is_collective =
+            role == Role::Collective && Some(steps.row_name(index)) != steps.kind.label.as_deref();
         is_in_collective
             .push(is_collective || tree.parent(index).is_some_and(|parent| is_in_collective[parent]));
         if is_collective && let Some(step) = step_at(entry.host_start_ns) {
             spans[step].push(time(entry));
-        } else if profile.activities.is_empty() && !is_in_collective[index] && is_computing_operator(entry) {
+        } else if profile.activities.is_empty() && !is_in_collective[index] && role == Role::TensorOperator {
             compute.push(time(entry));
         }
     }
     for (index, activity) in profile.work() {
-        let is_collective = collectives.contains(&activity.name);
-        if is_collective && let Some(step) = step_at(tree.launch_ns(index)) {
+        let is_collective = profile.work_roles[index].is_communication();
+        let launch_ns = steps.launches.at_ns[index];
+        if is_collective && let Some(step) = if has_steps { launch_ns.and_then(step_at) } else { Some(0) } {
             kernels[step].push(activity.interval());
         } else if !is_collective && !tree.launcher(index).is_some_and(|entry| is_in_collective[entry]) {
             compute.push(activity.interval());
         }
     }
 
-    for (time, on_gpu) in times.iter_mut().zip(steps.kernel_times()) {
-        if let Some(longer) = on_gpu.filter(|gpu| gpu.end - gpu.start > time.end - time.start) {
-            *time = longer;
-        }
-    }
     let compute = Intervals::from_iter(compute);
     let alone_ns = |ranges: &[Range<u64>]| {
         let ranges: Intervals = ranges.iter().cloned().collect();
         (ranges.total_ns() > 0).then(|| ranges.total_ns() - ranges.overlap_ns(&compute))
     };
-    let step = |(n, time): (usize, Range<u64>)| Step {
+    let begins_ns = |n: usize| steps.list.get(n).map(|step| step.host.start);
+    let step = |(n, time): (usize, Range<u64>)| RankStep {
+        number: if has_steps { steps.number(n) } else { None },
+        period: (begins_ns(n).unwrap_or(0), begins_ns(n + 1).unwrap_or(u64::MAX)),
+        thread: has_steps.then(|| steps.entry(n).thread.id),
         start_ns: time.start,
         end_ns: time.end,
         // The spans around a kernel only launch it or wait for it, so the two are not added.
         collectives_ns: alone_ns(&kernels[n]).max(alone_ns(&spans[n])),
     };
     let steps = times.into_iter().enumerate().map(step);
-    steps.filter(|step| name.is_some() || step.collectives_ns.is_some()).collect()
+    steps.filter(|step| has_steps || step.collectives_ns.is_some()).collect()
 }

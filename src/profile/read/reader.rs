@@ -86,3 +86,22 @@ impl Reader {
         chrome::read(Box::new(source), &name, self.max_bytes)
     }
 }
+
+#[cfg(feature = "cli")]
+impl Reader {
+    /// Reads an SQLite export of Nsight Systems, which gives a profile for each process.
+    pub(crate) fn read_nsight(&self, path: &Path, name: impl Display) -> Result<Vec<Profile>> {
+        self.open(path)?;
+        super::nsight::read(path).map_err(|cause| {
+            let cause = crate::profile::text::escape::printable(&cause.to_string());
+            Error::new(ErrorKind::InvalidData, format!("{name}: {cause}"))
+        })
+    }
+
+    /// Copies `source` to `out`, and unpacks it if it is gzipped. It fails at the reader's limit on size.
+    pub(crate) fn unpack(&self, source: impl Read, out: &mut File, name: impl Display) -> Result<()> {
+        let source = source::UnpackedBytes::new(Box::new(source), self.max_bytes);
+        let copied = source.and_then(|mut source| std::io::copy(&mut source, out));
+        copied.map(drop).map_err(|error| chrome::read_error(&name, error))
+    }
+}

@@ -6,7 +6,8 @@ use std::cmp::Reverse;
 use std::num::NonZeroU64;
 use std::sync::Arc;
 
-use crate::profile::names::{is_api_call, is_operator, is_pageable, is_waiting_call};
+use super::check::check;
+use crate::profile::roles::{CallRole, Role, TORCH_STEP, WorkRole, is_operator_category};
 use crate::profile::{Activity, Coverage, Entry, EntryId, Process, Profile, Thread, Wait};
 
 /// Slices as a trace lists them. Entries' ids rise in that order, their threads' ids are the positions of their
@@ -16,15 +17,19 @@ pub(super) struct Unresolved {
     pub(super) entries: Vec<Entry>,
     pub(super) activities: Vec<Activity>,
     /// One for each activity.
-    pub(super) launches: Vec<Launch>,
+    pub(super) launches: Vec<LaunchIds>,
     /// torch.profiler's external ids, and their entries.
     pub(super) operators: Vec<(NonZeroU64, EntryId)>,
     /// CUPTI's correlation ids, and their entries.
     pub(super) calls: Vec<(NonZeroU64, EntryId)>,
+    /// Whether work goes under any range around its launch call. In PyTorch's table, only an operator holds work.
+    pub(super) ranges_hold_work: bool,
+    /// What [`rebase`](Self::rebase) made of the time 0.
+    pub(super) zero_ns: Option<u64>,
 }
 
 /// What a kernel says of its launch, and the position of its own track.
-pub(super) struct Launch {
+pub(super) struct LaunchIds {
     pub(super) operator: Option<NonZeroU64>,
     pub(super) call: Option<NonZeroU64>,
     pub(super) track: usize,
@@ -44,6 +49,7 @@ impl Unresolved {
         let host = self.entries.iter().map(|entry| entry.host_start_ns);
         let first = host.chain(self.activities.iter().map(|activity| activity.start_ns)).min().unwrap_or(0);
         let shift = (i128::from(base_ns) + i128::from(i64::MIN)).max(-i128::from(first));
+        self.zero_ns = u64::try_from(i128::from(Self::biased(0)) + shift).ok();
         let host = self.entries.iter_mut().map(|entry| &mut entry.host_start_ns);
         for start in host.chain(self.activities.iter_mut().map(|activity| &mut activity.start_ns)) {
             *start = (i128::from(*start) + shift).min(i64::MAX.into()) as u64;
@@ -60,24 +66,25 @@ impl Unresolved {
     /// `threads` has a thread for each track.
     pub(super) fn resolve(mut self, threads: &[Arc<Thread>]) -> Profile {
         self.entries.sort_unstable_by_key(|entry| (entry.host_start_ns, Reverse(entry.host_ns), entry.id));
-        let parents = self.nest(threads);
-        let launchers = self.find_launchers(&parents);
+        let roles = Role::of_entries(&self.entries);
+        let parents = self.nest(threads, &roles);
+        let launchers = self.find_launchers(&parents, &roles);
         let kept = self.renumber(&parents);
-        let Self { mut entries, mut activities, .. } = self;
+        let Self { mut entries, mut activities, zero_ns, .. } = self;
         for (activity, launcher) in activities.iter_mut().zip(launchers) {
             activity.entry = launcher.map(|launcher| entries[launcher].id);
         }
         let mut kept = kept.into_iter();
         entries.retain(|_| kept.next() == Some(true));
-        let mut profile =
-            Profile { entries, ..Profile::new(Vec::new(), Coverage::default(), Process::default()) };
+        let mut profile = Profile::new(entries, Coverage::default(), Process::default());
         profile.set_activities(activities);
+        check(&mut profile, zero_ns);
         profile.set_waits(waits(&profile));
         profile
     }
 
     /// Each entry's parent, by position: the innermost slice of its thread that holds it.
-    fn nest(&mut self, threads: &[Arc<Thread>]) -> Vec<Option<u32>> {
+    fn nest(&mut self, threads: &[Arc<Thread>], roles: &[Role]) -> Vec<Option<u32>> {
         let mut open: Vec<Vec<(u32, u64)>> = vec![Vec::new(); threads.len()];
         let mut last_track = 0;
         let nest = |(entry, position): (&mut Entry, u32)| {
@@ -85,7 +92,7 @@ impl Unresolved {
             let holds = |&(_, other_end_ns): &(u32, u64)| start_ns < other_end_ns && end_ns <= other_end_ns;
             let own_track = entry.thread.id as usize;
             // The profiler's own work interrupts whichever thread was running.
-            if entry.target() == "overhead" {
+            if roles[position as usize] == Role::Overhead {
                 let stack = &open[last_track];
                 let parent = stack[..stack.partition_point(holds)].last().map(|&(parent, _)| parent);
                 entry.thread = Arc::clone(&threads[if parent.is_some() { last_track } else { own_track }]);
@@ -103,8 +110,8 @@ impl Unresolved {
     }
 
     /// The position of each activity's entry. It also sets when each was launched.
-    fn find_launchers(&mut self, parents: &[Option<u32>]) -> Vec<Option<usize>> {
-        let Self { entries, activities, launches, operators, calls } = self;
+    fn find_launchers(&mut self, parents: &[Option<u32>], roles: &[Role]) -> Vec<Option<usize>> {
+        let Self { entries, activities, launches, operators, calls, ranges_hold_work, .. } = self;
         let mut positions = vec![None; entries.iter().map(|entry| slot(entry.id) + 1).max().unwrap_or(0)];
         for (entry, position) in entries.iter().zip(0u32..) {
             positions[slot(entry.id)] = Some(position);
@@ -118,21 +125,25 @@ impl Unresolved {
         // A runtime call can hold a driver call, and that the profiler's own work.
         let caller = |call: usize| {
             let around = std::iter::successors(parents[call], |&entry| parents[entry as usize]);
-            around.map(|entry| entry as usize).take(4).find(|&entry| !is_api_call(&entries[entry]))
+            around.map(|entry| entry as usize).take(4).find(|&entry| !roles[entry].is_call())
         };
         // Traces from 2023 have the correlation id as the external id, where it names some unrelated operator.
-        let repeats_call = |launch: &Launch| launch.operator.is_some() && launch.operator == launch.call;
+        let repeats_call = |launch: &LaunchIds| launch.operator.is_some() && launch.operator == launch.call;
         let all_repeat = !calls.is_empty()
             && launches.iter().all(|launch| launch.operator.is_none() || repeats_call(launch));
 
-        let launcher = |(activity, launch): (&mut Activity, &Launch)| {
+        let launcher = |(activity, launch): (&mut Activity, &LaunchIds)| {
             let named = || find(operators, launch.operator).filter(|_| !all_repeat);
             let Some(call) = find(calls, launch.call) else { return named() };
             activity.launch_ns = Some(entries[call].host_start_ns);
-            activity.in_graph = entries[call].name().contains("GraphLaunch");
+            activity.in_graph |= roles[call] == Role::Call(CallRole::GraphLaunch);
             let operator = match launch.operator {
-                _ if !is_api_call(&entries[call]) => None,
-                None => caller(call).filter(|&caller| is_operator(&entries[caller])),
+                _ if !roles[call].is_call() => None,
+                None => caller(call).filter(|&caller| {
+                    *ranges_hold_work
+                        || is_operator_category(entries[caller].target())
+                            && roles[caller] != Role::ProfilerStep
+                }),
                 Some(_) if repeats_call(launch) => caller(call),
                 // Times are rounded, so the id is the surer sign, provided that the operator was running.
                 Some(_) => {
@@ -173,15 +184,23 @@ impl Unresolved {
     }
 }
 
+/// Takes the number out of `ProfilerStep#12`, since all of torch.profiler's steps belong in one row.
+pub(super) fn split_torch_step(name: &str) -> (&str, Option<i64>) {
+    match name.strip_prefix("ProfilerStep#") {
+        Some(number) => (TORCH_STEP, number.parse().ok()),
+        None => (name, None),
+    }
+}
+
 /// The calls that block the host, each under the entry that made it.
 fn waits(profile: &Profile) -> Vec<Wait> {
-    let pageable = profile.activities.iter().filter(|activity| is_pageable(activity));
-    let pageable_launches: foldhash::HashSet<_> = pageable.filter_map(|copy| copy.launch_ns).collect();
-    let mut waits: Vec<Wait> = Vec::new();
-    let (mut last_call, mut always_blocks) = (None, foldhash::HashMap::default());
-    for call in profile.entries.iter().filter(|entry| is_api_call(entry)) {
-        let blocks = *always_blocks.entry(call.name()).or_insert_with(|| is_waiting_call(call.name()))
-            || pageable_launches.contains(&call.host_start_ns) && call.name().contains("Memcpy");
+    let pageable = profile.work().filter(|&(index, _)| profile.work_roles[index] == WorkRole::PageableCopy);
+    let pageable_launches: foldhash::HashSet<_> = pageable.filter_map(|(_, copy)| copy.launch_ns).collect();
+    let (mut waits, mut last_call) = (Vec::new(), None);
+    for (call, role) in profile.entries.iter().zip(&profile.roles) {
+        let Role::Call(role) = *role else { continue };
+        let blocks = role.always_waits()
+            || role == CallRole::AsyncCopy && pageable_launches.contains(&call.host_start_ns);
         // A runtime call and the driver call inside it are one wait.
         if blocks && (call.parent.is_none() || call.parent != last_call) {
             last_call = Some(call.id);

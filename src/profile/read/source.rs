@@ -19,14 +19,14 @@ enum Bytes<'a> {
     Gzip(Box<MultiGzDecoder<Take<Rewound<'a>>>>),
 }
 
-pub(super) struct Source<'a> {
+pub(super) struct UnpackedBytes<'a> {
     bytes: Bytes<'a>,
     unpacked: u64,
     /// The caller's limit, which replaces both default ones.
     max_bytes: Option<u64>,
 }
 
-impl<'a> Source<'a> {
+impl<'a> UnpackedBytes<'a> {
     pub(super) fn new(mut file: Box<dyn Read + 'a>, max_bytes: Option<u64>) -> io::Result<Self> {
         let mut magic = Vec::new();
         file.by_ref().take(2).read_to_end(&mut magic)?;
@@ -53,7 +53,7 @@ impl<'a> Source<'a> {
     }
 }
 
-impl Read for Source<'_> {
+impl Read for UnpackedBytes<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let read = match &mut self.bytes {
             Bytes::Plain(file) => file.read(buffer)?,

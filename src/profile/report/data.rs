@@ -12,10 +12,10 @@ use crate::profile::text::escape::{Printable, spreadsheet_text};
 /// Rises when a column changes its meaning or goes away.
 const VERSION: u32 = 1;
 
-type Column = (String, Box<dyn Fn(&Row) -> Value>);
+type DataColumn = (String, Box<dyn Fn(&Row) -> Value>);
 
-fn columns() -> Vec<Column> {
-    let column = |name: &str, cell: fn(&Row) -> Value| -> Column { (name.to_owned(), Box::new(cell)) };
+fn columns() -> Vec<DataColumn> {
+    let column = |name: &str, cell: fn(&Row) -> Value| -> DataColumn { (name.to_owned(), Box::new(cell)) };
     let mut columns = vec![
         column("name", |row| row.name().into()),
         column("path", |row| row.path().into()),
@@ -100,16 +100,16 @@ impl Report<'_> {
         write!(out, r#"{{"version":{VERSION},"caveats":{},"rows":["#, json!(self.profile.caveats()))?;
         for (index, row) in self.rows().enumerate() {
             out.write_all(if index == 0 { b"\n" } else { b",\n" })?;
-            serde_json::to_writer(&mut out, &Record(&columns, row))?;
+            serde_json::to_writer(&mut out, &RowAsJson(&columns, row))?;
         }
         out.write_all(b"\n]}\n")?;
         out.flush()
     }
 }
 
-struct Record<'a>(&'a [Column], &'a Row);
+struct RowAsJson<'a>(&'a [DataColumn], &'a Row);
 
-impl Serialize for Record<'_> {
+impl Serialize for RowAsJson<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_map(self.0.iter().map(|(name, cell)| (name, cell(self.1))))
     }

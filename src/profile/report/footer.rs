@@ -1,20 +1,33 @@
 //! What a table's times mean, and what is missing from them.
 
+use std::collections::BTreeMap;
 use std::fmt::{self, Formatter};
 
 use super::Report;
 use super::row::NOISE_FLOOR_NS;
-use super::text::Detail;
+
 use crate::profile::intervals::Intervals;
+use crate::profile::measure::Tree;
+use crate::profile::roles::Role;
+use crate::profile::steps::{StepKind, Steps};
 use crate::profile::text::escape::Printable;
 use crate::profile::text::format::{self, count_entries, format_ns};
-use crate::profile::{Entry, Measure, Profile, Untimed, UntimedCounts, Verdict};
+use crate::profile::verdict::{Bound, Diagnosis, step_verdicts};
+use crate::profile::{Entry, Measure, Profile, Untimed, UntimedCounts};
 
 /// The most step or span names that the footer lists.
 const MAX_NAMES: usize = 5;
 
+/// How much a table shows.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum TableDetail {
+    /// PyTorch's columns, and only those others without which they would mislead.
+    PyTorch,
+    Full,
+}
+
 impl Report<'_> {
-    pub(super) fn write_footer(&self, f: &mut Formatter<'_>, detail: Detail) -> fmt::Result {
+    pub(super) fn write_footer(&self, f: &mut Formatter<'_>, detail: TableDetail) -> fmt::Result {
         let meaning = match self.measure {
             Measure::Gpu => "GPU time (the CUDA columns) is elapsed stream time: it includes idle gaps.",
             Measure::Kernel => {
@@ -66,7 +79,7 @@ impl Report<'_> {
         if busy_ns < total_ns {
             writeln!(f, "Some of them overlapped: at least one was running for {}.", format_ns(busy_ns))?;
         }
-        if self.profile.entries.iter().any(Entry::is_in_graph) {
+        if self.profile.roles.contains(&Role::InGraph) {
             writeln!(
                 f,
                 "Spans inside replayed graphs have a call for each replay, and no host time. Recording widens the gaps in them."
@@ -75,7 +88,7 @@ impl Report<'_> {
         Ok(())
     }
 
-    fn write_noise(&self, f: &mut Formatter<'_>, detail: Detail) -> fmt::Result {
+    fn write_noise(&self, f: &mut Formatter<'_>, detail: TableDetail) -> fmt::Result {
         let noisy: Vec<_> = self.rows().filter(|row| row.near_noise_floor()).collect();
         if noisy.is_empty() {
             return Ok(());
@@ -85,7 +98,7 @@ impl Report<'_> {
             "Near the noise floor (under {}us a call, of which events add up to 5us): ",
             NOISE_FLOOR_NS / 1000
         )?;
-        if detail == Detail::Full {
+        if detail == TableDetail::Full {
             return writeln!(f, "marked ~.");
         }
         let names: Vec<_> =
@@ -97,31 +110,44 @@ impl Report<'_> {
     }
 }
 
-/// A line for each of the step names with the most GPU time.
+/// The summary's verdict if there are kernel records, and a line for each of a recording's longest kinds of step.
 fn write_verdicts(f: &mut Formatter<'_>, profile: &Profile) -> fmt::Result {
-    const VERDICTS: [(Verdict, &str); 3] = [
-        (Verdict::HostBound, "host-bound (the GPU was waiting for the host)"),
-        (Verdict::GpuBound, "GPU-bound"),
-        (Verdict::CannotTell, "cannot tell what held it up"),
-    ];
-    let mut steps: foldhash::HashMap<&str, (u128, [u64; VERDICTS.len()])> = Default::default();
-    for (step, verdict) in profile.verdicts() {
-        // An imported trace's outermost slices are operators more often than steps.
-        let is_judged = verdict != Verdict::CannotTell && step.untimed() != Some(Untimed::Imported);
-        if step.timed().is_some() || is_judged {
+    if profile.work().next().is_some() {
+        let tree = Tree::new(profile);
+        let kind = StepKind::of(&[&tree]);
+        let verdict = Diagnosis::of(&Steps::new(&tree, &kind)).bound.label();
+        writeln!(f, "Verdict: {verdict}. The summary gives the reasons.")?;
+    }
+    // Another profiler's outermost slices are operators more often than steps.
+    if profile.entries.iter().all(|entry| entry.untimed() == Some(Untimed::Imported)) {
+        return Ok(());
+    }
+    let mut steps: foldhash::HashMap<&str, (u128, BTreeMap<Bound, u64>)> = Default::default();
+    for (step, bound) in step_verdicts(profile) {
+        if step.timed().is_some() || bound != Bound::CannotTell {
             let (time_ns, counts) = steps.entry(step.name()).or_default();
             *time_ns += u128::from(step.timed().map_or(step.host_ns, |gpu| gpu.total_ns));
-            counts[verdict as usize] += 1;
+            *counts.entry(bound).or_default() += 1;
         }
     }
     let mut steps: Vec<_> = steps.into_iter().collect();
     steps.sort_unstable_by_key(|&(name, (time_ns, _))| (std::cmp::Reverse(time_ns), name));
     for (name, (_, counts)) in steps.into_iter().take(MAX_NAMES) {
-        let all: u64 = counts.iter().sum();
-        let parts = VERDICTS.iter().map(|&(verdict, text)| (text, counts[verdict as usize]));
-        let parts: Vec<_> =
-            parts.filter(|&(_, n)| n > 0).map(|(text, n)| format!("{text} in {n} of {all}")).collect();
-        writeln!(f, "Step {}: {}.", Printable(name), parts.join("; "))?;
+        let all: u64 = counts.values().sum();
+        let part = |(bound, count): (Bound, u64)| {
+            let meaning = match bound {
+                Bound::Host => " (the GPU was waiting for the host)",
+                Bound::CannotTell => " what held it up",
+                _ => "",
+            };
+            format!("{}{meaning} in {count} of {all}", bound.label())
+        };
+        writeln!(
+            f,
+            "Step {}: {}.",
+            Printable(name),
+            counts.into_iter().map(part).collect::<Vec<_>>().join("; ")
+        )?;
     }
     Ok(())
 }

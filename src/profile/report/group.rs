@@ -27,10 +27,23 @@ pub enum GroupBy {
     Instance,
     /// The name and the value of this field, taken from the nearest entry around if the span has none.
     Field(String),
+    /// Like [`Field`](Self::Field), for several fields.
+    Fields(Vec<String>),
     /// The name and the field `shapes`, which fills the `Input Shapes` column.
     Shapes,
     /// The name and this many frames (at most 64) of the call path, which fill the `Source Location` column.
     Stack(usize),
+}
+
+impl GroupBy {
+    /// The fields that this groups by.
+    pub(crate) fn fields(&self) -> &[String] {
+        match self {
+            Self::Field(field) => std::slice::from_ref(field),
+            Self::Fields(fields) => fields,
+            _ => &[],
+        }
+    }
 }
 
 /// What sets one row apart.
@@ -50,40 +63,49 @@ pub(crate) struct Groups {
 }
 
 impl Groups {
-    pub(crate) fn new(tree: &Tree<'_>, by: &GroupBy) -> Self {
+    /// `name` gives the name under which the entry at a position is listed.
+    pub(crate) fn new<'a>(tree: &Tree<'a>, by: &GroupBy, name: impl Fn(usize) -> &'a str) -> Self {
         let entries = tree.profile.entries();
-        let named = |index: usize| Group { name: entries[index].name().to_owned(), ..Group::default() };
+        let named = |index: usize| Group { name: name(index).to_owned(), ..Group::default() };
         let parent_group = |index, earlier: &[u32]| tree.parent(index).map(|parent| earlier[parent] as usize);
         match by {
-            GroupBy::Name => Self::by_key(entries, |index, _| entries[index].name(), |index, _| named(index)),
+            GroupBy::Name => Self::by_key(entries, |index, _| name(index), |index, _| named(index)),
             GroupBy::Path => Self::by_key(
                 entries,
-                |index, earlier| (parent_group(index, earlier), entries[index].name()),
+                |index, earlier| (parent_group(index, earlier), name(index)),
                 |index, &(parent, _)| Group { parent, ..named(index) },
             ),
-            GroupBy::Instance => Self::by_instance(tree),
-            GroupBy::Field(field) => {
-                let mut values: Vec<Option<&Value>> = Vec::with_capacity(entries.len());
-                for (index, entry) in entries.iter().enumerate() {
-                    values.push(entry.field(field).or_else(|| values[tree.parent(index)?]));
-                }
-                let key =
-                    |index: usize, _: &[u32]| (entries[index].name(), values[index].map(Value::to_string));
-                Self::by_key(entries, key, |index, (name, value)| match value {
-                    Some(value) => Group { name: format!("{name}{{{field}={value}}}"), ..Group::default() },
-                    None => named(index),
+            GroupBy::Instance => Self::by_instance(tree, &name),
+            GroupBy::Field(_) | GroupBy::Fields(_) => {
+                let inherited = |field: &String| {
+                    let mut values: Vec<Option<&Value>> = Vec::with_capacity(entries.len());
+                    for (index, entry) in entries.iter().enumerate() {
+                        values.push(entry.field(field).or_else(|| values[tree.parent(index)?]));
+                    }
+                    values
+                };
+                let columns: Vec<_> = by.fields().iter().map(|field| (field, inherited(field))).collect();
+                let key = |index: usize, _: &[u32]| {
+                    let pairs = columns
+                        .iter()
+                        .filter_map(|(field, values)| Some(format!("{field}={}", values[index]?)));
+                    (name(index), pairs.collect::<Vec<_>>())
+                };
+                Self::by_key(entries, key, |index, (name, pairs)| match pairs.is_empty() {
+                    true => named(index),
+                    false => Group { name: format!("{name}{{{}}}", pairs.join(",")), ..Group::default() },
                 })
             }
             GroupBy::Shapes => Self::by_key(
                 entries,
-                |index, _| (entries[index].name(), entries[index].field("shapes").map(Value::to_string)),
+                |index, _| (name(index), entries[index].field("shapes").map(Value::to_string)),
                 |index, (_, shapes)| Group { shapes: shapes.clone(), ..named(index) },
             ),
             GroupBy::Stack(frames) => {
                 let key = |index: usize, _: &[u32]| {
                     let path = std::iter::successors(Some(index), |&index| tree.parent(index));
                     let sites = path.take(MAX_FRAMES.min(*frames)).map(|index| &*entries[index].site);
-                    (entries[index].name(), sites.collect::<Vec<_>>())
+                    (name(index), sites.collect::<Vec<_>>())
                 };
                 Self::by_key(entries, key, |index, (_, sites)| Group {
                     stack: sites.iter().map(|site| frame(site)).collect(),
@@ -111,11 +133,11 @@ impl Groups {
         Self { groups, of_entry }
     }
 
-    fn by_instance(tree: &Tree<'_>) -> Self {
+    fn by_instance<'a>(tree: &Tree<'a>, name: impl Fn(usize) -> &'a str) -> Self {
         let entries = tree.profile.entries();
         let mut seen: HashMap<(usize, &str), u32> = HashMap::default();
         let key = |index: usize, earlier: &[u32]| {
-            let (name, parent) = (entries[index].name(), tree.parent(index));
+            let (name, parent) = (name(index), tree.parent(index));
             let ordinal = parent.filter(|_| !entries[index].is_step).map_or(0, |parent| {
                 *seen.entry((parent, name)).and_modify(|ordinal| *ordinal += 1).or_default()
             });

@@ -1,18 +1,18 @@
 //! Each row's busy time, idle share and memory. Work that overlaps counts once, and what cannot be known is left out.
 
 use super::group::Groups;
-use super::row::{Memory, NOISE_FLOOR_NS, Row};
+use super::row::{MemorySum, NOISE_FLOOR_NS, Row};
 use crate::profile::measure::{Measure, Tree, add};
 
 /// Where the work under an entry ran.
 #[derive(Clone, Copy, PartialEq)]
-enum Streams {
+enum StreamsUsed {
     None,
     One((u32, u64)),
     Several,
 }
 
-impl Streams {
+impl StreamsUsed {
     fn with(self, other: Self) -> Self {
         match (self, other) {
             (Self::None, only) | (only, Self::None) => only,
@@ -62,7 +62,7 @@ fn busy_times(tree: &Tree<'_>) -> Option<Vec<u64>> {
 
 fn add_idle_shares(tree: &Tree<'_>, groups: &Groups, busy_ns: &[u64], rows: &mut [Row]) {
     #[derive(Clone, Copy, Default)]
-    struct Sums {
+    struct IdleSums {
         gpu_ns: u64,
         busy_ns: u64,
         /// Work ran on another stream than the timed one, so the two times cannot be compared.
@@ -70,13 +70,13 @@ fn add_idle_shares(tree: &Tree<'_>, groups: &Groups, busy_ns: &[u64], rows: &mut
     }
 
     let profile = tree.profile;
-    let mut streams = vec![Streams::None; profile.entries.len()];
+    let mut streams = vec![StreamsUsed::None; profile.entries.len()];
     for (index, activity) in profile.work() {
         if let Some(entry) = tree.launcher(index).filter(|_| !activity.in_graph) {
-            streams[entry] = streams[entry].with(Streams::One(activity.track.key()));
+            streams[entry] = streams[entry].with(StreamsUsed::One(activity.track.key()));
         }
     }
-    let mut sums = vec![Sums::default(); rows.len()];
+    let mut sums = vec![IdleSums::default(); rows.len()];
     let repeats = tree.repeats(Measure::Gpu, |index| groups.of_entry[index]);
     for (index, entry) in profile.entries.iter().enumerate().rev() {
         if let Some(parent) = tree.parent(index) {
@@ -84,13 +84,14 @@ fn add_idle_shares(tree: &Tree<'_>, groups: &Groups, busy_ns: &[u64], rows: &mut
         }
         let Some(gpu) = entry.timed().filter(|_| !repeats[index]) else { continue };
         let sums = &mut sums[groups.of_entry[index] as usize];
-        sums.has_other_stream |= streams[index].with(Streams::One(gpu.track.key())) == Streams::Several;
+        sums.has_other_stream |=
+            streams[index].with(StreamsUsed::One(gpu.track.key())) == StreamsUsed::Several;
         // A graph's records do not tell which stream it was launched on, but its length does.
         sums.has_other_stream |= busy_ns[index] / 2 > gpu.total_ns.saturating_add(NOISE_FLOOR_NS);
         add(&mut sums.gpu_ns, gpu.total_ns);
         add(&mut sums.busy_ns, busy_ns[index]);
     }
-    for (row, Sums { gpu_ns, busy_ns, has_other_stream }) in rows.iter_mut().zip(sums) {
+    for (row, IdleSums { gpu_ns, busy_ns, has_other_stream }) in rows.iter_mut().zip(sums) {
         if gpu_ns > 0 && !has_other_stream {
             row.idle_share = Some(gpu_ns.saturating_sub(busy_ns) as f64 / gpu_ns as f64);
         }
@@ -110,7 +111,7 @@ pub(super) fn add_memory(tree: &Tree<'_>, groups: &Groups, rows: &mut [Row]) {
         if let Some(parent) = tree.parent(index) {
             totals[parent] = totals[parent].saturating_add(total);
         }
-        let sum: &mut Memory = rows[groups.of_entry[index] as usize].memory.get_or_insert_default();
+        let sum: &mut MemorySum = rows[groups.of_entry[index] as usize].memory.get_or_insert_default();
         sum.own = sum.own.saturating_add(own);
         sum.total = sum.total.saturating_add(if repeats[index] { 0 } else { total });
     }

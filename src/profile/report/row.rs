@@ -18,32 +18,32 @@ pub struct Row {
     pub(super) activity: Option<ActivityKind>,
     pub(super) calls: u64,
     pub(super) times: [Option<Times>; Measure::ALL.len()],
-    pub(super) flops: Work,
-    pub(super) bytes: Work,
+    pub(super) flops: AmountSum,
+    pub(super) bytes: AmountSum,
     pub(super) busy_ns: Option<u64>,
     /// All its entries are inside graphs, so no event was recorded for them.
     pub(super) in_graph: bool,
     pub(super) idle_share: Option<f64>,
-    pub(super) memory: Option<Memory>,
+    pub(super) memory: Option<MemorySum>,
 }
 
 /// Bytes allocated less bytes freed.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(super) struct Memory {
+pub(super) struct MemorySum {
     pub(super) total: i64,
     pub(super) own: i64,
 }
 
 /// The sum of the field `flops` or `bytes`.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(super) struct Work {
+pub(super) struct AmountSum {
     pub(super) total: Option<f64>,
     /// Only entries that have both the field and a time make the rate.
     pub(super) timed: f64,
     pub(super) timed_ns: u64,
 }
 
-impl Work {
+impl AmountSum {
     fn per_second(self) -> Option<f64> {
         (self.timed_ns > 0).then(|| self.timed * 1e9 / self.timed_ns as f64)
     }

@@ -4,26 +4,27 @@ use foldhash::HashMap;
 
 use super::group::{self, Group, GroupBy, Groups};
 use super::kernels;
-use super::row::{Row, Times, Work};
+use super::row::{AmountSum, Row, Times};
 use crate::profile::measure::{Time, Tree, add};
+use crate::profile::roles::Role;
 use crate::profile::{Measure, Profile, Value};
 
 /// The rows in the order first seen, so parents come before their children.
 pub(super) fn rows(profile: &Profile, by: &GroupBy) -> Vec<Row> {
     let tree = Tree::new(profile);
-    let groups = Groups::new(&tree, by);
+    let groups = Groups::new(&tree, by, |index| profile.entries[index].name());
     let mut rows: Vec<Row> = groups.groups.iter().cloned().map(Row::empty).collect();
 
     let main = profile.main_measure();
     for (index, entry) in profile.entries.iter().enumerate() {
         let row = &mut rows[groups.of_entry[index] as usize];
-        row.in_graph = entry.is_in_graph() && (row.in_graph || row.calls == 0);
+        row.in_graph = profile.roles[index] == Role::InGraph && (row.in_graph || row.calls == 0);
         row.calls += 1;
         row.flops.add(entry.field("flops"), tree.time(index, main));
         row.bytes.add(entry.field("bytes"), tree.time(index, main));
     }
     for measure in Measure::ALL.into_iter().filter(|&measure| profile.has(measure)) {
-        let mut sums = vec![Sum::default(); rows.len()];
+        let mut sums = vec![TimeSum::default(); rows.len()];
         let repeats = tree.repeats(measure, |index| groups.of_entry[index]);
         for (index, repeats) in repeats.into_iter().enumerate() {
             if let Some(time) = tree.time(index, measure) {
@@ -59,7 +60,7 @@ fn kernel_rows(tree: &Tree<'_>, under: Option<&Groups>) -> impl Iterator<Item = 
         let parent = under.zip(tree.launcher(index)).map(|(groups, entry)| groups.of_entry[entry] as usize);
         let row = *known.entry((parent, &*activity.name, activity.kind)).or_insert_with(|| {
             let group = Group { name: activity.name.to_string(), parent, ..Group::default() };
-            rows.push((Row { activity: Some(activity.kind), ..Row::empty(group) }, Sum::default()));
+            rows.push((Row { activity: Some(activity.kind), ..Row::empty(group) }, TimeSum::default()));
             rows.len() - 1
         });
         let ((row, sum), time) = (&mut rows[row], Time::all_self(activity.duration_ns));
@@ -95,7 +96,7 @@ impl Row {
     }
 }
 
-impl Work {
+impl AmountSum {
     fn add(&mut self, field: Option<&Value>, time: Option<Time>) {
         // Integers past i64, and numbers recorded with `%` or `?`, arrive as text.
         let amount = field.and_then(|value| match value {
@@ -117,12 +118,12 @@ impl Work {
 }
 
 #[derive(Clone, Default)]
-struct Sum {
+struct TimeSum {
     time: Time,
     each_ns: Vec<u64>,
 }
 
-impl Sum {
+impl TimeSum {
     fn add(&mut self, time: Time, repeats: bool) {
         add(&mut self.time.total_ns, if repeats { 0 } else { time.total_ns });
         add(&mut self.time.self_ns, time.self_ns);

@@ -2,10 +2,11 @@
 
 use std::fmt;
 
+use super::footer::TableDetail;
 use super::{GroupBy, Report, Row, Times};
 use crate::profile::text::escape::Printable;
 use crate::profile::text::format::{MISSING, format_ns, micros, scaled};
-use crate::profile::text::table::{Layout, Line, Micros, tail};
+use crate::profile::text::table::{Layout, TableLine, TableTimes, tail};
 use crate::profile::{Measure, Profile};
 
 const MAX_PATH_WIDTH: usize = 80;
@@ -15,31 +16,25 @@ const MAX_INDENT: usize = 20;
 /// PyTorch's table by span name, then what its times mean and what is missing from them.
 impl fmt::Display for Profile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.report(GroupBy::Name).write(f, Detail::PyTorch)
+        self.report(GroupBy::Name).write(f, TableDetail::PyTorch)
     }
 }
 
 impl fmt::Display for Report<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.write(f, Detail::Full)
+        self.write(f, TableDetail::Full)
     }
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Detail {
-    /// PyTorch's columns, and only those others without which they would mislead.
-    PyTorch,
-    Full,
 }
 
 /// A column that PyTorch lacks: its title, and a row's cell given the main measure.
 type Extra = (&'static str, fn(&Row, Measure) -> Option<String>);
 
 impl Report<'_> {
-    fn write(&self, f: &mut fmt::Formatter<'_>, detail: Detail) -> fmt::Result {
+    fn write(&self, f: &mut fmt::Formatter<'_>, detail: TableDetail) -> fmt::Result {
         let extras = self.extras(detail);
         let defaults = Layout::default();
-        let is_path = matches!(self.by, GroupBy::Path | GroupBy::Instance | GroupBy::Field(_));
+        let is_path =
+            matches!(self.by, GroupBy::Path | GroupBy::Instance | GroupBy::Field(_) | GroupBy::Fields(_));
         let layout = Layout {
             row_limit: self.limit.unwrap_or(defaults.row_limit),
             max_name_width: if is_path { MAX_PATH_WIDTH + 4 } else { defaults.max_name_width },
@@ -57,7 +52,7 @@ impl Report<'_> {
         self.write_footer(f, detail)
     }
 
-    fn extras(&self, detail: Detail) -> Vec<Extra> {
+    fn extras(&self, detail: TableDetail) -> Vec<Extra> {
         let any = |test: fn(&Row) -> bool| self.rows.iter().any(test);
         let mut extras: Vec<Extra> = Vec::new();
         if any(|row| row.times(Measure::Gpu).is_some_and(|times| times.count < row.calls)) {
@@ -70,7 +65,7 @@ impl Report<'_> {
             extras.push(("Kernel total", |row, _| Some(format_ns(row.times(Measure::Kernel)?.total_ns))));
             extras.push(("Idle %", |row, _| Some(format!("{:.2}%", row.idle_share()? * 100.0))));
         }
-        if detail == Detail::PyTorch {
+        if detail == TableDetail::PyTorch {
             return extras;
         }
         let [p50, p99, max] = match self.measure {
@@ -89,8 +84,8 @@ impl Report<'_> {
         extras
     }
 
-    fn line<'a>(&self, row: &'a Row, extras: &[Extra], detail: Detail) -> Line<'a> {
-        let in_micros = |times: &Times| Micros {
+    fn line<'a>(&self, row: &'a Row, extras: &[Extra], detail: TableDetail) -> TableLine<'a> {
+        let in_micros = |times: &Times| TableTimes {
             own: micros(times.self_ns),
             total: micros(times.total_ns),
             mean: micros(times.mean_ns),
@@ -98,7 +93,7 @@ impl Report<'_> {
         // As in PyTorch, a kernel's row has its own time in the CUDA columns.
         let measure = if row.is_kernel() { Measure::Kernel } else { self.measure };
         let cell = |(_, cell): &Extra| cell(row, measure).unwrap_or_else(|| MISSING.to_owned());
-        Line {
+        TableLine {
             name: self.label(row).into(),
             calls: row.calls,
             cpu: row.times(Measure::Host).map(in_micros).unwrap_or_default(),
@@ -108,13 +103,13 @@ impl Report<'_> {
                 _ => row.activity.is_some_and(|kind| kind.is_work()),
             },
             memory: [0, 0, row.memory().unwrap_or(0), row.self_memory().unwrap_or(0)],
-            near_noise_floor: detail == Detail::Full && row.near_noise_floor(),
+            near_noise_floor: detail == TableDetail::Full && row.near_noise_floor(),
             shapes: Printable(row.shapes().unwrap_or_default()).to_string().into(),
             has_shapes: row.shapes().is_some(),
             flops: row.flops().unwrap_or(0.0),
             stack: &row.group.stack,
             extra: extras.iter().map(cell).collect(),
-            ..Line::default()
+            ..TableLine::default()
         }
     }
 

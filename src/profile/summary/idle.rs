@@ -1,127 +1,102 @@
 //! What the host was doing while a device had nothing to run.
-//!
-//! A gap is put down to the host only if the work that ended it had not been launched when the gap began, and
-//! only until that work was launched.
 
 use std::cmp::Reverse;
 use std::ops::Range;
 
 use foldhash::HashMap;
-use serde::Serialize;
 
-use super::top::{OUTSIDE_SPANS, Sums, Top};
-use crate::profile::measure::{Tree, for_each_innermost};
-use crate::profile::names::{TORCH_STEP, is_api_call, is_operator};
+use super::data::{GapRow, TopRow};
+use super::top::{NO_LAUNCH, OUTSIDE_SPANS, SumsByName};
+use crate::profile::measure::for_each_innermost;
+use crate::profile::roles::Role;
 use crate::profile::steps::Steps;
+use crate::profile::verdict::{DeviceTime, Diagnosis, GapCause};
 
 const LISTED: usize = 3;
 /// A gap or an operator this long is a piece of host work, and no cost of launching.
 const LONG_NS: u64 = 1_000_000;
-const QUEUED: &str = "(not the host: the next work was already launched)";
-const UNKNOWN: &str = "(not known: the launch is not in the trace)";
-
-#[derive(Clone, Debug, Serialize)]
-pub(super) struct Gap {
-    pub(super) ns: u64,
-    /// From the start of the device's first work.
-    pub(super) at_ns: u64,
-    /// Where the host spent most of it.
-    pub(super) host_in: String,
-}
 
 #[derive(Default)]
 pub(super) struct Idle {
-    /// By where the host was.
-    pub(super) places: Vec<Top>,
-    pub(super) largest: Vec<Gap>,
-    /// The gaps in which the GPU waited for the host, in order.
+    /// The idle time by where the host was or, if it was not the host's doing, by its cause.
+    pub(super) places: Vec<TopRow>,
+    /// Like `places`, for only the gaps in which the GPU waited for the host.
+    pub(super) host_places: Vec<TopRow>,
+    pub(super) largest: Vec<GapRow>,
+    /// The gaps in which the GPU waited for the host, in order, without those between steps.
     pub(super) late: Vec<Range<u64>>,
-    /// How much of those the host spent inside a span, and outside all.
-    pub(super) in_spans_ns: u64,
-    pub(super) outside_ns: u64,
-    /// How much of those is in gaps of a millisecond or more.
+    pub(super) late_ns: u64,
+    /// How much of `late` is in gaps of a millisecond or more.
     pub(super) long_ns: u64,
-    /// How much of those the host spent in calls of the runtime or driver that took a millisecond or more.
+    /// How much of `late` the host spent in calls of the runtime or driver that took a millisecond or more.
     pub(super) in_long_calls_ns: u64,
-    /// Gaps that end with work of no known launch.
-    pub(super) unknown_ns: u64,
-    pub(super) launches: u64,
-    /// The longer of the host's times before the first launch and after the last work, and where it was then.
-    pub(super) edge: Option<(u64, String)>,
 }
 
-#[derive(Clone, Copy)]
-enum Cause {
-    /// With the thread that was late, if it is known.
-    Host(Option<u64>),
-    Queued,
-    Unknown,
+/// What stands in the place of a span's name for a gap that is not known to be the host's doing.
+fn label(cause: GapCause) -> &'static str {
+    match cause {
+        GapCause::Host(_) | GapCause::Queued => "(not the host: the next work was already launched)",
+        GapCause::NoLaunch => NO_LAUNCH,
+        GapCause::NoRecord => "(not known: a kernel with no record may have run)",
+    }
 }
 
 impl Idle {
-    pub(super) fn of(tree: &Tree<'_>, steps: &Steps<'_>, device: u32) -> Self {
-        let (profile, host) = (tree.profile, Host::new(tree, steps));
-        let (mut idle, mut sums, mut gaps) = (Self::default(), Sums::default(), Vec::new());
-        let mut busy: Option<Range<u64>> = None;
-        for (index, activity) in profile.work() {
-            if activity.track.device_index != device || activity.duration_ns == 0 {
-                continue;
-            }
-            idle.launches += u64::from(!activity.in_graph);
-            let ran = activity.interval();
-            let busy = busy.get_or_insert(ran.clone());
-            if ran.start > busy.end {
-                explain(tree, index, busy.end..ran.start, &mut gaps);
-            }
-            busy.end = busy.end.max(ran.end);
-        }
-
-        let mut names = Vec::new();
+    /// Only the gaps that the verdict takes into account are looked at.
+    pub(super) fn of(host: &HostPlaces<'_>, device: &DeviceTime<'_>, diagnosis: &Diagnosis<'_>) -> Self {
+        let profile = host.steps.tree.profile;
+        let mut gaps: Vec<_> =
+            device.gaps.iter().filter(|(gap, _)| diagnosis.covers(gap.start)).cloned().collect();
+        let (mut idle, mut sums, mut names) = (Self::default(), SumsByName::default(), Vec::new());
+        let mut other_causes = Vec::new();
         for (gap, cause) in &gaps {
             let gap_ns = gap.end - gap.start;
-            match *cause {
-                Cause::Queued => sums.add(QUEUED, gap_ns, 1),
-                Cause::Unknown => {
-                    idle.unknown_ns += gap_ns;
-                    sums.add(UNKNOWN, gap_ns, 1);
+            let GapCause::Host(thread) = *cause else {
+                other_causes.push((*cause, gap_ns));
+                continue;
+            };
+            let mut late_ns = gap_ns;
+            host.visit(thread, gap.clone(), |place, ns| {
+                if place.is_some_and(|place| {
+                    profile.roles[place].is_call() && profile.entries[place].host_ns >= LONG_NS
+                }) {
+                    idle.in_long_calls_ns += ns;
                 }
-                Cause::Host(thread) => {
-                    idle.late.push(gap.clone());
-                    idle.long_ns += if gap_ns >= LONG_NS { gap_ns } else { 0 };
-                    host.visit(thread, gap.clone(), |place, ns| {
-                        let entry = place.map(|place| &profile.entries[place]);
-                        *(if entry.is_some() { &mut idle.in_spans_ns } else { &mut idle.outside_ns }) += ns;
-                        if entry.is_some_and(|entry| is_api_call(entry) && entry.host_ns >= LONG_NS) {
-                            idle.in_long_calls_ns += ns;
-                        }
-                        names.push((entry.map_or(OUTSIDE_SPANS, |entry| entry.name()), ns));
-                    });
-                    names.sort_unstable();
-                    for parts in names.chunk_by(|(a, _), (b, _)| a == b) {
-                        let (name, _) = parts[0];
-                        sums.add(name, parts.iter().map(|(_, ns)| ns).sum(), 1);
-                    }
-                    names.clear();
+                if place.is_none() && diagnosis.between_steps_ns > 0 {
+                    late_ns -= ns;
                 }
+                names.push((host.name(place), ns));
+            });
+            idle.late_ns += late_ns;
+            idle.long_ns += if gap_ns >= LONG_NS { late_ns } else { 0 };
+            if late_ns > gap_ns / 2 {
+                idle.late.push(gap.clone());
             }
+            // A place counts once for each gap, however often the host came back to it.
+            names.sort_unstable();
+            for parts in names.chunk_by(|(a, _), (b, _)| a == b) {
+                sums.add(parts[0].0, parts.iter().map(|(_, ns)| ns).sum());
+            }
+            names.clear();
+        }
+        idle.host_places = sums.top(LISTED);
+        for (cause, ns) in other_causes {
+            sums.add(label(cause), ns);
         }
         idle.places = sums.top(LISTED);
 
-        let order = |(gap, _): &(Range<u64>, Cause)| (Reverse(gap.end - gap.start), gap.start);
+        let order = |(gap, _): &(Range<u64>, GapCause)| (Reverse(gap.end - gap.start), gap.start);
         if gaps.len() > LISTED {
             gaps.select_nth_unstable_by_key(LISTED, order);
             gaps.truncate(LISTED);
         }
         gaps.sort_unstable_by_key(order);
-        idle.edge = busy.as_ref().and_then(|busy| host.edge(steps, busy.end));
-        let first_ns = busy.map_or(0, |busy| busy.start);
-        let describe = |(gap, cause): (Range<u64>, Cause)| Gap {
+        let describe = |(gap, cause): (Range<u64>, GapCause)| GapRow {
             ns: gap.end - gap.start,
-            at_ns: gap.start - first_ns,
+            at_ns: gap.start - device.window.start,
             host_in: match cause {
-                Cause::Host(thread) => host.main_place(thread, gap),
-                Cause::Queued => QUEUED.to_owned(),
-                Cause::Unknown => UNKNOWN.to_owned(),
+                GapCause::Host(thread) => host.main_place(thread, gap),
+                other => label(other).to_owned(),
             },
         };
         idle.largest = gaps.into_iter().map(describe).collect();
@@ -129,45 +104,23 @@ impl Idle {
     }
 }
 
-/// Adds the gap before this activity to `gaps`, in two parts if it has two causes.
-fn explain(tree: &Tree<'_>, activity: usize, gap: Range<u64>, gaps: &mut Vec<(Range<u64>, Cause)>) {
-    let launcher = tree.launcher(activity).map(|entry| &tree.profile.entries[entry]);
-    let (activity, exited_ns) =
-        (&tree.profile.activities[activity], launcher.map(|entry| entry.host_end_ns()));
-    let Some(launched_ns) = activity.queued_ns().or(exited_ns) else {
-        return gaps.push((gap, Cause::Unknown));
-    };
-    if launched_ns <= gap.start {
-        return gaps.push((gap, Cause::Queued));
-    }
-    // A launch call can take long, but is over once the entry around it has exited. Work that has not started well
-    // after that is waiting for something else, such as another device.
-    let host = Cause::Host(launcher.map(|entry| entry.thread.id));
-    match exited_ns.filter(|_| !activity.in_graph).map(|exited_ns| exited_ns.max(launched_ns)) {
-        Some(done_ns) if gap.end.saturating_sub(done_ns) >= LONG_NS => {
-            gaps.extend([(gap.start..done_ns, host), (done_ns..gap.end, Cause::Queued)]);
-        }
-        _ => gaps.push((gap, host)),
-    }
-}
-
 /// Where each thread was, over time.
-struct Host<'a> {
-    tree: &'a Tree<'a>,
+pub(super) struct HostPlaces<'a> {
+    steps: &'a Steps<'a>,
     /// Each thread's times inside a span, in order, with that span's position among the entries.
     threads: HashMap<u64, Vec<(Range<u64>, usize)>>,
     step_thread: Option<u64>,
 }
 
-impl<'a> Host<'a> {
-    fn new(tree: &'a Tree<'a>, steps: &Steps<'_>) -> Self {
-        let entries = &tree.profile.entries;
+impl<'a> HostPlaces<'a> {
+    pub(super) fn new(steps: &'a Steps<'a>) -> Self {
+        let (tree, entries, roles) = (steps.tree, &steps.tree.profile.entries, &steps.tree.profile.roles);
         // Short operators and calls count towards what is around them, which is the code that a user can change.
         let mut places: Vec<usize> = Vec::with_capacity(entries.len());
         for (index, entry) in entries.iter().enumerate() {
-            let is_detail = entry.host_ns < LONG_NS && (is_api_call(entry) || is_operator(entry));
+            let is_detail = entry.host_ns < LONG_NS && (roles[index].is_call() || roles[index].is_operator());
             let around =
-                tree.parent(index).filter(|&parent| is_detail && entries[parent].name() != TORCH_STEP);
+                tree.parent(index).filter(|&parent| is_detail && roles[parent] != Role::ProfilerStep);
             places.push(around.map_or(index, |parent| places[parent]));
         }
         let mut threads: HashMap<u64, Vec<(Range<u64>, usize)>> = HashMap::default();
@@ -180,7 +133,7 @@ impl<'a> Host<'a> {
                 _ => times.push((time, places[entry])),
             }
         });
-        Self { tree, threads, step_thread: steps.iter().next().map(|step| step.thread.id) }
+        Self { steps, threads, step_thread: steps.list.first().map(|step| entries[step.entry].thread.id) }
     }
 
     /// Splits `time` among the entries that `thread` was in. While that was in none, it was waiting to be given
@@ -214,20 +167,14 @@ impl<'a> Host<'a> {
         }
     }
 
-    fn edge(&self, steps: &Steps<'_>, work_end_ns: u64) -> Option<(u64, String)> {
-        let (first, last) = (steps.iter().next()?, steps.iter().last()?);
-        let launches = (0..self.tree.profile.activities.len()).map(|activity| self.tree.launch_ns(activity));
-        let edges = [first.host_start_ns..launches.min()?, work_end_ns..last.host_end_ns()];
-        let edge =
-            edges.into_iter().filter(|edge| !edge.is_empty()).max_by_key(|edge| edge.end - edge.start)?;
-        Some((edge.end - edge.start, self.main_place(self.step_thread, edge)))
+    fn name(&self, place: Option<usize>) -> &'a str {
+        place.map_or(OUTSIDE_SPANS, |place| self.steps.row_name(place))
     }
 
-    fn main_place(&self, thread: Option<u64>, time: Range<u64>) -> String {
-        let mut sums = Sums::default();
-        self.visit(thread, time, |place, ns| {
-            sums.add(place.map_or(OUTSIDE_SPANS, |place| self.tree.profile.entries[place].name()), ns, 1);
-        });
+    /// The name of the span in which `thread` spent most of `time`.
+    pub(super) fn main_place(&self, thread: Option<u64>, time: Range<u64>) -> String {
+        let mut sums = SumsByName::default();
+        self.visit(thread, time, |place, ns| sums.add(self.name(place), ns));
         sums.top(1).pop().map(|top| top.name).unwrap_or_default()
     }
 }

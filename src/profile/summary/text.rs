@@ -4,55 +4,44 @@ use std::fmt::{self, Formatter};
 
 use unicode_width::UnicodeWidthStr;
 
-use super::findings::quoted;
-use super::top::Top;
-use super::{Summary, share};
+use super::data::{Summary, TopRow};
 use crate::profile::text::escape::Printable;
-use crate::profile::text::format::{count, format_ns};
-use crate::profile::text::short::{cut, distinct, plain_kernel, wrap};
+use crate::profile::text::format::{format_ns, share};
+use crate::profile::text::short::{cut, distinct, plain_kernel, quoted, wrap};
 
 const WIDTH: usize = 100;
 const NAME_WIDTH: usize = 68;
 const DEVICE_WIDTH: usize = 32;
 const MAX_DEVICES: usize = 8;
+/// Less idle time than this share is not worth listing.
+const LISTED_IDLE_SHARE: f64 = 0.03;
 
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let steps = self.steps.as_ref().filter(|steps| steps.count > 1).map(|steps| {
-            format!(
-                ": {} of {}, {} each",
-                count(steps.count as u64, "step"),
-                quoted(&steps.name),
-                format_ns(steps.mean_ns)
-            )
-        });
-        wrap(
-            f,
-            "",
-            &format!(
-                "{}{}",
-                cut(&self.process, if steps.is_some() { WIDTH / 2 } else { WIDTH }),
-                steps.unwrap_or_default()
-            ),
-            WIDTH,
-        )?;
+        let title = match self.steps.as_ref().filter(|steps| steps.count > 1) {
+            Some(steps) => {
+                let (process, name, each) =
+                    (cut(&self.process, WIDTH / 2), quoted(&steps.name), format_ns(steps.mean_ns));
+                match steps.is_phase {
+                    true => {
+                        format!(
+                            "{process}: {} repeats, {each} each, from one {name} to the next",
+                            steps.count
+                        )
+                    }
+                    false => format!("{process}: {} steps of {name}, {each} each", steps.count),
+                }
+            }
+            None => cut(&self.process, WIDTH),
+        };
+        wrap(f, "", &title, WIDTH)?;
         wrap(f, "", &format!("Verdict: {}; {}.", self.verdict, self.reason), WIDTH)?;
         self.write_devices(f)?;
 
         let time = if self.span_time == "gpu" { "GPU" } else { self.span_time };
         write_top(f, [&format!("Spans, by self {time} time"), "Calls"], &self.spans, str::to_owned)?;
         write_top(f, ["Kernels, copies and fills", "Calls"], &self.kernels, plain_kernel)?;
-        let device = self.main_device.filter(|_| self.devices.len() > 1).map(|index| format!(" {index}"));
-        let title = format!("GPU{} idle, by where the host was", device.unwrap_or_default());
-        write_top(f, [&title, "Gaps"], &self.idle, str::to_owned)?;
-        if !self.gaps.is_empty() {
-            writeln!(f)?;
-            write_row(f, "Largest gaps, and where the host spent most of each", ["Time", "", "Starts at"])?;
-        }
-        for gap in &self.gaps {
-            let name = cut(&Printable(&gap.host_in).to_string(), NAME_WIDTH);
-            write_row(f, &format!("  {name}"), [&format_ns(gap.ns), "", &format_ns(gap.at_ns)])?;
-        }
+        self.write_idle(f)?;
 
         if !self.findings.is_empty() {
             writeln!(f, "\nFindings")?;
@@ -74,6 +63,26 @@ impl fmt::Display for Summary {
 }
 
 impl Summary {
+    fn write_idle(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let main = self.devices.iter().find(|device| Some(device.index) == self.main_device);
+        let idle_ns: u64 = self.idle.iter().map(|place| place.ns).sum();
+        if main.is_none_or(|main| share(idle_ns, main.time_ns) < LISTED_IDLE_SHARE) {
+            return Ok(());
+        }
+        let device = self.main_device.filter(|_| self.devices.len() > 1).map(|index| format!(" {index}"));
+        let title = format!("GPU{} idle, by where the host was", device.unwrap_or_default());
+        write_top(f, [&title, "Gaps"], &self.idle, str::to_owned)?;
+        if !self.gaps.is_empty() {
+            writeln!(f)?;
+            write_row(f, "Largest gaps, and where the host spent most of each", ["Time", "", "Starts at"])?;
+        }
+        for gap in &self.gaps {
+            let name = cut(&Printable(&gap.host_in).to_string(), NAME_WIDTH);
+            write_row(f, &format!("  {name}"), [&format_ns(gap.ns), "", &format_ns(gap.at_ns)])?;
+        }
+        Ok(())
+    }
+
     fn write_devices(&self, f: &mut Formatter<'_>) -> fmt::Result {
         const TITLES: [&str; 6] = ["Time", "Compute", "Copies", "Communication", "+ hidden", "Idle"];
         let write = |f: &mut Formatter<'_>, name: &str, cells: &[String]| {
@@ -116,7 +125,7 @@ impl Summary {
 fn write_top(
     f: &mut Formatter<'_>,
     titles: [&str; 2],
-    rows: &[Top],
+    rows: &[TopRow],
     plain: fn(&str) -> String,
 ) -> fmt::Result {
     let [title, counted] = titles;

@@ -1,22 +1,19 @@
-//! The call in which waiting for the GPU cost most.
-//!
-//! A wait at the end of a step, with the GPU kept busy, is how a program gets its result, and is not reported.
+//! The calls in which the host waited for the GPU, and how long the GPU then had to wait for the host.
 
 use std::ops::Range;
 
 use foldhash::HashMap;
 
 use crate::profile::measure::add;
-use crate::profile::names::{TORCH_STEP, is_operator};
+use crate::profile::roles::Role;
 use crate::profile::steps::Steps;
+use crate::profile::verdict::Diagnosis;
 
-/// All the waits of one span in one call.
+/// All the waits of one span in one call. The greatest is the one that left the GPU idle longest.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Waits<'a> {
-    /// The idle time right after them. The host could have been ahead by at most as long as it waited.
+pub(super) struct WaitSums<'a> {
+    /// The idle time right after the waits. The host could have been ahead by at most as long as it waited.
     pub(super) idle_ns: u64,
-    /// The time of those after which their step launched more work.
-    pub(super) mid_step_ns: u64,
     pub(super) total_ns: u64,
     pub(super) count: u64,
     pub(super) span: &'a str,
@@ -25,43 +22,42 @@ pub(super) struct Waits<'a> {
     pub(super) call: &'a str,
 }
 
+/// Sums the waits in the time that the verdict is about.
+///
 /// `late` has the gaps in which the GPU waited for the host, in order.
-pub(super) fn by_place<'a>(steps: &Steps<'a>, late: &[Range<u64>]) -> Vec<Waits<'a>> {
+pub(super) fn by_place<'a>(
+    steps: &Steps<'a>,
+    late: &[Range<u64>],
+    diagnosis: &Diagnosis<'_>,
+) -> Vec<WaitSums<'a>> {
     let (tree, profile) = (steps.tree, steps.tree.profile);
-    if profile.waits.is_empty() {
-        return Vec::new();
-    }
-    let mut last_launch_ns: HashMap<Option<usize>, u64> = HashMap::default();
-    for (index, _) in profile.work() {
-        let last_ns = last_launch_ns.entry(steps.of_activity(index)).or_default();
-        *last_ns = tree.launch_ns(index).max(*last_ns);
-    }
-
-    let mut places: HashMap<_, Waits<'_>> = HashMap::default();
+    let mut places: HashMap<_, WaitSums<'_>> = HashMap::default();
     let mut is_counted = vec![false; late.len()];
     for (index, entry) in profile.entries.iter().enumerate() {
-        for wait in profile.waits_of(entry) {
+        for wait in profile
+            .waits_of(entry)
+            .iter()
+            .filter(|wait| diagnosis.covers(wait.start_ns.saturating_add(wait.duration_ns / 2)))
+        {
             // Users write `item()`, and not the operators that it calls.
-            let path = std::iter::successors(Some(index), |&index| tree.parent(index)).take(16);
-            let path = path.map(|index| &profile.entries[index]);
-            let span =
-                path.clone().take_while(|entry| entry.name().starts_with("aten::")).last().unwrap_or(entry);
-            let around = path.clone().find(|entry| !is_operator(entry)).map(|entry| entry.name());
-            let around = around.filter(|&around| around != span.name() && around != TORCH_STEP);
-            let (span, call) = (span.name(), &*wait.call);
-            let sums = places.entry((span, around, call)).or_insert(Waits {
+            let mut path = std::iter::successors(Some(index), |&index| tree.parent(index)).take(16);
+            let span = path.clone().take_while(|&index| profile.roles[index] == Role::TensorOperator).last();
+            let span = span.unwrap_or(index);
+            let around = path.find(|&index| !profile.roles[index].is_operator());
+            let around =
+                around.filter(|&around| around != span && profile.roles[around] != Role::ProfilerStep);
+            let (span, around, call) =
+                (steps.row_name(span), around.map(|around| steps.row_name(around)), &*wait.call);
+            let sums = places.entry((span, around, call)).or_insert(WaitSums {
                 span,
                 around,
                 call,
-                ..Waits::default()
+                ..WaitSums::default()
             });
 
-            let end_ns = wait.start_ns.saturating_add(wait.duration_ns);
             add(&mut sums.total_ns, wait.duration_ns);
             sums.count += 1;
-            if last_launch_ns.get(&steps.of_entry(index)).is_some_and(|&last_ns| last_ns >= end_ns) {
-                add(&mut sums.mid_step_ns, wait.duration_ns);
-            }
+            let end_ns = wait.start_ns.saturating_add(wait.duration_ns);
             let next = late.partition_point(|gap| gap.end <= end_ns);
             if let Some(gap) = late.get(next).filter(|gap| gap.start <= end_ns && !is_counted[next]) {
                 // Only the part of the call during which the GPU still ran was a wait for it.

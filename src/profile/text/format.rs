@@ -47,6 +47,20 @@ pub(crate) fn scaled(rate: f64) -> String {
     format!("{:.3}{prefix}", rate * factor)
 }
 
+/// `part` of `whole`, from 0 to 1.
+pub(crate) fn share(part: u64, whole: u64) -> f64 {
+    part as f64 / whole.max(1) as f64
+}
+
+/// A share in whole percent, which is 0% only for nothing and 100% only for all.
+pub(crate) fn percent(part: u64, whole: u64) -> String {
+    match share(part, whole) * 100.0 {
+        ..1.0 if part > 0 => "under 1%".to_owned(),
+        99.5.. if part < whole => "over 99%".to_owned(),
+        percent => format!("{percent:.0}%"),
+    }
+}
+
 /// `1 step`, `2 steps`.
 pub(crate) fn count(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })

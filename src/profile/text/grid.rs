@@ -2,19 +2,19 @@
 
 use std::fmt::{self, Write};
 
-pub(crate) struct Column {
+pub(crate) struct GridColumn {
     pub(crate) title: String,
     pub(crate) width: usize,
     pub(crate) left_aligned: bool,
 }
 
 /// Columns of fixed widths. A cell that is too long overflows.
-pub(crate) struct Grid(pub(crate) Vec<Column>);
+pub(crate) struct Grid(pub(crate) Vec<GridColumn>);
 
 impl Grid {
     /// Writes a whole table whose columns fit their cells. The first column is left-aligned.
     pub(crate) fn write_fitted(out: &mut impl Write, titles: &[&str], rows: &[Vec<String>]) -> fmt::Result {
-        let column = |(index, title): (usize, &&str)| Column {
+        let column = |(index, title): (usize, &&str)| GridColumn {
             title: (*title).to_owned(),
             width: rows.iter().map(|row| width(&row[index])).fold(width(title), usize::max),
             left_aligned: index == 0,

@@ -32,7 +32,7 @@ pub(crate) fn plain_kernel(name: &str) -> String {
         plain.push(next);
         rest = &rest[next.len_utf8()..];
     }
-    plain.replace(", ", ",").replace(" >", ">")
+    plain.replace(", ", ",").replace(" >", ">").replace("(int)", "").replace("(bool)", "")
 }
 
 /// Each name in at most `width` columns, which is 16 or more. Names that would come out the same show where they
@@ -90,6 +90,11 @@ pub(crate) fn cut(text: &str, width: usize) -> String {
     } else {
         format!("{}…", head(text, width.saturating_sub(1)))
     }
+}
+
+/// A name as it stands in a sentence.
+pub(crate) fn quoted(name: &str) -> String {
+    format!("`{}`", cut(&printable(name), 60))
 }
 
 /// Writes a paragraph in lines of at most `width` columns. `first` starts the first line, and indents the others.

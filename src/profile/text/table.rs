@@ -5,7 +5,7 @@ use std::fmt::{self, Write};
 use std::sync::Arc;
 
 use super::format::{MISSING, format_memory, format_time, format_time_share, scale};
-use super::grid::{Column, Grid, width};
+use super::grid::{Grid, GridColumn, width};
 
 const CELL_WIDTH: usize = 12;
 const MAX_SHAPES_WIDTH: usize = 80;
@@ -13,12 +13,12 @@ const MAX_FRAMES: usize = 5;
 
 /// What the table shows of one row.
 #[derive(Default)]
-pub(crate) struct Line<'a> {
+pub(crate) struct TableLine<'a> {
     pub(crate) name: Cow<'a, str>,
     pub(crate) calls: u64,
-    pub(crate) cpu: Micros,
+    pub(crate) cpu: TableTimes,
     /// `None` if nothing in the row was timed.
-    pub(crate) cuda: Option<Micros>,
+    pub(crate) cuda: Option<TableTimes>,
     /// An operator's self time repeats that of its kernels' rows, so only one of them is summed.
     pub(crate) in_cuda_total: bool,
     pub(crate) near_noise_floor: bool,
@@ -36,7 +36,7 @@ pub(crate) struct Line<'a> {
 }
 
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Micros {
+pub(crate) struct TableTimes {
     pub(crate) own: f64,
     pub(crate) total: f64,
     pub(crate) mean: f64,
@@ -83,7 +83,7 @@ impl Layout<'_> {
     pub(crate) fn write<'a>(
         &self,
         out: &mut impl Write,
-        lines: impl Iterator<Item = Line<'a>> + Clone,
+        lines: impl Iterator<Item = TableLine<'a>> + Clone,
     ) -> fmt::Result {
         let Some(overview) = Overview::of(lines.clone(), self) else { return Ok(()) };
         let grid = self.grid(&overview);
@@ -119,7 +119,7 @@ impl Layout<'_> {
 
     fn grid(&self, overview: &Overview) -> Grid {
         let column =
-            |title: &str, width, left_aligned| Column { title: title.to_owned(), width, left_aligned };
+            |title: &str, width, left_aligned| GridColumn { title: title.to_owned(), width, left_aligned };
         let titles = [
             (true, &["Self CPU %", "Self CPU", "CPU total %", "CPU total", "CPU time avg"][..]),
             (overview.cuda, &["Self CUDA", "Self CUDA %", "CUDA total", "CUDA time avg"]),
@@ -140,7 +140,7 @@ impl Layout<'_> {
     }
 
     /// All but the source location.
-    fn cells(&self, line: &Line<'_>, overview: &Overview) -> Vec<String> {
+    fn cells(&self, line: &TableLine<'_>, overview: &Overview) -> Vec<String> {
         let kept = self.max_name_width - 3;
         let cpu = line.cpu;
         let mut cells = vec![
@@ -193,7 +193,7 @@ struct Overview {
 
 impl Overview {
     /// `None` without lines.
-    fn of<'a>(lines: impl Iterator<Item = Line<'a>>, layout: &Layout<'_>) -> Option<Self> {
+    fn of<'a>(lines: impl Iterator<Item = TableLine<'a>>, layout: &Layout<'_>) -> Option<Self> {
         let mut overview = Self { cuda: layout.cuda, cuda_memory: layout.cuda_memory, ..Self::default() };
         let (mut name, mut frame, mut shapes, mut has_shapes) = (None, None, 0, false);
         let mut least_flops = f64::INFINITY;
@@ -231,10 +231,4 @@ pub(crate) fn tail(text: &str, max_width: usize) -> String {
     let excess = width(text).saturating_sub(max_width);
     let dots = if excess > 0 && max_width > 3 { "..." } else { "" };
     dots.chars().chain(text.chars().skip(excess + dots.len())).collect()
-}
-
-/// A name or path that fits a line, with its middle left out if need be.
-pub(crate) fn shortened(text: &str) -> String {
-    const KEPT: usize = 40;
-    if width(text) <= 2 * KEPT { text.to_owned() } else { head(text, KEPT) + &tail(text, KEPT) }
 }

@@ -10,12 +10,13 @@ use foldhash::{HashMap, HashSet};
 use serde_json::json;
 
 use super::file::write_whole;
-use super::output::{Output, Point};
+use super::output::{EventWriter, Point};
 use super::overlap::{self, Slice};
 use crate::error::Result;
 use crate::profile::measure::Tree;
+use crate::profile::roles::Role;
 use crate::profile::saved::{
-    HEADER_EVENT, Header, SavedActivity, SavedEntry, SavedGpuTime, SavedWait, VERSION,
+    HEADER_EVENT, SavedActivity, SavedEntry, SavedGpuTime, SavedHeader, SavedWait, VERSION,
 };
 use crate::profile::{Activity, Entry, Measure, Profile, Site, Thread, Track};
 
@@ -52,7 +53,7 @@ pub(crate) fn write(profiles: &[&Profile], out: &mut dyn Write) -> io::Result<()
     let base_seconds = u32::try_from(base_seconds).unwrap_or(0);
     let base_ns = u64::from(base_seconds) * 1_000_000_000;
     write!(out, r#"{{"displayTimeUnit":"ns","baseTimeNanoseconds":{base_ns},"traceEvents":["#)?;
-    let mut events = Output::new(out, base_ns);
+    let mut events = EventWriter::new(out, base_ns);
     let mut pids = HashSet::default();
     for (position, profile) in profiles.iter().enumerate() {
         // Processes on different machines can have the same id.
@@ -87,7 +88,7 @@ struct HostSlice {
 
 struct ProfileWriter<'a, 'out> {
     profile: &'a Profile,
-    events: &'a mut Output<'out>,
+    events: &'a mut EventWriter<'out>,
     sites: List<'a, Site>,
     threads: List<'a, Thread>,
     tracks: List<'a, Track>,
@@ -99,7 +100,7 @@ struct ProfileWriter<'a, 'out> {
 }
 
 impl<'a, 'out> ProfileWriter<'a, 'out> {
-    fn new(profile: &'a Profile, events: &'a mut Output<'out>) -> Self {
+    fn new(profile: &'a Profile, events: &'a mut EventWriter<'out>) -> Self {
         let entries = profile.entries.iter();
         let timed_tracks = entries.clone().filter_map(Entry::timed).map(|gpu| &gpu.track);
         let threads = List::of(entries.clone().map(|entry| &entry.thread));
@@ -118,7 +119,7 @@ impl<'a, 'out> ProfileWriter<'a, 'out> {
 
     fn header(&mut self, base_seconds: u32, position: usize) -> io::Result<()> {
         let Profile { coverage, process, .. } = self.profile;
-        let header = Header {
+        let header = SavedHeader {
             version: VERSION,
             base_seconds,
             process: process.clone(),
@@ -170,13 +171,14 @@ impl<'a, 'out> ProfileWriter<'a, 'out> {
     fn host_slices(&mut self) -> io::Result<()> {
         let entries = &self.profile.entries;
         // The host did not enter a span inside a graph, so that is saved in an event that viewers do not draw.
-        for entry in entries.iter().filter(|entry| entry.is_in_graph()) {
+        let in_graph = |index: usize| self.profile.roles[index] == Role::InGraph;
+        for (_, entry) in entries.iter().enumerate().filter(|&(index, _)| in_graph(index)) {
             self.events.open('M', "tracing_cuda_graph_span", 0, entry.host_start_ns)?;
             self.events.args(0, None, &entry.fields)?;
             self.events.member("entry", self.saved(entry, Some(entry.host_ns)))?;
             self.events.close()?;
         }
-        let entered = entries.iter().enumerate().filter(|(_, entry)| !entry.is_in_graph());
+        let entered = entries.iter().enumerate().filter(|&(index, _)| !in_graph(index));
         let threads = by_track(entered.map(|(item, entry)| {
             (entry.thread.id, Slice::new(item, 0, entry.host_start_ns..entry.host_end_ns()))
         }));
@@ -248,7 +250,7 @@ impl<'a, 'out> ProfileWriter<'a, 'out> {
                     this.events.open_slice("gpu", entry.name(), tid, slice)?;
                     this.events.args(gpu.self_ns, gpu.lag, &entry.fields)?;
                     this.events.close()?;
-                    if entry.is_in_graph() {
+                    if this.profile.roles[slice.item] == Role::InGraph {
                         Ok(())
                     } else {
                         this.arrow(slice.item, entry.host_start_ns, slice, tid)
@@ -287,7 +289,8 @@ impl<'a, 'out> ProfileWriter<'a, 'out> {
                     let mut path = std::iter::successors(this.tree.launcher(slice.item), |&entry| {
                         this.tree.parent(entry)
                     });
-                    let Some(launcher) = path.find(|&entry| !entries[entry].is_in_graph()) else {
+                    let Some(launcher) = path.find(|&entry| this.profile.roles[entry] != Role::InGraph)
+                    else {
                         return Ok(());
                     };
                     let launch_ns = launch_ns.unwrap_or(entries[launcher].host_start_ns);

@@ -10,7 +10,7 @@ use crate::profile::saved::{Args, SELF_TIME_KEY};
 use crate::profile::{Fields, Lag};
 
 /// The array of events.
-pub(super) struct Output<'a> {
+pub(super) struct EventWriter<'a> {
     out: &'a mut dyn Write,
     pub(super) base_ns: u64,
     pub(super) pid: u64,
@@ -18,7 +18,7 @@ pub(super) struct Output<'a> {
     arrows: u64,
 }
 
-impl<'a> Output<'a> {
+impl<'a> EventWriter<'a> {
     pub(super) fn new(out: &'a mut dyn Write, base_ns: u64) -> Self {
         Self { out, base_ns, pid: 0, separator: "\n", arrows: 0 }
     }

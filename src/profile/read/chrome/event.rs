@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use crate::model::text::bounded;
 use crate::profile::Fields;
-use crate::profile::read::json::bare_quotes::Place;
+use crate::profile::read::json::bare_quotes::JsonPlace;
 use crate::profile::read::json::skim::{Flaw, Skimmer};
 use crate::profile::saved::{Args, SELF_TIME_KEY};
 
@@ -72,7 +72,7 @@ impl<'a> Json<'a> {
     /// Gives `member` each key and value of an object, or nothing if this is missing.
     pub(super) fn members(self, key: &str, mut member: impl FnMut(&[u8], Self)) -> Result<(), String> {
         let skim = |json: Self| {
-            Skimmer::new(json.0, false).loose_object(Place::Object, |key, value| member(key, Self(value)))
+            Skimmer::new(json.0, false).loose_object(JsonPlace::Object, |key, value| member(key, Self(value)))
         };
         match self.present().map(skim) {
             Some(Err(_)) => Err(format!("`{key}` is no object")),
@@ -139,13 +139,15 @@ fn digits(text: &[u8]) -> Option<u64> {
 }
 
 #[derive(Default)]
-pub(super) struct Event<'a> {
+pub(super) struct TraceEvent<'a> {
     pub(super) ph: Json<'a>,
     pub(super) cat: Json<'a>,
     pub(super) name: Json<'a>,
     /// Ids are numbers or strings.
     pub(super) pid: Json<'a>,
     pub(super) tid: Json<'a>,
+    /// What ties the events of an async slice together.
+    pub(super) id: Json<'a>,
     ts: Json<'a>,
     dur: Json<'a>,
     pub(super) args: Json<'a>,
@@ -153,11 +155,11 @@ pub(super) struct Event<'a> {
     pub(super) activity: Json<'a>,
 }
 
-impl<'a> Event<'a> {
+impl<'a> TraceEvent<'a> {
     /// Returns whether the event had quotes that were not escaped.
     pub(super) fn read(&mut self, skimmer: &mut Skimmer<'a>) -> Result<bool, Flaw> {
         skimmer.loose_object(
-            Place::Event,
+            JsonPlace::Event,
             #[inline(always)]
             |key, value| {
                 *match key {
@@ -166,6 +168,7 @@ impl<'a> Event<'a> {
                     b"name" => &mut self.name,
                     b"pid" => &mut self.pid,
                     b"tid" => &mut self.tid,
+                    b"id" | b"id2" => &mut self.id,
                     b"ts" => &mut self.ts,
                     b"dur" => &mut self.dur,
                     b"args" => &mut self.args,

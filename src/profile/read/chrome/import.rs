@@ -7,14 +7,14 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use super::event::{Event, FieldCache, Json};
+use super::category::Category;
+use super::event::{FieldCache, Json, TraceEvent};
 use super::split::split;
 use super::tracks::{self, FileTrack};
 use crate::model::text::bounded;
-use crate::profile::names::TORCH_STEP;
-use crate::profile::read::resolve::{Launch, Unresolved};
-use crate::profile::read::role::Role;
+use crate::profile::read::resolve::{LaunchIds, Unresolved, split_torch_step};
 use crate::profile::read::source::push;
+use crate::profile::roles::{NUMBER_FIELD, TORCH_STEP};
 use crate::profile::{Activity, ActivityKind, Entry, Fields, Profile, Site, Thread, Untimed, Value};
 
 /// How far down a track's open slices an end event's name is looked for, so that reading stays linear.
@@ -22,13 +22,13 @@ const MAX_CROSSED: usize = 1024;
 
 /// What all slices of one category and name share.
 #[derive(Clone)]
-enum Kind {
-    Host(Role, Arc<Site>),
+enum SliceKind {
+    Host(Category, Arc<Site>),
     Device(ActivityKind, Arc<str>),
 }
 
 /// A slice that has begun and not ended.
-struct Open {
+struct OpenSlice {
     name: Box<[u8]>,
     /// Its position among the entries, unless it is ignored.
     entry: Option<usize>,
@@ -37,10 +37,10 @@ struct Open {
 #[derive(Default)]
 pub(super) struct Importer {
     found: Unresolved,
-    kinds: HashMap<Vec<u8>, Kind>,
+    kinds: HashMap<Vec<u8>, SliceKind>,
     tracks: Vec<FileTrack>,
     /// For each track.
-    open: Vec<Vec<Open>>,
+    open: Vec<Vec<OpenSlice>>,
     track_positions: HashMap<Vec<u8>, usize>,
     /// Scratch space for the keys of the two maps above.
     key: Vec<u8>,
@@ -50,18 +50,18 @@ pub(super) struct Importer {
     process_labels: HashMap<String, String>,
     pub(super) device_names: HashMap<u32, String>,
     unmatched_ends: u64,
-    asynchronous: u64,
+
     without_duration: u64,
 }
 
 impl Importer {
-    pub(super) fn take(&mut self, event: &Event<'_>) -> Result<(), String> {
+    pub(super) fn take(&mut self, event: &TraceEvent<'_>) -> Result<(), String> {
         match event.ph.unquoted() {
             b"X" => self.complete(event)?,
-            b"B" => self.begin(event)?,
-            b"E" => self.end(event)?,
+            b"B" | b"b" | b"S" => self.begin(event)?,
+            b"E" | b"e" | b"F" => self.end(event)?,
             b"M" => self.metadata(event)?,
-            b"b" | b"S" => self.asynchronous += 1,
+
             _ => {}
         }
         Ok(())
@@ -76,9 +76,9 @@ impl Importer {
         !self.found.activities.is_empty() && self.tracks.iter().any(|track| track.has_launch_ids)
     }
 
-    fn complete(&mut self, event: &Event<'_>) -> Result<(), String> {
+    fn complete(&mut self, event: &TraceEvent<'_>) -> Result<(), String> {
         let kind = self.kind(event);
-        if matches!(kind, Kind::Host(Role::Ignored, _)) {
+        if matches!(kind, SliceKind::Host(Category::Ignored, _)) {
             return Ok(());
         }
         let Some(duration_ns) = event.duration_ns_if_ended()? else {
@@ -87,8 +87,8 @@ impl Importer {
         };
         let track = self.track(event);
         match kind {
-            Kind::Host(role, site) => self.host_slice(event, role, site, track, duration_ns),
-            Kind::Device(kind, name) => {
+            SliceKind::Host(category, site) => self.host_slice(event, category, site, track, duration_ns),
+            SliceKind::Device(kind, name) => {
                 let args = TorchArgs::of(event)?;
                 let own = &mut self.tracks[track];
                 let stream = own.stream.clone().unwrap_or_else(|| own.new_stream(args.device.count()));
@@ -108,23 +108,23 @@ impl Importer {
                         .filter(|_| matches!(kind, ActivityKind::Copy | ActivityKind::Fill)),
                 };
                 push(&mut self.found.activities, activity)?;
-                push(&mut self.found.launches, Launch { operator: args.operator, call: args.call, track })
+                push(&mut self.found.launches, LaunchIds { operator: args.operator, call: args.call, track })
             }
         }
     }
 
     fn host_slice(
         &mut self,
-        event: &Event<'_>,
-        role: Role,
+        event: &TraceEvent<'_>,
+        category: Category,
         site: Arc<Site>,
         track: usize,
         host_ns: u64,
     ) -> Result<(), String> {
         let id = NonZeroU64::MIN.saturating_add(self.found.entries.len() as u64);
         let mut fields = Fields::default();
-        match role {
-            Role::Operator => {
+        match category {
+            Category::Operator => {
                 let args = TorchArgs::of(event)?;
                 self.tracks[track].has_launch_ids |= args.operator.is_some();
                 self.found.operators.extend(args.operator.map(|operator| (operator, id)));
@@ -132,13 +132,23 @@ impl Importer {
                     fields = self.fields.get(shapes.0, || Ok(shapes_field(shapes)))?;
                 }
             }
-            Role::ApiCall => {
+            Category::ApiCall => {
                 let call = TorchArgs::of(event)?.call;
                 self.tracks[track].has_launch_ids |= call.is_some();
                 self.found.calls.extend(call.map(|call| (call, id)));
             }
-            Role::Overhead => {}
-            _ => fields = event.fields(&mut self.fields)?,
+            Category::Overhead => {}
+            _ => {
+                // Tools that convert Nsight's reports give the GPU's work these categories.
+                self.tracks[track].has_gpu_category |=
+                    matches!(&*site.target, "cuda" | "cuda_memcpy" | "cuda_memset");
+                fields = event.fields(&mut self.fields)?;
+            }
+        }
+        if site.name == TORCH_STEP
+            && let (_, Some(number)) = split_torch_step(&event.name.text())
+        {
+            fields.set(NUMBER_FIELD.into(), Value::Int(number));
         }
         let entry = Entry {
             id,
@@ -154,26 +164,28 @@ impl Importer {
         push(&mut self.found.entries, entry)
     }
 
-    fn begin(&mut self, event: &Event<'_>) -> Result<(), String> {
+    fn begin(&mut self, event: &TraceEvent<'_>) -> Result<(), String> {
         let (track, name) = (self.track(event), event.name.unquoted());
-        let (role, site) = match self.kind(event) {
-            Kind::Host(role, site) => (role, site),
+        let (category, site) = match self.kind(event) {
+            SliceKind::Host(category, site) => (category, site),
             // A begin event is no kernel of torch.profiler's, whatever its category.
-            Kind::Device(_, name) => (Role::Other, Arc::new(Site { name: bounded(name), ..Site::default() })),
+            SliceKind::Device(_, name) => {
+                (Category::Other, Arc::new(Site { name: bounded(name), ..Site::default() }))
+            }
         };
-        let entry = (role != Role::Ignored).then_some(self.found.entries.len());
+        let entry = (category != Category::Ignored).then_some(self.found.entries.len());
         if entry.is_some() {
-            self.host_slice(event, role, site, track, Unresolved::NEVER_ENDED)?;
+            self.host_slice(event, category, site, track, Unresolved::NEVER_ENDED)?;
         }
         if !self.begun_names.contains(name) {
             self.begun_names.insert(name.into());
         }
-        push(&mut self.open[track], Open { name: name.into(), entry })
+        push(&mut self.open[track], OpenSlice { name: name.into(), entry })
     }
 
     /// An end belongs to the innermost open slice of its name. One whose name no beginning has, or that has no
     /// name, ends the innermost slice, as the format lays down.
-    fn end(&mut self, event: &Event<'_>) -> Result<(), String> {
+    fn end(&mut self, event: &TraceEvent<'_>) -> Result<(), String> {
         let (track, name) = (self.track(event), event.name.unquoted());
         let open = &mut self.open[track];
         let is_named = !name.is_empty() && self.begun_names.contains(name);
@@ -194,7 +206,7 @@ impl Importer {
         Ok(())
     }
 
-    fn metadata(&mut self, event: &Event<'_>) -> Result<(), String> {
+    fn metadata(&mut self, event: &TraceEvent<'_>) -> Result<(), String> {
         let fields = event.fields(&mut self.fields)?;
         let text = |key| fields.get(key).map(Value::to_string);
         let of_process = |key| text(key).map(|text| (event.pid.id().text().into_owned(), text));
@@ -217,34 +229,46 @@ impl Importer {
         self.key.extend_from_slice(second);
     }
 
-    fn track(&mut self, event: &Event<'_>) -> usize {
-        self.set_key(event.pid.id().unquoted(), event.tid.id().unquoted());
+    /// Async slices are on no thread. Those that share an id nest, so each id is a track.
+    fn track(&mut self, event: &TraceEvent<'_>) -> usize {
+        let is_async = matches!(event.ph.unquoted(), b"b" | b"e" | b"S" | b"F");
+        let id = if is_async { event.id } else { event.tid.id() };
+        self.set_key(event.pid.id().unquoted(), id.unquoted());
+        self.key.push(u8::from(is_async));
         if let Some(&position) = self.track_positions.get(&self.key) {
             return position;
         }
-        let (position, pid, tid) =
-            (self.tracks.len(), event.pid.id().text().into_owned(), bounded(event.tid.id().text()));
-        let name = (event.tid.id().present().is_some() && tid.parse::<u64>().is_err()).then(|| tid.clone());
+        let (position, pid) = (self.tracks.len(), event.pid.id().text().into_owned());
+        let tid = bounded(format_args!("{}{}", if is_async { "async " } else { "" }, id.text()));
+        let name = (id.present().is_some() && tid.parse::<u64>().is_err()).then(|| tid.clone());
         let thread = Arc::new(Thread { id: position as u64, name: None });
-        self.tracks.push(FileTrack { pid, tid, name, thread, stream: None, has_launch_ids: false });
+        self.tracks.push(FileTrack {
+            pid,
+            tid,
+            name,
+            thread,
+            stream: None,
+            has_launch_ids: false,
+            has_gpu_category: false,
+        });
         self.open.push(Vec::new());
         self.track_positions.insert(self.key.clone(), position);
         position
     }
 
-    fn kind(&mut self, event: &Event<'_>) -> Kind {
+    fn kind(&mut self, event: &TraceEvent<'_>) -> SliceKind {
         // Each step has a number in its name, and all belong in one row.
         let is_step = event.name.unquoted().starts_with(b"ProfilerStep#");
         self.set_key(event.cat.0, if is_step { TORCH_STEP.as_bytes() } else { event.name.0 });
         self.kinds.get(&self.key).cloned().unwrap_or_else(|| {
             let name = if is_step { TORCH_STEP.into() } else { event.name.text() };
-            let kind = match Role::of(&event.cat.text(), &name) {
+            let kind = match Category::of(&event.cat.text(), &name) {
                 // Kernels' names can differ only after their first kilobyte.
-                Role::Device(kind) => Kind::Device(kind, name.into()),
-                role => {
+                Category::Device(kind) => SliceKind::Device(kind, name.into()),
+                category => {
                     let site =
                         Site { name: bounded(name), target: bounded(event.cat.text()), ..Site::default() };
-                    Kind::Host(role, Arc::new(site))
+                    SliceKind::Host(category, Arc::new(site))
                 }
             };
             self.kinds.insert(self.key.clone(), kind.clone());
@@ -262,7 +286,6 @@ impl Importer {
         self.found.rebase(base_ns);
         let left_out = [
             (self.unmatched_ends, "End events without a beginning"),
-            (self.asynchronous, "Async slices"),
             (self.without_duration, "Slices that never ended (with no duration, or a negative one)"),
         ];
         let notes = left_out.iter().filter(|(count, _)| *count > 0);
@@ -278,7 +301,7 @@ impl Importer {
             profile.process.pid = pid.and_then(|pid| tracks::last_number(pid));
             profile.process.rank = part.rank;
             profile.coverage.open = open;
-            profile.coverage.notes.extend(notes.clone().chain(part.note));
+            profile.coverage.notes.splice(..0, notes.clone().chain(part.note));
             profiles.push(profile);
         }
         profiles
@@ -295,11 +318,11 @@ struct TorchArgs<'a> {
 }
 
 impl<'a> TorchArgs<'a> {
-    fn of(event: &Event<'a>) -> Result<Self, String> {
+    fn of(event: &TraceEvent<'a>) -> Result<Self, String> {
         let [mut operator, mut call, mut shapes, mut bytes, mut device] = [Json::default(); 5];
         event.args.members("args", |key, value| match key {
             b"External id" | b"external id" => operator = value,
-            b"correlation" => call = value,
+            b"correlation" | b"correlationId" => call = value,
             b"Input Dims" | b"Input dims" => shapes = value,
             b"bytes" => bytes = value,
             b"device" => device = value,

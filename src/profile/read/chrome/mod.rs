@@ -3,6 +3,7 @@
 //! `walk` gives each `event` to `restore` if this crate wrote it, and otherwise to `import`, which finds the GPU's
 //! `tracks` and has `split` separate the ranks.
 
+mod category;
 mod event;
 mod import;
 mod restore;

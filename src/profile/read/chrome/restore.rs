@@ -4,15 +4,15 @@ use std::sync::Arc;
 
 use serde::Deserialize;
 
-use super::event::{Event, FieldCache};
+use super::event::{FieldCache, TraceEvent};
 use crate::profile::read::source::push;
-use crate::profile::saved::{Header, SavedActivity, SavedEntry, SavedGpuTime, VERSION};
+use crate::profile::saved::{SavedActivity, SavedEntry, SavedGpuTime, SavedHeader, VERSION};
 use crate::profile::{
     Activity, Coverage, Entry, EntryId, GpuTime, Lag, Profile, Untimed, UntimedCounts, Wait,
 };
 
 pub(super) struct Restorer {
-    header: Header,
+    header: SavedHeader,
     lost: UntimedCounts,
     entries: Vec<Entry>,
     activities: Vec<Activity>,
@@ -23,7 +23,7 @@ pub(super) struct Restorer {
 }
 
 impl Restorer {
-    pub(super) fn new(header_event: &Event<'_>) -> Result<Self, String> {
+    pub(super) fn new(header_event: &TraceEvent<'_>) -> Result<Self, String> {
         #[derive(Deserialize)]
         struct Versioned {
             version: u64,
@@ -34,7 +34,7 @@ impl Restorer {
                 "the profile has format version {version}, and this release of tracing-cuda reads {VERSION}"
             ));
         }
-        let header: Header = header_event.args.parse("args")?;
+        let header: SavedHeader = header_event.args.parse("args")?;
         let mut lost = UntimedCounts::default();
         for (label, &count) in &header.lost {
             lost.add(reason(label), count.min(u64::MAX - lost.total()));
@@ -44,7 +44,7 @@ impl Restorer {
     }
 
     /// Events with neither an entry nor an activity are there for viewers.
-    pub(super) fn take(&mut self, event: &Event<'_>) -> Result<(), String> {
+    pub(super) fn take(&mut self, event: &TraceEvent<'_>) -> Result<(), String> {
         if let Some(saved) = event.entry.present() {
             let saved = saved.parse("entry")?;
             let entry = self.entry(event, &saved)?;
@@ -64,7 +64,7 @@ impl Restorer {
     }
 
     pub(super) fn finish(self) -> Profile {
-        let Header { process, over_limit, open, notes, has_memory, lacks_kernels, .. } = self.header;
+        let SavedHeader { process, over_limit, open, notes, has_memory, lacks_kernels, .. } = self.header;
         let coverage = Coverage { over_limit, lost: self.lost, open, lacks_kernels, notes };
         let mut profile = Profile::new(self.entries, coverage, process);
         profile.set_activities(self.activities);
@@ -75,7 +75,7 @@ impl Restorer {
         profile
     }
 
-    fn entry(&mut self, event: &Event<'_>, saved: &SavedEntry<'_>) -> Result<Entry, String> {
+    fn entry(&mut self, event: &TraceEvent<'_>, saved: &SavedEntry<'_>) -> Result<Entry, String> {
         Ok(Entry {
             id: saved.id,
             parent: saved.parent,
@@ -103,7 +103,7 @@ impl Restorer {
         })
     }
 
-    fn activity(&mut self, event: &Event<'_>, saved: &SavedActivity) -> Result<Activity, String> {
+    fn activity(&mut self, event: &TraceEvent<'_>, saved: &SavedActivity) -> Result<Activity, String> {
         let name = event.name.text();
         let name = self.kernel_names.get(&*name).cloned().unwrap_or_else(|| {
             let name = Arc::from(name);

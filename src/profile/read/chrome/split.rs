@@ -25,6 +25,9 @@ pub(super) fn split(found: Unresolved, tracks: &[FileTrack]) -> Vec<Part> {
     };
     // What belongs to no rank, such as the profiler's own work, goes with the first.
     let of_track: Vec<_> = tracks.iter().map(|track| of_pid.get(&*track.pid).copied().unwrap_or(0)).collect();
+    for part in &mut parts {
+        part.found.zero_ns = found.zero_ns;
+    }
     let mut of_entry = HashMap::default();
     for entry in found.entries {
         let part = of_track[entry.thread.id as usize];
@@ -47,7 +50,7 @@ pub(super) fn split(found: Unresolved, tracks: &[FileTrack]) -> Vec<Part> {
 }
 
 /// Empty parts, and the position among them of each `pid`.
-type Plan<'a> = (Vec<Part>, HashMap<&'a str, usize>);
+type SplitPlan<'a> = (Vec<Part>, HashMap<&'a str, usize>);
 
 /// Tools that merge traces add the rank to each `pid`: `[TP01] 83` or `83_rank1`.
 fn label(pid: &str) -> Option<&str> {
@@ -60,7 +63,7 @@ fn label(pid: &str) -> Option<&str> {
     label.contains(is_digit).then_some(label)
 }
 
-fn by_label(tracks: &[FileTrack]) -> Option<Plan<'_>> {
+fn by_label(tracks: &[FileTrack]) -> Option<SplitPlan<'_>> {
     let used = tracks.iter().filter(|track| track.has_launch_ids || track.stream.is_some());
     let labels: BTreeSet<_> = used.filter_map(|track| label(&track.pid)).collect();
     if labels.len() < 2 {
@@ -76,7 +79,7 @@ fn by_label(tracks: &[FileTrack]) -> Option<Plan<'_>> {
 }
 
 /// Without labels, a GPU belongs to the only process that has nearly all of its kernels' ids.
-fn by_ids<'a>(found: &Unresolved, tracks: &'a [FileTrack]) -> Option<Plan<'a>> {
+fn by_ids<'a>(found: &Unresolved, tracks: &'a [FileTrack]) -> Option<SplitPlan<'a>> {
     let hosts: BTreeSet<_> =
         tracks.iter().filter(|track| track.has_launch_ids).map(|track| &*track.pid).collect();
     if hosts.len() < 2 {

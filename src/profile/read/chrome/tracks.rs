@@ -8,8 +8,11 @@ use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 
-use crate::profile::read::resolve::{Launch, Unresolved};
+use crate::profile::read::resolve::{LaunchIds, Unresolved};
 use crate::profile::{Activity, ActivityKind, Entry, Thread, Track};
+
+/// The stream that copies are put on if the trace names none.
+const COPY_STREAM: u64 = 1 << 20;
 
 /// The slices of one `pid` and `tid`.
 pub(super) struct FileTrack {
@@ -22,6 +25,8 @@ pub(super) struct FileTrack {
     pub(super) stream: Option<Arc<Track>>,
     /// Whether it has operators or calls with ids for kernels to refer to.
     pub(super) has_launch_ids: bool,
+    /// Whether its slices have a category that, in a process named for a device, makes them the GPU's work.
+    pub(super) has_gpu_category: bool,
 }
 
 impl FileTrack {
@@ -38,7 +43,7 @@ impl FileTrack {
 
     fn is_named_stream(&self) -> bool {
         let name = self.name.as_deref().unwrap_or(&self.tid).to_ascii_lowercase();
-        name.trim_start_matches("cuda").trim_start().starts_with("stream")
+        self.has_gpu_category || name.trim_start_matches("cuda").trim_start().starts_with("stream")
     }
 }
 
@@ -99,9 +104,18 @@ pub(super) fn move_gpu_slices(
         .collect();
     let has_launches: HashSet<_> =
         tracks.iter().filter(|track| track.has_launch_ids).map(|track| &track.pid).collect();
+    // rocprof has all copies in a process of their own, beside those of the GPUs.
+    let first_gpu = names.iter().flat_map(|names| names.values()).filter_map(|name| device(name)).min();
+    let has_copies: Vec<_> =
+        tracks.iter().map(|track| names_of(track).iter().any(|name| name == "COPY")).collect();
     // Tracks beside the streams, such as `XLA Ops` or `stream:all`, show the same work again.
-    let streams: Vec<_> = (tracks.iter())
-        .map(|track| {
+    let streams: Vec<_> = (tracks.iter().zip(&has_copies))
+        .map(|(track, &has_copies)| {
+            if has_copies {
+                let stream =
+                    Track { stream_id: COPY_STREAM, ..Track::clone(&track.new_stream(Some(first_gpu?))) };
+                return Some((Arc::new(stream), true));
+            }
             let names = names_of(track);
             let index = names.iter().find_map(|name| {
                 device(name)
@@ -133,7 +147,13 @@ pub(super) fn move_gpu_slices(
         });
         found.activities.push(Activity {
             name: Arc::clone(names.entry(slice.name()).or_insert_with(|| slice.name().into())),
-            kind: if *is_work && !holds_next { kind(slice.name()) } else { ActivityKind::Annotation },
+            kind: if has_copies[track] {
+                ActivityKind::Copy
+            } else if *is_work && !holds_next {
+                kind(slice.name())
+            } else {
+                ActivityKind::Annotation
+            },
             entry: None,
             track: Arc::clone(stream),
             start_ns: slice.host_start_ns,
@@ -142,7 +162,7 @@ pub(super) fn move_gpu_slices(
             launch_ns: None,
             in_graph: false,
         });
-        found.launches.push(Launch { operator: None, call: correlation(slice), track });
+        found.launches.push(LaunchIds { operator: None, call: correlation(slice), track });
     }
 }
 
@@ -156,13 +176,13 @@ pub(super) fn name_devices(found: &mut Unresolved, names: &HashMap<u32, String>)
     }
 }
 
-/// What ties a kernel to its launch in JAX's and TensorFlow's traces.
+/// What ties a kernel to its launch in the traces of JAX and TensorFlow, and in those converted from Nsight.
 fn correlation(slice: &Entry) -> Option<NonZeroU64> {
-    slice.field("correlation_id")?.to_string().parse().ok()
+    slice.field("correlation_id").or(slice.field("correlationId"))?.to_string().parse().ok()
 }
 
 fn kind(name: &str) -> ActivityKind {
-    match name.get(..6).map(str::to_ascii_lowercase).as_deref() {
+    match name.trim_start_matches("[CUDA ").get(..6).map(str::to_ascii_lowercase).as_deref() {
         Some("memcpy") => ActivityKind::Copy,
         Some("memset") => ActivityKind::Fill,
         _ => ActivityKind::Kernel,

@@ -5,14 +5,15 @@ use std::io::{self, Read};
 
 use serde::Deserialize;
 
-use super::event::{Event, Json};
+use super::event::{Json, TraceEvent};
 use super::import::Importer;
 use super::restore::Restorer;
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::text::bounded;
 use crate::profile::Profile;
+use crate::profile::read::foreign;
 use crate::profile::read::json::input::{Input, Stop};
-use crate::profile::read::source::Source;
+use crate::profile::read::source::UnpackedBytes;
 use crate::profile::saved::HEADER_EVENT;
 use crate::profile::text::escape::Printable;
 
@@ -33,13 +34,20 @@ pub(crate) fn read(
         Stop::Invalid(cause) => invalid(place, &cause),
         Stop::CutShort => invalid(place, "it ends before any event"),
     };
-    let input = Source::new(file, max_bytes).map_err(Stop::Io).and_then(Input::new);
+    let input = UnpackedBytes::new(file, max_bytes).map_err(Stop::Io).and_then(Input::new);
     let mut input = input.map_err(|stop| error(stop, "line 1, column 1"))?;
-    let mut trace = Trace::default();
+    let (mut trace, head) = (Trace::default(), input.head().to_vec());
     let cut_short = match trace.documents(&mut input) {
         Ok(()) => input.cut_short,
         Err(Stop::CutShort) if trace.events > 0 => true,
-        Err(stop) => return Err(error(stop, &input.place())),
+        Err(stop) => {
+            return Err(match foreign::describe(&head, &name.to_string()) {
+                Some(advice) if trace.events == 0 => {
+                    Error::new(ErrorKind::InvalidData, format!("{name}: {advice}"))
+                }
+                _ => error(stop, &input.place()),
+            });
+        }
     };
     let mut warnings = Vec::new();
     if trace.with_bare_quotes > 0 {
@@ -86,11 +94,11 @@ struct About {
     base_ns: i64,
     rank: Option<u32>,
     host: Option<String>,
-    devices: Vec<Device>,
+    devices: Vec<DeviceNameAndId>,
 }
 
 #[derive(Deserialize)]
-struct Device {
+struct DeviceNameAndId {
     id: u32,
     name: String,
 }
@@ -169,14 +177,14 @@ impl Trace {
                 return Err(Stop::Invalid("expected a trace event, which is an object".to_owned()));
             }
             input.value(|skimmer| {
-                let mut event = Event::default();
+                let mut event = TraceEvent::default();
                 self.with_bare_quotes += u64::from(event.read(skimmer)?);
                 Ok(self.take(&event))
             })
         })
     }
 
-    fn take(&mut self, event: &Event<'_>) -> Result<(), String> {
+    fn take(&mut self, event: &TraceEvent<'_>) -> Result<(), String> {
         self.events += 1;
         self.has_phases |= !event.ph.0.is_empty();
         if self.events > MAX_EVENTS {

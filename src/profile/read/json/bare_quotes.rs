@@ -4,7 +4,7 @@
 
 /// Where a string stands.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Place {
+pub(crate) enum JsonPlace {
     /// It is the value of one of an event's own members, such as `name`.
     Event,
     Object,
@@ -15,7 +15,7 @@ const EVENT_KEYS: [&[u8]; 9] = [b"ph", b"cat", b"name", b"pid", b"tid", b"ts", b
 
 /// The position of the closing quote in `text`, which starts after the opening one. `seen` has the keys of the
 /// event's earlier members, which cannot come again.
-pub(crate) fn closing_quote(text: &[u8], place: Place, seen: &[&[u8]]) -> Option<usize> {
+pub(crate) fn closing_quote(text: &[u8], place: JsonPlace, seen: &[&[u8]]) -> Option<usize> {
     memchr::memchr_iter(b'"', text).find(|&quote| ends_value(&text[quote + 1..], place, seen))
 }
 
@@ -24,15 +24,15 @@ pub(crate) fn holds_an_event(content: &[u8]) -> bool {
     memchr::memmem::find_iter(content, br#""ph""#).any(|at| after(&content[at + 4..], b':').is_some())
 }
 
-fn ends_value(rest: &[u8], place: Place, seen: &[&[u8]]) -> bool {
+fn ends_value(rest: &[u8], place: JsonPlace, seen: &[&[u8]]) -> bool {
     let first = |text: &[u8]| text.trim_ascii_start().first().copied();
     let closes =
         |close| after(rest, close).is_some_and(|rest| matches!(first(rest), None | Some(b',' | b'}' | b']')));
     let next_key = || after(rest, b',').and_then(key);
     match place {
-        Place::Array => closes(b']') || after(rest, b',').is_some(),
-        Place::Object => closes(b'}') || next_key().is_some(),
-        Place::Event => {
+        JsonPlace::Array => closes(b']') || after(rest, b',').is_some(),
+        JsonPlace::Object => closes(b'}') || next_key().is_some(),
+        JsonPlace::Event => {
             // A name may be JSON itself, so a brace ends the event only once the event has its time.
             let is_whole = seen.iter().any(|key| matches!(*key, b"ts" | b"args"));
             is_whole && closes(b'}')

@@ -3,7 +3,7 @@
 use std::io::{self, Read};
 
 use super::skim::{Flaw, Skimmer};
-use crate::profile::read::source::Source;
+use crate::profile::read::source::UnpackedBytes;
 
 const CHUNK_BYTES: usize = 1 << 20;
 /// The most that one event, or one value beside the events, may take.
@@ -20,7 +20,7 @@ pub(crate) enum Stop {
 }
 
 pub(crate) struct Input<'a> {
-    source: Source<'a>,
+    source: UnpackedBytes<'a>,
     buffer: Vec<u8>,
     position: usize,
     ended: bool,
@@ -33,7 +33,7 @@ pub(crate) struct Input<'a> {
 
 impl<'a> Input<'a> {
     /// Looks through a byte-order mark.
-    pub(crate) fn new(source: Source<'a>) -> Result<Self, Stop> {
+    pub(crate) fn new(source: UnpackedBytes<'a>) -> Result<Self, Stop> {
         let mut input = Self {
             source,
             buffer: Vec::new(),
@@ -52,6 +52,11 @@ impl<'a> Input<'a> {
             _ => {}
         }
         Ok(input)
+    }
+
+    /// The first bytes that have not been read yet.
+    pub(crate) fn head(&self) -> &[u8] {
+        &self.buffer[self.position..self.buffer.len().min(self.position + 256)]
     }
 
     /// The next byte that is not white space, or `None` at the end.

@@ -3,7 +3,7 @@
 //! Most of a trace is never needed, and reading whole events with serde_json took twice as long. Structure is
 //! checked here; a string or number is checked when it is used, so an `inf` that nobody reads does no harm.
 
-use super::bare_quotes::{self, Place};
+use super::bare_quotes::{self, JsonPlace};
 
 /// As in serde_json.
 const MAX_DEPTH: u32 = 128;
@@ -49,7 +49,7 @@ impl<'a> Skimmer<'a> {
     #[inline]
     pub(crate) fn loose_object(
         &mut self,
-        place: Place,
+        place: JsonPlace,
         mut member: impl FnMut(&'a [u8], &'a [u8]),
     ) -> Result<bool, Flaw> {
         let start = self.position;
@@ -74,12 +74,12 @@ impl<'a> Skimmer<'a> {
 
     /// The text of the next value.
     pub(crate) fn value(&mut self) -> Result<&'a [u8], Flaw> {
-        self.value_at::<false>(0, Place::Object)
+        self.value_at::<false>(0, JsonPlace::Object)
     }
 
     /// With `LENIENT`, strings may hold quotes that are not escaped, and arguments may lack their quotes.
     #[inline(always)]
-    fn value_at<const LENIENT: bool>(&mut self, depth: u32, place: Place) -> Result<&'a [u8], Flaw> {
+    fn value_at<const LENIENT: bool>(&mut self, depth: u32, place: JsonPlace) -> Result<&'a [u8], Flaw> {
         let (first, start) = (self.peek()?, self.position);
         match first {
             b'"' if LENIENT => self.loose_string(place)?,
@@ -87,7 +87,7 @@ impl<'a> Skimmer<'a> {
             // torch.profiler leaves out some empty values.
             b',' | b'}' | b']' => {}
             b'{' | b'[' => self.nested::<LENIENT>(first, depth + 1)?,
-            _ if LENIENT && place != Place::Event => self.loose_word()?,
+            _ if LENIENT && place != JsonPlace::Event => self.loose_word()?,
             _ => self.word()?,
         }
         Ok(&self.text[start..self.position])
@@ -98,11 +98,11 @@ impl<'a> Skimmer<'a> {
             return Err(Flaw::Syntax("values are nested more than 128 deep"));
         }
         if first == b'{' {
-            return self.object_at::<LENIENT>(depth, Place::Object, &mut |_, _| {});
+            return self.object_at::<LENIENT>(depth, JsonPlace::Object, &mut |_, _| {});
         }
         self.position += 1;
         while !self.skip(b']')? {
-            self.value_at::<LENIENT>(depth, Place::Array)?;
+            self.value_at::<LENIENT>(depth, JsonPlace::Array)?;
             if !self.skip(b',')? {
                 return self.expect(b']', "expected `,` or `]`");
             }
@@ -113,7 +113,7 @@ impl<'a> Skimmer<'a> {
     fn object_at<const LENIENT: bool>(
         &mut self,
         depth: u32,
-        place: Place,
+        place: JsonPlace,
         member: &mut impl FnMut(&'a [u8], &'a [u8]),
     ) -> Result<(), Flaw> {
         self.expect(b'{', "expected an object")?;
@@ -160,7 +160,7 @@ impl<'a> Skimmer<'a> {
     }
 
     #[cold]
-    fn loose_string(&mut self, place: Place) -> Result<(), Flaw> {
+    fn loose_string(&mut self, place: JsonPlace) -> Result<(), Flaw> {
         let rest = &self.text[self.position + 1..];
         let length = bare_quotes::closing_quote(rest, place, &self.keys).ok_or(Flaw::Unfinished)?;
         if bare_quotes::holds_an_event(&rest[..length]) || rest[..length].contains(&0) {

@@ -1,11 +1,11 @@
 //! What a slice of another profiler's trace is, by torch.profiler's categories, old and new.
 
 use crate::profile::ActivityKind;
-use crate::profile::names::is_api_category;
 use crate::profile::pytorch::filter_name;
+use crate::profile::roles::is_api_category;
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Role {
+pub(super) enum Category {
     Operator,
     ApiCall,
     /// The profiler's own work, which it puts on no thread.
@@ -17,7 +17,7 @@ pub(super) enum Role {
     Other,
 }
 
-impl Role {
+impl Category {
     pub(super) fn of(category: &str, name: &str) -> Self {
         match category {
             // Allocations are instants, which one exporter writes as slices that last to the end of the trace.

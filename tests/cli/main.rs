@@ -1,6 +1,9 @@
 //! The `tracing-cuda` command.
 #![cfg(feature = "cli")]
 
+mod cases;
+mod nsight;
+
 use std::fs;
 use std::process::{Command, Stdio};
 
@@ -8,6 +11,7 @@ use tempfile::TempDir;
 
 const TORCH_TRACE: &str =
     concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/traces/encoder-layer.trace.json.gz");
+const COMMAND: &str = env!("CARGO_BIN_EXE_tracing-cuda");
 
 /// A folder with `fast.json` and `slow.json`, of ranks 0 and 1, whose `mlp` differs by half.
 fn folder() -> TempDir {
@@ -23,7 +27,7 @@ fn folder() -> TempDir {
 }
 
 fn command(folder: &TempDir, args: &str) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_tracing-cuda"));
+    let mut command = Command::new(COMMAND);
     command
         .current_dir(folder)
         .args(args.split(' ').map(|arg| if arg == "TORCH" { TORCH_TRACE } else { arg }));
@@ -92,6 +96,21 @@ fn diff_fails_only_past_the_threshold() {
     run(&folder, "diff fast.json slow.json --fail-above 60", 0);
     run(&folder, "diff fast.json slow.json --per step --fail-above 40", 1);
     run(&folder, "diff slow.json fast.json --fail-above 0", 0);
+}
+
+#[test]
+fn diff_leads_with_the_step_and_keeps_names_as_text_in_markdown() {
+    let folder = folder();
+    for file in ["fast.json", "slow.json"].map(|file| folder.path().join(file)) {
+        fs::write(&file, fs::read_to_string(&file).unwrap().replace("mlp", "a|`b` @c")).unwrap();
+    }
+    let (text, _) = run(&folder, "diff fast.json slow.json --format markdown --fail-above 10", 1);
+    let lines: Vec<_> = text.lines().collect();
+    assert_eq!(
+        lines[2],
+        "| `(step length)` | **slower** | 300.000us | 400.000us | `step` | +33.3% | 6.000us |"
+    );
+    assert!(lines[4].starts_with("| `a\\|'b' @c` | **slower** | 200.000us | 300.000us |"), "{text}");
 }
 
 #[test]

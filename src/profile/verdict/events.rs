@@ -4,12 +4,11 @@ use std::cmp::Reverse;
 
 use foldhash::HashMap;
 
-use super::Profile;
-use super::kernel_verdict::KernelVerdicts;
 use crate::model::{Entry, Evidence, GpuTime, Interval, Verdict};
+use crate::profile::data::Profile;
 
 /// The GPU reaching an event.
-struct Boundary {
+struct EventReached {
     at_ns: u64,
     lag_ns: u64,
     error_ns: u32,
@@ -18,50 +17,54 @@ struct Boundary {
 
 /// What the events of one stream show.
 #[derive(Default)]
-struct History {
+struct StreamHistory {
     whole: Evidence,
     /// The evidence up to each start and end of a step, so that nested steps cost no more than others.
     until: Vec<(u64, Evidence)>,
 }
 
-impl Profile {
-    /// Every step, in the order of entering, with what held it up. Kernel records decide, where there are any.
-    pub fn verdicts(&self) -> impl Iterator<Item = (&Entry, Verdict)> {
-        let (streams, kernels) = (self.histories(), KernelVerdicts::new(self));
-        self.entries.iter().enumerate().filter(|(_, entry)| entry.is_step).map(move |(index, step)| {
-            let gpu = step.timed().filter(|gpu| gpu.lag.is_some());
-            let by_events = gpu.and_then(|gpu| streams[&gpu.track.key()].judge(gpu));
-            (step, kernels.judge(index, by_events.unwrap_or(Verdict::CannotTell)))
-        })
-    }
+/// What the events of each stream show, by device and stream.
+pub(super) struct EventVerdicts(HashMap<(u32, u64), StreamHistory>);
 
+impl Profile {
     /// Whether, going by events alone, no kernel ran on any stream that entries were timed on.
-    pub(super) fn seem_streams_empty(&self) -> bool {
-        let streams = if self.activities.is_empty() { self.histories() } else { HashMap::default() };
+    pub(crate) fn seem_streams_empty(&self) -> bool {
+        let streams = if self.activities.is_empty() { EventVerdicts::of(self).0 } else { HashMap::default() };
         let evidence = || streams.values().map(|history| &history.whole);
         evidence().any(Evidence::seems_empty) && !evidence().any(Evidence::shows_work)
     }
+}
 
-    fn histories(&self) -> HashMap<(u32, u64), History> {
-        let mut streams: HashMap<_, Vec<Boundary>> = HashMap::default();
-        for entry in &self.entries {
+impl EventVerdicts {
+    pub(super) fn of(profile: &Profile) -> Self {
+        let mut streams: HashMap<_, Vec<EventReached>> = HashMap::default();
+        for entry in &profile.entries {
             let Some(gpu @ GpuTime { lag: Some(lag), .. }) = entry.timed() else { continue };
-            let boundary =
-                |at_ns, lag_ns| Boundary { at_ns, lag_ns, error_ns: lag.error_ns, is_of_step: entry.is_step };
+            let boundary = |at_ns, lag_ns| EventReached {
+                at_ns,
+                lag_ns,
+                error_ns: lag.error_ns,
+                is_of_step: entry.is_step,
+            };
             let ends = [boundary(gpu.start_ns, lag.start_ns), boundary(gpu.end_ns(), lag.end_ns)];
             streams.entry(gpu.track.key()).or_default().extend(ends);
         }
-        streams.into_iter().map(|(track, boundaries)| (track, History::new(boundaries))).collect()
+        Self(streams.into_iter().map(|(track, boundaries)| (track, StreamHistory::new(boundaries))).collect())
+    }
+
+    pub(super) fn judge(&self, step: &Entry) -> Verdict {
+        let gpu = step.timed().filter(|gpu| step.is_step && gpu.lag.is_some());
+        gpu.and_then(|gpu| self.0[&gpu.track.key()].judge(gpu)).unwrap_or(Verdict::CannotTell)
     }
 }
 
-impl History {
-    fn new(mut boundaries: Vec<Boundary>) -> Self {
+impl StreamHistory {
+    fn new(mut boundaries: Vec<EventReached>) -> Self {
         // The stable sort is the faster one on what is nearly in order.
         boundaries.sort_by_key(|boundary| (boundary.at_ns, Reverse(boundary.lag_ns)));
         let (mut history, mut last_ns) = (Self::default(), boundaries[0].at_ns);
         for shared in boundaries.chunk_by(|a, b| a.at_ns == b.at_ns) {
-            let Boundary { at_ns, lag_ns, error_ns, .. } = shared[0];
+            let EventReached { at_ns, lag_ns, error_ns, .. } = shared[0];
             history.whole.add(Interval { ns: at_ns - last_ns, lag_ns, error_ns, is_timed: true });
             last_ns = at_ns;
             if shared.iter().any(|boundary| boundary.is_of_step) {
