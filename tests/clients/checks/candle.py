@@ -136,7 +136,7 @@ def wrong_stream(folder: Path) -> str:
         require_equal("the times on the page", +times, Counter())
         require(not any(shares_in(screen).values()), f"`top` shows times:\n{screen}")
         for place, text in {"`top`": screen, "the log": server.log.read_text()}.items():
-            require(re.search(r"(wrong|bound|another)[ _]stream", text), f"{place} does not give the cause:\n{text}")
+            require("Nothing runs on a bound stream" in text, f"{place} does not give the cause:\n{text}")
         return "no times, and the cause in `top`, the log and the metrics"
 
 
