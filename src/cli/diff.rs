@@ -9,6 +9,7 @@ use clap::{Args, ValueEnum};
 use super::console::{CHECK_FAILED, CliResult, print, warn};
 use super::input::{self, ProcessChoice};
 use super::options::{Grouping, TimeArg, require_field};
+use crate::profile::text::escape::printable;
 use crate::profile::{Diff, Measure, Reader};
 
 #[derive(Args)]
@@ -74,7 +75,7 @@ pub(super) fn run(reader: Reader, args: DiffArgs) -> CliResult<ExitCode> {
     let slower = diff.slower_than(percent)?;
     if slower.is_empty() {
         if let Some(row) = diff.in_doubt(percent).next() {
-            let name = row.name().trim_matches(['(', ')']);
+            let name = printable(row.name().trim_matches(['(', ')']));
             warn(format_args!(
                 "Passed, though {name} grew by more than {percent}%: that is within its noise. Record more steps to be sure."
             ));
@@ -82,7 +83,7 @@ pub(super) fn run(reader: Reader, args: DiffArgs) -> CliResult<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     }
     let totals = diff.step_lengths().iter().chain(diff.totals()).filter(|total| slower.contains(total));
-    let mut parts: Vec<_> = totals.map(|total| total.name().trim_matches(['(', ')']).to_owned()).collect();
+    let mut parts: Vec<_> = totals.map(|total| printable(total.name().trim_matches(['(', ')']))).collect();
     if slower.len() > parts.len() {
         parts.push(format!("{} of {} rows", slower.len() - parts.len(), diff.rows().len()));
     }

@@ -49,6 +49,11 @@ fn a_load_that_varies_drifts_or_stalls_fails_no_check_by_itself() {
 }
 
 #[test]
+fn a_regression_is_seen_through_a_drifting_load_if_a_field_explains_that() {
+    assert_eq!(Traffic::Drifting.failures(10, 1.2), [10; 2]);
+}
+
+#[test]
 fn a_longer_step_fails_though_its_kernels_are_faster_and_the_reverse_passes() {
     let quick = run(8, |_| 100, &[("gemm", 1200), ("fill", 4)]);
     let slow = run(8, |_| 1300, &[("gemm", 1150), ("fill", 2)]);

@@ -103,6 +103,18 @@ fn a_last_record_that_outlasts_a_wait_for_the_device_is_left_out() {
 }
 
 #[test]
+fn a_zero_from_which_the_writer_subtracted_its_base_is_left_out() {
+    let profile = steps(|trace, step, at| {
+        let kernel = trace.launch("aten::mm", MAIN, at, "gemm", at + 10..at + 990);
+        if step == 2 {
+            kernel["ts"] = (-1_700_000_000_000_000_i64).into();
+        }
+    });
+    assert_eq!((&summary(&profile)["steps"]["mean_ns"], profile.caveats().len()), (&1_000_000.into(), 1));
+    assert!(profile.caveats()[0].contains("time of zero are left out: 1"));
+}
+
+#[test]
 fn overlap_that_is_usual_on_a_track_is_believed() {
     let profile = steps(|trace, _, at| {
         trace.launch("nccl:all_reduce", MAIN, at, "ncclDevKernel_AllReduce", at + 10..at + 990);

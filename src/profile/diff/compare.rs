@@ -4,23 +4,22 @@ use std::collections::BTreeSet;
 
 use foldhash::HashMap;
 
-use super::mean::{Mean, ROW_ERRORS, TOTAL_ERRORS};
+use super::lengths::StepLengths;
+use super::mean::Mean;
 use super::median::Median;
 use super::row::{Change, DiffRow, RowKind};
-use super::samples::{DiffSide, RowTimes, Samples, TotalTime};
+use super::samples::{DiffSide, RowTimes, TotalTime};
 use crate::error::{Error, Result};
-use crate::profile::measure::{Time, Tree};
+use crate::profile::measure::Tree;
 use crate::profile::steps::{StepKind, Steps};
 use crate::profile::text::escape::printable;
-use crate::profile::text::format::{count, format_ns};
-use crate::profile::text::short::quoted;
+use crate::profile::text::format::format_ns;
+
 use crate::profile::{Entry, GroupBy, Measure, Profile, Value};
 
 const SIDES: [&str; 2] = ["first", "second"];
 /// A unit of work that takes less than this is counted in thousands, to stay clear of the least noise.
 const LEAST_UNIT_NS: f64 = 100_000.0;
-/// With fewer steps than this, it is not known how their time depends on their size.
-const STEPS_FOR_A_LINE: usize = 10;
 
 /// Two profiles compared: by the length of a step, in total, and for each span and kernel. It prints as a table on one
 /// screen.
@@ -119,15 +118,9 @@ impl Diff {
             }
             unit = format!("{} {unit}", 1000f64.powf(thousands));
         }
-        let sizes = sides
-            .each_ref()
-            .map(|side| Mean::of(side.units.iter().flatten().map(|&units| Some((units, 1.0))), None));
-        if let [Some(before), Some(after)] = sizes
-            && before.count().min(after.count()) >= STEPS_FOR_A_LINE
-            && before.noise_ns(&after, ROW_ERRORS) > Some((before.ns - after.ns).abs())
-        {
-            sides.iter_mut().for_each(|side| side.shared_size = Some((before.ns + after.ns) / 2.0));
-        }
+        let shared_size =
+            Mean::shared_size(sides.each_ref().map(|side| side.units.as_deref().unwrap_or_default()));
+        sides.iter_mut().for_each(|side| side.shared_size = shared_size);
         Self::compare(&sides, &by, measure, Some(unit))
     }
 
@@ -146,7 +139,8 @@ impl Diff {
                 None if main.contains(&Measure::Host) => [Measure::Host; 2],
                 None => main,
             };
-        let (lengths, totals, idle, rows, caveats) = Default::default();
+        let StepLengths { rows: lengths, caveats, drift_share } = StepLengths::of(sides, unit.is_some());
+        let (totals, idle, rows) = Default::default();
         let mut diff = Self {
             measures,
             unit,
@@ -156,11 +150,11 @@ impl Diff {
             rows,
             has_paths: matches!(by, GroupBy::Path | GroupBy::Instance),
             fewest_steps: sides.iter().map(|side| side.steps.measured.len()).min().unwrap_or(0),
-            drift_share: 0.0,
+            drift_share,
             lacks_records: None,
             caveats,
         };
-        diff.add_lengths(sides);
+
         for ((name, side), own) in SIDES.into_iter().zip(sides).zip(measures) {
             let profile = side.steps.tree.profile;
             if !profile.has(own) {
@@ -221,57 +215,6 @@ impl Diff {
         }
         diff.rows.sort_by_key(|row| (row.change(), std::cmp::Reverse(row.importance())));
         Ok(diff)
-    }
-
-    fn add_lengths(&mut self, sides: &[DiffSide<'_>; 2]) {
-        let [Some(before), Some(after)] = sides.each_ref().map(|side| side.mean(side.lengths_ns())) else {
-            let length = |side: &DiffSide<'_>| {
-                let busy = side.busy();
-                Some(Mean::of_run(busy.iter().last()?.end - busy.iter().next()?.start))
-            };
-            if let [Some(before), Some(after)] = sides.each_ref().map(length) {
-                let mut run = DiffRow::total("(first to last kernel)", &[before, after]);
-                run.kind = RowKind::Shown;
-                self.lengths.push(run);
-            }
-            return;
-        };
-        let steps = &sides[0].steps;
-        self.caveats.push(format!(
-            "The step's length and the totals are means over {} and {} {} {}.",
-            before.count(),
-            count(after.count() as u64, "step"),
-            if steps.kind.is_phase && self.unit.is_none() { "that begin with" } else { "of" },
-            quoted(steps.row_name(steps.list[0].entry)),
-        ));
-        if sides[0].shared_size.is_some() {
-            self.caveats.push(
-                "The runs' steps differ in size only by chance, so both are taken at the same mean size."
-                    .to_owned(),
-            );
-        }
-        if before.drifts() || after.drifts() {
-            self.drift_share = before.noise_ns(&after, TOTAL_ERRORS).unwrap_or(0.0) / before.ns.max(1.0);
-            if self.unit.is_none() {
-                self.caveats.push("The steps' length drifts. If that is the load's doing, compare with --per and a field such as tokens.".to_owned());
-            }
-        }
-        self.lengths.push(DiffRow::total("(step length)", &[before, after]));
-
-        // A few stalls make a mean too noisy to show anything, and leave the median as it is.
-        if sides.iter().flat_map(|side| side.units.iter().flatten()).all(|&units| units == 1.0) {
-            let samples = sides.each_ref().map(|side| Samples {
-                steps: side.lengths_ns().into_iter().flatten().map(Time::all_self).collect(),
-                calls: Vec::new(),
-            });
-            let mut median =
-                DiffRow::of_medians("(median step)", samples.each_ref().map(Some), Median::of_series);
-            median.kind = RowKind::Total;
-            median.raise_noise(self.drift_share);
-            if median.is_per_step() {
-                self.lengths.push(median);
-            }
-        }
     }
 
     fn add_rows(
@@ -354,7 +297,8 @@ impl Diff {
         }
     }
 
-    /// How long a step took, as its user felt it: the mean and then, with five steps or more, the median. If the
+    /// How long a step took, as its user felt it: the mean; with five steps or more, the median; and if a field
+    /// such as `tokens` explains why steps differ, the mean at the same value of that field in both runs. If the
     /// profiles share no step, this has the time from the first kernel to the last, which fails no check.
     pub fn step_lengths(&self) -> &[DiffRow] {
         &self.lengths

@@ -8,6 +8,8 @@ pub(super) const TOTAL_ERRORS: f64 = 2.75;
 pub(super) const ROW_ERRORS: f64 = 3.5;
 /// Steps that vary by less than this share do the same work each time.
 const STEADY_SHARE: f64 = 0.02;
+/// With fewer steps than this, it is not known how their time depends on their size.
+const STEPS_FOR_A_LINE: usize = 10;
 
 /// A sum of times divided by a sum of units.
 pub(super) struct Mean {
@@ -44,6 +46,7 @@ impl Mean {
                 size,
                 (size - mean_size) / spread,
             ),
+            _ if mean_size == 0.0 => return None,
             _ => (mean_ns / mean_size, mean_size, 0.0),
         };
         let line_ns = |size: f64| mean_ns + slope * (size - mean_size);
@@ -54,6 +57,21 @@ impl Mean {
                 / step_ns.max(mean_ns / 2.0).max(f64::MIN_POSITIVE)
         };
         Some(Self { ns: step_ns / size, deviations: steps.iter().map(|step| step.map(deviation)).collect() })
+    }
+
+    /// The size at which to compare two runs, given the sizes of their steps. It is `None` if the sizes differ by more
+    /// than chance, as when the batch size was changed on purpose.
+    pub(super) fn shared_size(sizes: [&[f64]; 2]) -> Option<f64> {
+        let [before, after] = sizes.map(|sizes| Self::of(sizes.iter().map(|&size| Some((size, 1.0))), None));
+        let (before, after) = (before?, after?);
+        let is_chance = before.count().min(after.count()) >= STEPS_FOR_A_LINE
+            && before.noise_ns(&after, ROW_ERRORS)? > (before.ns - after.ns).abs();
+        if is_chance { Some((before.ns + after.ns) / 2.0) } else { None }
+    }
+
+    /// How much the steps vary around what this mean predicts for them, as a share of a mean step's time.
+    pub(super) fn scatter(&self) -> f64 {
+        (variance_of_mean(&self.measured()) * self.count() as f64).sqrt()
     }
 
     /// The mean of a run that is not made of steps.
@@ -76,8 +94,7 @@ impl Mean {
 
     /// Whether all the steps took nearly the same time, as those of a benchmark do.
     pub(super) fn is_steady(&self) -> bool {
-        let count = self.count();
-        count > 2 && (variance_of_mean(&self.measured()) * count as f64).sqrt() < STEADY_SHARE
+        self.count() > 2 && self.scatter() < STEADY_SHARE
     }
 
     /// The largest change from this mean towards `after` that is within `errors` standard errors. It is `None` if a

@@ -10,6 +10,9 @@ use crate::profile::measure::{Measure, Time, add};
 use crate::profile::report::group::{self, GroupBy, Groups};
 use crate::profile::steps::Steps;
 
+/// A row that occurs in fewer than one of this many steps gets no mean.
+const STEPS_FOR_EACH_SUM: usize = 1000;
+
 /// The times from which a row's median is taken.
 #[derive(Default)]
 pub(crate) struct Samples {
@@ -109,6 +112,10 @@ impl<'a> DiffSide<'a> {
         total: &[Option<u64>],
         pick: fn(Time) -> u64,
     ) -> Option<Mean> {
+        // Grouping by a request's id gives a row for each step. Going through all steps for each would take too long.
+        if row.sums.len() < total.len() / STEPS_FOR_EACH_SUM {
+            return None;
+        }
         self.mean(self.steps.list.iter().zip(total).map(|(step, total_ns)| {
             total_ns.and(row.sums.get(&step.entry).map_or(Some(0), |sum| sum.map(pick)))
         }))

@@ -84,13 +84,16 @@ fn remove(profile: &mut Profile, positions: &[usize]) -> Vec<Activity> {
 
 /// CUPTI writes zero for a time that it could not take. A trace whose clock starts at zero may have real work there.
 fn without_times(profile: &Profile, zero_ns: Option<u64>) -> Vec<usize> {
-    let Some(zero_ns) = zero_ns else { return Vec::new() };
     let starts = profile.entries.iter().map(|entry| entry.host_start_ns);
     let starts = starts.chain(profile.activities.iter().map(|activity| activity.start_ns));
-    let is_far_before = starts.filter(|&ns| ns > zero_ns).min().is_some_and(|ns| ns - zero_ns > HOUR_NS);
+    let is_far_before = zero_ns.is_some_and(|zero_ns| {
+        starts.filter(|&ns| ns > zero_ns).min() > Some(zero_ns.saturating_add(HOUR_NS))
+    });
     let is_timeless = |activity: &Activity| {
-        activity.start_ns == zero_ns
-            && (activity.duration_ns == 0 || is_far_before || activity.launch_ns > Some(zero_ns))
+        let is_zero = Some(activity.start_ns) == zero_ns
+            && (activity.duration_ns == 0 || is_far_before || activity.launch_ns > zero_ns);
+        // A writer that subtracts its own base from a zero puts the work long before its launch.
+        is_zero || activity.launch_ns > Some(activity.start_ns.saturating_add(HOUR_NS))
     };
     (0..profile.activities.len()).filter(|&index| is_timeless(&profile.activities[index])).collect()
 }

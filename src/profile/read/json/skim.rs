@@ -193,7 +193,14 @@ impl<'a> Skimmer<'a> {
         loop {
             match *self.text.get(self.position).ok_or(Flaw::Unfinished)? {
                 byte @ b'!'.. => return Ok(byte),
-                b' ' | b'\t' | b'\r' | b'\n' => self.position += 1,
+                b' ' | b'\t' | b'\r' => self.position += 1,
+                // torch.profiler indents every line, so spaces after a line break are passed eight bytes at a time.
+                b'\n' => {
+                    let next = self.text[self.position + 1..]
+                        .first_chunk()
+                        .map_or(0, |&next| u64::from_le_bytes(next));
+                    self.position += 1 + (next ^ u64::from_le_bytes([b' '; 8])).trailing_zeros() as usize / 8;
+                }
                 byte => return Ok(byte),
             }
         }
