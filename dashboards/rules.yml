@@ -74,7 +74,7 @@ groups:
       - alert: GpuSamplesMissing
         expr: |
           sum by (job, instance, reason) (
-            rate(gpu_layer_untimed_total{reason!~"sampled_out|slowed_by_timing|unbound|capturing"}[5m])
+            rate(gpu_layer_untimed_total{reason!~"sampled_out|unbound|capturing"}[5m])
           )
           / on (job, instance) group_left () sum by (job, instance) (rate(gpu_span_calls_total[5m]))
           > 0.05

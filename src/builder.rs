@@ -9,10 +9,11 @@ use tracing_subscriber::filter::Targets;
 
 use crate::export::usable_attributes;
 use crate::nvtx::{self, Annotator};
+use crate::running::RunningLayer;
 use crate::settings::Settings;
 use crate::setup::{ExportOptions, Guard, ProfileFile, Variables, environment};
-use crate::shared::Shared;
-use crate::worker::{IncidentLog, Worker};
+use crate::shared::{Observer, Shared};
+use crate::worker::{Log, Worker};
 use crate::{Batch, Budget, CudaLayer, Handle, Incident, RecordOptions, Result, Sink, Stream};
 
 /// Starts setting up a layer.
@@ -232,33 +233,37 @@ impl Builder {
     /// The handle may be dropped: the layer and its metrics go on without it.
     pub fn build(self) -> (CudaLayer, Handle) {
         let (shared, new_threads) = Shared::new(self.settings, !self.starts_off);
-        let worker = Worker::start(Arc::clone(&shared), new_threads);
         let dispatch = Arc::new(OnceLock::new());
-        worker.add_sink(Box::new(IncidentLog(Arc::clone(&dispatch))));
-        for sink in self.sinks {
+        #[allow(unused_mut, reason = "only some features add to these")]
+        let (mut observers, mut sinks) = (Vec::<Arc<dyn Observer>>::new(), self.sinks);
+        #[cfg(feature = "cupti")]
+        let kernels = crate::kernels::Kernels::new(&shared);
+        #[cfg(feature = "cupti")]
+        observers.push(Arc::clone(&kernels) as _);
+        #[cfg(feature = "otel-spans")]
+        if let Some((linker, sink)) = self.traces.build(&shared, &dispatch) {
+            observers.push(Arc::new(linker));
+            sinks.push(sink);
+        }
+        let worker = Worker::start(Arc::clone(&shared), new_threads, observers.clone());
+        worker.add_sink(Box::new(Log::new(Arc::clone(&dispatch))));
+        for sink in sinks {
             worker.add_sink(sink);
         }
 
         let nvtx = Annotator::new(self.nvtx);
-        let handle = Handle::new(worker, nvtx.is_attached());
+        let running = RunningLayer {
+            worker,
+            #[cfg(feature = "cupti")]
+            kernels,
+        };
+        let handle = Handle::new(running, nvtx.is_attached());
         handle.exports().start(self.exports);
         #[cfg(feature = "serve")]
         if let Err(error) = self.serve.start(&handle) {
             crate::setup::warn(error);
         }
-        let layer = CudaLayer {
-            #[cfg(feature = "otel-spans")]
-            traces: self.traces.build(&shared).map(|(linker, sink)| {
-                handle.worker().add_sink(sink);
-                linker
-            }),
-            #[cfg(feature = "cupti")]
-            kernels: Arc::clone(&handle.worker().kernels),
-            shared,
-            nvtx,
-            dispatch,
-            handle: Box::new(handle.clone()),
-        };
+        let layer = CudaLayer { shared, nvtx, observers, dispatch, handle: Box::new(handle.clone()) };
         (layer, handle)
     }
 

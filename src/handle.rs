@@ -6,32 +6,26 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use crate::profile::Coverage;
+use crate::running::RunningLayer;
 use crate::setup::Exports;
 use crate::shared::Shared;
 use crate::worker::{Collected, Worker};
-use crate::{Profile, RecordOptions, Recording, Result, Schedule, Status};
+use crate::{Profile, RecordOptions, Recording, Result, Status};
 
 /// Records, inspects and switches a layer, from any thread. Clones are cheap.
 #[derive(Clone)]
-pub struct Handle(Arc<Inner>);
+pub struct Handle(Arc<HandleParts>);
 
-struct Inner {
-    worker: Arc<Worker>,
+struct HandleParts {
+    worker: Arc<RunningLayer>,
     has_nvtx_tool: bool,
     exports: Exports,
 }
 
-// The layer holds a handle too, so this runs when nobody can use the worker any more.
-impl Drop for Inner {
-    fn drop(&mut self) {
-        self.worker.stop();
-    }
-}
-
 impl Handle {
-    pub(crate) fn new(worker: Arc<Worker>, has_nvtx_tool: bool) -> Self {
-        let exports = Exports::new(Arc::clone(&worker));
-        Self(Arc::new(Inner { worker, has_nvtx_tool, exports }))
+    pub(crate) fn new(running: RunningLayer, has_nvtx_tool: bool) -> Self {
+        let exports = Exports::new(Arc::clone(&running.worker));
+        Self(Arc::new(HandleParts { worker: Arc::new(running), has_nvtx_tool, exports }))
     }
 
     pub(crate) fn worker(&self) -> &Worker {
@@ -46,43 +40,36 @@ impl Handle {
         &self.0.worker.shared
     }
 
-    /// Starts timing and keeping every entry, on all threads, whatever the budget. Recordings may overlap.
+    /// Starts timing and keeping every entry, on all threads, whatever the budget. Up to 16 recordings may overlap.
     pub fn record(&self) -> Recording {
-        Recording::start(self, &RecordOptions::new())
+        Recording::start(&self.0.worker, &RecordOptions::new())
     }
 
     /// Starts a recording with a schedule, kernels or both.
     ///
     /// # Errors
-    /// If the schedule has no active step, or another scheduled recording is running.
+    /// If the schedule has no active step, if another scheduled recording is running, or if 16 recordings are.
     pub fn record_with(&self, options: RecordOptions) -> Result<Recording> {
-        Recording::try_start(self, &options)
+        Recording::try_start(&self.0.worker, &options)
     }
 
     /// Starts a recording that also has the kernels, copies and fills of each entry, from CUPTI. If that cannot be
     /// used, the profile's footer says why. It is short for [`RecordOptions::kernels`].
     #[cfg(feature = "cupti")]
     pub fn record_kernels(&self, options: crate::cupti::Options) -> Recording {
-        Recording::start(self, &RecordOptions::new().kernels(options))
-    }
-
-    /// Starts a recording that keeps only the steps that `schedule` picks.
-    ///
-    /// # Errors
-    /// If the schedule has no active step, or another scheduled recording is running.
-    pub fn record_on_schedule(&self, schedule: Schedule) -> Result<Recording> {
-        self.record_with(RecordOptions::new().schedule(schedule))
+        Recording::start(&self.0.worker, &RecordOptions::new().kernels(options))
     }
 
     /// Waits until every entry that has exited so far has finished on the GPU and reached the metrics and sinks.
     /// Returns whether that happened within `timeout`. Call it before the program exits, or destroys or resets a context.
     pub fn flush(&self, timeout: Duration) -> bool {
+        crate::layer::send_own_counts(self.shared());
         self.worker().flush(timeout)
     }
 
     /// What is on, what has been timed and, if nothing has, why. It never waits for the GPU or the driver.
     pub fn status(&self) -> Status {
-        Status::new(self.worker(), self.0.has_nvtx_tool, self.exports().describe())
+        Status::new(&self.0.worker, self.0.has_nvtx_tool, self.exports().describe())
     }
 
     /// Switches the layer on or off. While it is off, new entries get no NVTX range and are neither timed, counted
@@ -122,7 +109,7 @@ impl Handle {
     }
 
     /// The steps that the [flight recorder](crate::Builder::flight_recorder) holds now. Under sampling, each was
-    /// timed at its ends, and some of its entries in between.
+    /// timed at its ends, and some of its entries in between. Of their text fields, only those that the builder lists are kept.
     pub fn flight_record(&self) -> Profile {
         let mut notes = self.status().problems().to_vec();
         let collected =
@@ -141,7 +128,7 @@ impl Handle {
 
 /// For what must not keep the layer alive.
 #[cfg(feature = "serve")]
-pub(crate) struct WeakHandle(std::sync::Weak<Inner>);
+pub(crate) struct WeakHandle(std::sync::Weak<HandleParts>);
 
 #[cfg(feature = "serve")]
 impl WeakHandle {

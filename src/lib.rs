@@ -38,6 +38,7 @@
 #![warn(missing_docs)]
 #![deny(unsafe_code)]
 
+mod budget;
 #[cfg(feature = "buffers")]
 pub mod buffers;
 mod builder;
@@ -52,6 +53,7 @@ mod cuda;
 pub mod cupti;
 mod error;
 mod export;
+mod field_visitor;
 mod handle;
 #[cfg(feature = "cupti")]
 mod kernels;
@@ -61,6 +63,7 @@ mod model;
 pub mod nvtx;
 pub mod profile;
 mod recording;
+mod running;
 mod sampling;
 mod settings;
 pub mod setup;
@@ -73,6 +76,7 @@ mod worker;
 
 use model::text;
 
+pub use budget::Budget;
 pub use builder::{Builder, builder};
 pub use cuda::{BindGuard, DeviceProperties, DeviceSpec, Event, EventOptions, IpcHandle, Priority, Stream};
 pub use error::{Error, ErrorKind, Result};
@@ -80,12 +84,11 @@ pub use export::duration_buckets;
 pub use handle::Handle;
 pub use layer::CudaLayer;
 pub use model::{
-    Batch, Calls, Device, Entry, EntryStatus, Incident, IncidentKind, KernelTime, Sample, Sink, SpanTime,
-    StreamStatus, Untimed, Value,
+    Batch, CallPath, Calls, Device, Entry, EntryStatus, Incident, IncidentKind, KernelTime, Node, Problem,
+    Sample, Sink, SpanTime, Step, StepSpan, StreamStatus, Untimed, Value,
 };
 pub use profile::Profile;
 pub use recording::{RecordOptions, Recording};
-pub use sampling::Budget;
 pub use shared::Schedule;
 pub use status::Status;
 

@@ -1,20 +1,26 @@
 //! From `record()` to a profile.
 
+use std::fmt;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use crate::error::{Error, Result};
 #[cfg(feature = "cupti")]
 use crate::kernels::KernelRecording;
-use crate::profile::{Coverage, Entry, UntimedCounts};
-use crate::worker::{Collected, CollectorId};
-use crate::{Handle, Profile, Schedule, cuda, status};
+use crate::model::{Entry, UntimedCounts, lock};
+use crate::profile::{Coverage, Profile};
+use crate::running::RunningLayer;
+use crate::shared::{RecordingMask, Schedule};
+use crate::worker::{Collected, CollectorOptions};
+use crate::{cuda, status};
 
 const DEFAULT_DEADLINE: Duration = Duration::from_secs(5);
 const CROWDED_QUEUE: &str = "The recording had over 400 events unfinished on a stream, whose queue holds about 1,020 \
     commands. So the host may have had to wait for the GPU, and its times may include that.";
+const TOO_MANY: &str = "16 recordings are running already, which is the limit: finish one first";
 
-/// What a recording keeps, for [`Handle::record_with`]. The default is every entry, as in [`Handle::record`].
+/// What a recording keeps, for [`Handle::record_with`](crate::Handle::record_with). The default is every entry, as in [`Handle::record`](crate::Handle::record).
 ///
 /// ```
 /// use tracing_cuda::{RecordOptions, Schedule};
@@ -30,6 +36,8 @@ const CROWDED_QUEUE: &str = "The recording had over 400 events unfinished on a s
 #[must_use]
 pub struct RecordOptions {
     schedule: Option<Schedule>,
+    /// The profile may leave the process over HTTP, so it gets no text field that the builder does not list.
+    pub(crate) is_served: bool,
     #[cfg(feature = "cupti")]
     kernels: Option<crate::cupti::Options>,
 }
@@ -58,13 +66,12 @@ impl RecordOptions {
 }
 
 /// A recording in progress. Dropping it discards what it has kept.
-#[derive(Debug)]
 #[must_use = "a recording ends when it is dropped"]
 pub struct Recording {
-    handle: Handle,
-    id: CollectorId,
+    worker: Arc<RunningLayer>,
+    /// `None` if there was no slot for the recording, or once it has been finished.
+    slot: Option<RecordingMask>,
     is_scheduled: bool,
-    is_running: bool,
     lost_before: UntimedCounts,
     crowded_before: u64,
     #[cfg(feature = "cupti")]
@@ -72,83 +79,61 @@ pub struct Recording {
 }
 
 impl Recording {
-    /// Starts one that keeps every entry. `options` has no schedule.
-    pub(crate) fn start(handle: &Handle, options: &RecordOptions) -> Self {
-        let mut recording = Self::new(handle, options);
-        recording.begin(None);
-        recording
-    }
-
-    pub(crate) fn try_start(handle: &Handle, options: &RecordOptions) -> Result<Self> {
-        let is_taken = || Error::invalid_input("another scheduled recording is running: finish it first");
-        match options.schedule {
-            None => Ok(Self::start(handle, options)),
-            Some(schedule) if schedule.active == 0 => {
-                Err(Error::invalid_input("a schedule needs at least one active step"))
-            }
-            // Checked here too, so that a refused recording does not attach CUPTI.
-            Some(_) if handle.shared().schedule.is_running() => Err(is_taken()),
-            Some(schedule) => {
-                let mut recording = Self::new(handle, options);
-                recording.begin(Some(schedule));
-                if recording.is_running { Ok(recording) } else { Err(is_taken()) }
-            }
+    pub(crate) fn try_start(worker: &Arc<RunningLayer>, options: &RecordOptions) -> Result<Self> {
+        if options.schedule.is_some_and(|schedule| schedule.active == 0) {
+            return Err(Error::invalid_input("a schedule needs at least one active step"));
+        }
+        let is_forked = worker.shared.origin.is_forked();
+        let _starting =
+            (options.schedule.is_some() && !is_forked).then(|| lock(&worker.shared.starting_schedule));
+        if options.schedule.is_some() && !worker.shared.recordings.running_schedules().is_empty() {
+            return Err(Error::invalid_input("another scheduled recording is running: finish it first"));
+        }
+        let recording = Self::start(worker, options);
+        if recording.slot.is_some() || is_forked {
+            Ok(recording)
+        } else {
+            Err(Error::invalid_input(TOO_MANY))
         }
     }
 
-    /// CUPTI starts here, so that no entry is without its kernels, and outside the tracker's lock, since it is slow.
-    fn new(handle: &Handle, options: &RecordOptions) -> Self {
-        let (shared, is_scheduled) = (handle.shared(), options.schedule.is_some());
+    pub(crate) fn start(worker: &Arc<RunningLayer>, options: &RecordOptions) -> Self {
+        let (shared, is_scheduled) = (&worker.shared, options.schedule.is_some());
+        let room = Arc::new(shared.settings.recording_limit.into());
+        // CUPTI starts first, so that no entry is without its kernels, and outside the tracker's lock, since it is slow.
         #[cfg(feature = "cupti")]
         let kernels = {
             let always_on = shared.settings.kernels.as_ref().filter(|options| !options.sampled);
-            let limit = std::sync::Arc::new(shared.settings.recording_limit.into());
             let start =
-                |options| KernelRecording::start(&handle.worker().kernels, options, limit, is_scheduled);
+                |options| KernelRecording::start(&worker.kernels, options, Arc::clone(&room), is_scheduled);
             options.kernels.as_ref().or(always_on).map(start)
         };
+        let (lost_before, crowded_before) = (shared.lost.read(), shared.crowded_queues.load(Relaxed));
+        // The next entry must not take its time from an event that precedes the recording.
+        cuda::note_barrier();
+        let options = CollectorOptions { schedule: options.schedule, keeps_text: !options.is_served, room };
         Self {
-            handle: handle.clone(),
-            id: CollectorId::new(),
+            worker: Arc::clone(worker),
+            slot: worker.tracker().and_then(|mut tracker| tracker.start_recording(options)),
             is_scheduled,
-            is_running: false,
-            lost_before: shared.lost.read(),
-            crowded_before: shared.crowded_queues.load(Relaxed),
+            lost_before,
+            crowded_before,
             #[cfg(feature = "cupti")]
             kernels,
         }
     }
 
-    /// Does nothing if it has a schedule and another is running.
-    fn begin(&mut self, schedule: Option<Schedule>) {
-        let shared = self.handle.shared();
-        // The tracker's lock makes the check and the start one step.
-        let mut tracker = self.handle.worker().tracker();
-        if schedule.is_some() && shared.schedule.is_running() {
-            return;
-        }
-        // The next entry must not take its time from an event that precedes the recording.
-        cuda::note_barrier();
-        if let Some(tracker) = &mut tracker {
-            tracker.start_collecting(self.id, self.is_scheduled);
-        }
-        if let Some(schedule) = schedule {
-            shared.schedule.start(schedule);
-        }
-        self.is_running = true;
-    }
-
-    /// Whether a [scheduled](Handle::record_on_schedule) recording has seen all its steps exit.
+    /// Whether a recording with a [schedule](RecordOptions::schedule) has seen all its steps exit. It has then ended by
+    /// itself, and another may start.
     pub fn is_complete(&self) -> bool {
         self.is_scheduled
-            && self.handle.shared().schedule.is_over()
-            && self.handle.worker().tracker().is_none_or(|tracker| tracker.open_for(self.id) == 0)
+            && self.slot.is_none_or(|slot| !self.worker.shared.recordings.running().overlaps(slot))
     }
 
     /// What has been recorded so far, without waiting. Entries that the GPU has not finished are pending.
     pub fn snapshot(&self) -> Profile {
-        let collected = self.handle.worker().tracker().and_then(|tracker| tracker.snapshot(self.id));
-        self.profile(collected.unwrap_or_default(), Duration::ZERO)
+        let collected = self.slot.and_then(|slot| self.worker.tracker()?.collected(slot, false));
+        self.profile(collected, Duration::ZERO)
     }
 
     /// Ends the recording, and waits up to 5 seconds for the GPU to finish its entries.
@@ -165,37 +150,52 @@ impl Recording {
         if let Some(kernels) = &mut self.kernels {
             kernels.stop();
         }
-        let worker = self.handle.worker();
-        worker.wait(timeout, |_| worker.tracker().is_none_or(|tracker| !tracker.is_waiting_for(self.id)));
-        let collected = worker.tracker().and_then(|mut tracker| tracker.take_collected(self.id));
-        self.profile(collected.unwrap_or_default(), timeout.saturating_sub(start.elapsed()))
+        let collected = self.slot.take().and_then(|slot| {
+            self.worker
+                .wait(timeout, |_| self.worker.tracker().is_none_or(|tracker| !tracker.is_waiting_for(slot)));
+            self.worker.tracker()?.collected(slot, true)
+        });
+        self.profile(collected, timeout.saturating_sub(start.elapsed()))
     }
 
-    fn stop(&mut self) {
-        // The tracker's lock keeps the next schedule from starting before this one's losses are read.
-        let mut tracker = self.handle.worker().tracker();
-        if std::mem::take(&mut self.is_running) && self.is_scheduled {
-            self.handle.shared().schedule.stop();
-        }
-        if let Some(tracker) = &mut tracker {
-            tracker.stop_collecting(self.id);
+    fn stop(&self) {
+        if let Some(slot) = self.slot
+            && let Some(mut tracker) = self.worker.tracker()
+        {
+            tracker.stop_recording(slot);
         }
     }
 
     #[cfg_attr(not(feature = "cupti"), allow(unused_variables, unused_mut))]
-    fn profile(&self, collected: Collected, time_left: Duration) -> Profile {
-        let (shared, Collected { entries, open, over_limit, counts_lost }) =
-            (self.handle.shared(), collected);
-        let lost = shared.lost.read().since(&self.lost_before);
-        let over_limit = over_limit.saturating_sub(if counts_lost { lost.total() } else { 0 });
-        let coverage = Coverage { over_limit, lost, open, ..Coverage::default() };
+    fn profile(&self, collected: Option<Collected>, time_left: Duration) -> Profile {
+        let shared = &self.worker.shared;
+        if collected.is_none() && !shared.origin.is_forked() {
+            return Profile::recorded(
+                Vec::new(),
+                Coverage { notes: vec![format!("{TOO_MANY}.")], ..Coverage::default() },
+            );
+        }
+        let Collected { entries, open, over_limit } = collected.unwrap_or_default();
+        let coverage = Coverage {
+            over_limit,
+            lost: shared.lost.read().since(&self.lost_before),
+            open,
+            ..Coverage::default()
+        };
         let is_empty = entries.is_empty() && coverage == Coverage::default();
         let mut reasons = UntimedCounts::default();
-        for reason in entries.iter().filter_map(Entry::untimed) {
-            reasons.add(reason, 1);
-        }
-        let any_timed = reasons.total() < entries.len() as u64;
-        let mut notes = status::problems(self.handle.worker(), is_empty, any_timed, &reasons);
+        entries.iter().filter_map(Entry::untimed).for_each(|reason| reasons.add(reason, 1));
+        // Kernel records need no bind.
+        #[cfg(feature = "cupti")]
+        let needs_bind = self.kernels.is_none();
+        #[cfg(not(feature = "cupti"))]
+        let needs_bind = true;
+        let mut notes = status::explain_recording(
+            &self.worker,
+            is_empty,
+            needs_bind && reasons.total() == entries.len() as u64,
+            &reasons,
+        );
         if is_empty && self.is_scheduled {
             notes.push("The schedule may not have reached an active step.".into());
         }
@@ -215,7 +215,12 @@ impl Drop for Recording {
     fn drop(&mut self) {
         self.stop();
         // The entries are freed after the lock is released.
-        let _discarded =
-            self.handle.worker().tracker().and_then(|mut tracker| tracker.take_collected(self.id));
+        let _discarded = self.slot.and_then(|slot| self.worker.tracker()?.collected(slot, true));
+    }
+}
+
+impl fmt::Debug for Recording {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Recording").field("is_scheduled", &self.is_scheduled).finish_non_exhaustive()
     }
 }

@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use tracing_subscriber::filter::Targets;
 
+use crate::budget::Budget;
 use crate::cuda::Stream;
-use crate::sampling::Budget;
+use crate::model::{Fields, Value};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
@@ -48,5 +49,25 @@ impl Default for Settings {
 impl Settings {
     pub(crate) fn samples(&self) -> bool {
         self.budget != Budget::UNLIMITED && !self.synchronize
+    }
+
+    /// Whether the builder names this field, as an attribute or as the work field.
+    pub(crate) fn is_listed(&self, field: &str) -> bool {
+        self.attributes.iter().chain(&self.work_field).any(|listed| listed == field)
+    }
+
+    /// The fields that may be kept for good or served over HTTP. Other text may be a user's prompt.
+    pub(crate) fn public_fields(&self, fields: &Fields) -> Fields {
+        fields.filtered(|name, value| !matches!(value, Value::Text(_)) || self.is_listed(name))
+    }
+
+    /// The amount in the work field. A counter takes only finite amounts that are not negative.
+    pub(crate) fn work(&self, fields: &Fields) -> Option<f64> {
+        let amount = match fields.get(self.work_field.as_ref()?)? {
+            // A number that was recorded with `%` or `?` is text.
+            Value::Text(text) => text.parse().ok(),
+            value => value.as_f64(),
+        };
+        amount.filter(|amount| amount.is_finite() && *amount >= 0.0)
     }
 }

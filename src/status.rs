@@ -7,8 +7,9 @@ use std::time::Duration;
 use tracing::level_filters::LevelFilter;
 
 use crate::clock::{self, SECOND};
-use crate::model::{EMPTY_STREAM, Untimed, UntimedCounts};
-use crate::worker::{Totals, Worker};
+use crate::model::{EMPTY_STREAM, Problem, Untimed, UntimedCounts};
+use crate::running::RunningLayer;
+use crate::worker::{EntryTotals, Worker};
 use crate::{Incident, StreamStatus, cuda};
 
 const MAX_STREAMS_SHOWN: usize = 16;
@@ -25,7 +26,7 @@ pub struct Status {
     cupti: String,
     exports: Vec<String>,
     omitted_gpu_spans: u64,
-    totals: Totals,
+    totals: EntryTotals,
     split_error: f64,
     unsampled_time: Duration,
     pending: u64,
@@ -36,15 +37,19 @@ pub struct Status {
 }
 
 impl Status {
-    pub(crate) fn new(worker: &Worker, has_nvtx_tool: bool, exports: Vec<String>) -> Self {
+    pub(crate) fn new(worker: &RunningLayer, has_nvtx_tool: bool, exports: Vec<String>) -> Self {
         let (shared, settings) = (&worker.shared, &worker.shared.settings);
         let mode = match settings.budget.share() {
             _ if settings.synchronize => "timing every entry and waiting for the GPU at each".into(),
-            _ if shared.is_recording() || shared.schedule.is_running() => "recording".into(),
+            _ if !shared.recordings.running().is_empty() => "recording".into(),
             _ if !settings.samples() => "timing every entry".into(),
             share => format!("timing within a budget of {}%", (share * 100.0) as f32),
         };
+        #[cfg(feature = "cupti")]
+        let cupti = worker.kernels.describe();
         let tracker = worker.tracker();
+        let mut kinds = tracker.as_ref().map(|tracker| tracker.problems()).unwrap_or_default();
+        kinds.extend(worker.own_problems());
         let (split_error, unsampled_time) = tracker.as_ref().map(|it| it.split_quality()).unwrap_or_default();
         let seem_streams_empty = tracker.as_ref().is_some_and(|tracker| tracker.seem_streams_empty());
         let mut status = Self {
@@ -54,7 +59,7 @@ impl Status {
             mode,
             has_nvtx_tool,
             #[cfg(feature = "cupti")]
-            cupti: worker.kernels.describe(),
+            cupti,
             exports,
             omitted_gpu_spans: shared.omitted_gpu_spans.load(Relaxed),
             totals: tracker.as_ref().map(|tracker| tracker.totals()).unwrap_or_default(),
@@ -64,8 +69,7 @@ impl Status {
             last_incident: tracker.and_then(|tracker| tracker.last_incident()),
             problems: Vec::new(),
         };
-        let any_timed = status.totals.timed + status.pending + status.open > 0;
-        status.problems = problems(worker, status.totals.entered == 0, any_timed, &status.totals.untimed);
+        status.problems = explain(worker, status.totals.entered == 0, kinds);
         status.problems.extend(seem_streams_empty.then(|| EMPTY_STREAM.into()));
         status
     }
@@ -133,7 +137,7 @@ impl Status {
 
 impl fmt::Display for Status {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Totals { entered, timed, untimed, events, .. } = self.totals;
+        let EntryTotals { entered, timed, untimed, events, .. } = self.totals;
         match self.is_enabled {
             true => writeln!(f, "tracing-cuda: on, {}", self.mode)?,
             false => writeln!(f, "tracing-cuda: off")?,
@@ -181,13 +185,24 @@ impl fmt::Display for Status {
     }
 }
 
-/// Explains a set of entries: all that the layer has seen, or those of one recording.
-pub(crate) fn problems(
+/// Explains the entries of one recording. `lacks_times` says that none of them got the GPU time that it needs.
+pub(crate) fn explain_recording(
     worker: &Worker,
     is_empty: bool,
-    any_timed: bool,
+    lacks_times: bool,
     untimed: &UntimedCounts,
 ) -> Vec<String> {
+    let conditions = [
+        (Problem::Unbound, lacks_times && untimed.get(Untimed::Unbound) > 0),
+        (Problem::NoContext, lacks_times && untimed.get(Untimed::NoContext) > 0),
+        (Problem::WrongStream, untimed.get(Untimed::WrongStream) > 0),
+    ];
+    let of_entries = conditions.into_iter().filter(|&(_, holds)| holds).map(|(problem, _)| problem);
+    explain(worker, is_empty, of_entries.chain(worker.own_problems()).collect())
+}
+
+/// Puts `kinds` into sentences, after what is wrong with the layer as a whole. `is_empty` says that no span was entered.
+fn explain(worker: &Worker, is_empty: bool, kinds: Vec<Problem>) -> Vec<String> {
     let shared = &worker.shared;
     let Some(last_error) = worker.tracker().map(|tracker| tracker.last_error()) else {
         return vec![
@@ -205,14 +220,13 @@ pub(crate) fn problems(
         _ => {}
     }
     let silent_for = clock::now().saturating_sub(worker.awake_at.load(Relaxed)) / SECOND;
-    match shared.worker.get() {
-        None => say(true, "The worker thread could not be started, so no GPU time can be read."),
-        Some(_) => say(
+    match worker.panic.get() {
+        Some(cause) => say(true, &format!("The worker thread has stopped: {cause}.")),
+        None => say(
             silent_for >= 2,
             &format!("The worker has been in a driver call or a sink for {silent_for} s."),
         ),
     }
-    say(worker.failed_sinks.load(Relaxed) > 0, "A sink panicked, and gets no more samples.");
 
     if is_empty && is_on {
         say(
@@ -228,16 +242,7 @@ pub(crate) fn problems(
             &format!("The filter now stops at {level}."),
         );
     }
-    if !any_timed {
-        say(
-            untimed.get(Untimed::Unbound) > 0,
-            "No stream is bound: on each launching thread, keep `let _bound = Stream::from(stream).bind();` alive, \
-             or set Builder::default_stream.",
-        );
-        say(
-            untimed.get(Untimed::NoContext) > 0,
-            "The bound thread has no CUDA context: open the device on it first, or bind Stream::from(a cudarc stream).",
-        );
-    }
+    // The driver's own error, above, says more than that there is no driver.
+    problems.extend(kinds.iter().filter(|kind| **kind != Problem::NoDriver).map(Problem::to_string));
     problems
 }

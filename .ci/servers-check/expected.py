@@ -61,7 +61,7 @@ def panels(ranks, with_kernels, window, stalled_for):
     fast_calls = LAYERS * window * total(lambda r: r.batches_per_second * (mlp(r) == fast))
     all_calls = LAYERS * window * batches
 
-    sampling = {"sampled_out": (0, batches * CALLS_PER_BATCH * 0.2), "slowed_by_timing": (0, batches)}
+    sampling = {"sampled_out": (0, batches * CALLS_PER_BATCH * 0.2)}
 
     def heat(bound):
         if bound < fast * 0.98:

@@ -38,6 +38,6 @@ pub(crate) use private_stream::PrivateStream;
 pub use stream::Stream;
 pub(crate) use stream::{StreamKey, StreamLocation};
 pub use stream_pool::Priority;
-pub(crate) use weak_stream::{ContextOwners, WeakStream};
+pub(crate) use weak_stream::{ContextOwners, WeakStream, query_bound_stream};
 
 pub(crate) use crate::model::{Device, Identity};

@@ -57,6 +57,8 @@ pub(crate) struct StreamLocation {
     pub(crate) context: ContextId,
     pub(crate) stream_id: u64,
     pub(crate) device: &'static Identity,
+    /// The stream is the legacy one or a per-thread one.
+    pub(crate) is_default: bool,
 }
 
 /// Tells a stream from all others that one thread uses in one context, with no driver call. The key of a cudarc stream
@@ -272,7 +274,7 @@ impl Stream {
     /// Where the stream is, given its context. Asking for a capturing stream's id ruins the capture.
     pub(crate) fn locate(&self, context: ContextId) -> DriverResult<StreamLocation> {
         let device = Identity::of(context.device)?;
-        Ok(StreamLocation { context, stream_id: self.id()?, device })
+        Ok(StreamLocation { context, stream_id: self.id()?, device, is_default: self.is_default() })
     }
 
     /// `None` for a borrowed handle, which can name another stream the next time.

@@ -8,7 +8,7 @@ use cudarc::driver::{CudaContext, CudaStream};
 use super::context_id::{ContextGuard, ContextId};
 use super::driver::{DriverError, DriverResult};
 use super::raw_event::RawEvent;
-use super::stream::Stream;
+use super::stream::{Stream, StreamLocation};
 
 /// Far longer than cudarc takes from dropping its last `Arc` to telling the driver.
 const RELEASE_TIME: Duration = Duration::from_millis(5);
@@ -35,6 +35,23 @@ impl WeakStream {
         let stream = self.stream.upgrade().map(Stream::from);
         stream.is_some_and(|stream| !stream.is_default() && has_unfinished_work(&stream) == Ok(true))
     }
+}
+
+/// Whether the program has work on a bound stream, given the stream if it came from cudarc. `None` if it cannot be asked.
+///
+/// Another thread's per-thread stream has no handle, so the legacy stream is asked in its place: that is busy while any
+/// blocking stream is. Call this in relaxed capture mode, and seldom, since a query ruins a capture that begins just after
+/// the check for one.
+pub(crate) fn query_bound_stream(
+    weak: Option<&WeakStream>,
+    location: &StreamLocation,
+    _: &ContextGuard,
+) -> Option<bool> {
+    let stream = match location.is_default {
+        true => Stream::legacy().pinned_to(location),
+        false => Stream::from(weak?.stream.upgrade()?),
+    };
+    Some(stream.is_capturing().ok()? || !stream.query().ok()?)
 }
 
 /// Asks through an event, because a query of the stream would ruin a capture that had only just begun.

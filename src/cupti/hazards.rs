@@ -100,6 +100,8 @@ pub(super) fn capture_began(stream: Option<*mut c_void>) {
         note_graph();
         let thread = thread_id();
         CAPTURER.set(Some(thread));
+        // The barrier makes the thread's next span boundary reach the observers, which mark the capture.
+        crate::cuda::note_barrier();
         lock(&OPEN).push(BegunCapture { stream: created(stream), thread });
     }
     // A call that began before the attachment was never counted.

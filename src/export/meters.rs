@@ -6,9 +6,6 @@ use super::instruments::{self as names, Instrument};
 use super::series::{Labels, SeriesTable};
 use crate::model::{Batch, IncidentKind, Sample, Sink, Untimed, Value, Verdict};
 
-/// A `reason` that nothing is counted under any more. Its series stays, for the queries that name it.
-const RETIRED_REASON: &str = "slowed_by_timing";
-
 /// A metrics library.
 pub(crate) trait Backend: Send + 'static {
     /// One counter or histogram with one set of labels.
@@ -118,8 +115,10 @@ pub(crate) struct Meters<B: Backend> {
 impl<B: Backend> Meters<B> {
     /// `attributes` are the span fields that become labels.
     pub(crate) fn new(backend: B, attributes: &[String]) -> Self {
-        let reasons = Untimed::ALL.iter().filter(|reason| **reason != Untimed::Pending);
-        let reasons = reasons.map(|reason| reason.label()).chain([RETIRED_REASON]);
+        // These reasons occur only in profiles.
+        let never_live = [Untimed::Pending, Untimed::InGraph, Untimed::Imported, Untimed::Unknown];
+        let reasons =
+            Untimed::ALL.iter().filter(|reason| !never_live.contains(reason)).map(|reason| reason.label());
         let kinds = IncidentKind::ALL.iter().map(|kind| kind.label());
         Self {
             spans: SeriesTable::new(attributes),
@@ -141,7 +140,7 @@ impl<B: Backend> Meters<B> {
         }
         let Some(time) = sample.typical_time() else { return };
         let series =
-            self.spans.find(entry.name(), entry.device_id(), |name| entry.field(name), Labelled::new);
+            self.spans.find(entry.name(), entry.device_id(), |name| sample.node().label(name), Labelled::new);
         series.record(backend, names::DURATION, time.as_secs_f64());
         if entry.is_step() {
             series.record(backend, names::HOST_DURATION, entry.host_time().as_secs_f64());

@@ -5,21 +5,10 @@ use super::tracer::{ATTACH_PATIENCE, KernelTracer, KernelTracingGuard};
 use super::windows::{KernelWindows, PathCalls};
 use crate::clock::{self, SECOND};
 use crate::cupti::{self, CuptiPhase, Options};
-use crate::shared::PathId;
+use crate::shared::WorkerPass;
 
 /// A window whose work has not ended after this long is given up.
 const LONGEST_DRAIN: u64 = 10 * SECOND;
-
-/// What the worker knows on one of its passes.
-#[derive(Clone, Copy)]
-pub(crate) struct Pass<'a> {
-    pub(crate) is_on: bool,
-    /// Somebody waits for the worker.
-    pub(crate) is_hurried: bool,
-    /// The exact calls of each path since the last pass, and when they were read.
-    pub(crate) calls: &'a [(PathId, u64)],
-    pub(crate) counted_at: u64,
-}
 
 #[derive(Debug)]
 pub(super) enum LiveKernelTime {
@@ -74,7 +63,7 @@ impl LiveKernelTime {
     }
 
     /// Begins and ends uses. It comes before the flush of the same pass.
-    pub(super) fn switch(&mut self, tracer: &KernelTracer, pass: Pass<'_>) {
+    pub(super) fn switch(&mut self, tracer: &KernelTracer, pass: WorkerPass<'_>) {
         match self {
             Self::Always { options, guard } if pass.is_on => {
                 if guard.is_none() {
@@ -103,7 +92,7 @@ impl LiveKernelTime {
     pub(super) fn take_times(
         &mut self,
         tracer: &KernelTracer,
-        pass: Pass<'_>,
+        pass: WorkerPass<'_>,
         is_checked: bool,
     ) -> KernelTimes {
         match self {
@@ -135,7 +124,7 @@ impl LiveKernelTime {
 }
 
 impl SampledKernelTime {
-    fn switch(&mut self, tracer: &KernelTracer, pass: Pass<'_>) {
+    fn switch(&mut self, tracer: &KernelTracer, pass: WorkerPass<'_>) {
         let now = pass.counted_at;
         self.windows.add_calls(pass.calls);
         tracer.session.expect_more(pass.is_on);
@@ -183,13 +172,13 @@ impl SampledKernelTime {
     }
 
     /// Attaching waits for the GPU, which could ruin a capture. A window in which nothing runs would be wasted.
-    fn is_due(&self, pass: Pass<'_>) -> bool {
+    fn is_due(&self, pass: WorkerPass<'_>) -> bool {
         !pass.calls.is_empty()
             && self.windows.is_due(pass.counted_at, self.estimator.has_waiting_calls())
             && !cupti::is_capturing()
     }
 
-    fn take_times(&mut self, tracer: &KernelTracer, pass: Pass<'_>, is_checked: bool) -> KernelTimes {
+    fn take_times(&mut self, tracer: &KernelTracer, pass: WorkerPass<'_>, is_checked: bool) -> KernelTimes {
         let mut times = KernelTimes::default();
         if matches!(self.stage, WindowStage::Stopped) {
             return times;
@@ -204,12 +193,7 @@ impl SampledKernelTime {
         // The window is paid for once CUPTI has been detached, so that the price includes that.
         if (has_ended && tracer.session.phase() != CuptiPhase::Detaching) || is_given_up {
             if let Some(sums) = tracer.join().sums.take().filter(|sums| has_ended && !sums.lacks_records) {
-                let mut by_counted_path = KernelTimes::default();
-                for ((path, part), ns) in sums.times {
-                    let path = path.map(|path| tracer.spans.without_values(path));
-                    *by_counted_path.entry((path, part)).or_default() += ns;
-                }
-                self.estimator.learn(calls, by_counted_path, &mut times);
+                self.estimator.learn(calls, sums.times, &mut times);
             }
             let has_graphs = tracer.session.phase() == CuptiPhase::Idle;
             let spent_ns = tracer.session.take_spent_ns();

@@ -71,7 +71,7 @@ impl MarkingLayer<'_> {
 pub(super) struct EnteredSpan<'a> {
     pub(super) span: &'a span::Id,
     pub(super) is_outermost: bool,
-    /// No thread has entered its call path before, with any attribute values.
+    /// No thread has entered its call path before.
     pub(super) is_new: bool,
     pub(super) boundaries: u32,
 }
@@ -86,6 +86,12 @@ pub(crate) fn is_watching() -> bool {
 #[inline]
 pub(crate) fn is_due(boundaries: u32) -> bool {
     boundaries.wrapping_sub(ASKED_AT.get()) >= ASK_EVERY
+}
+
+/// How many more boundaries this thread may pass before it wants to hear of one.
+#[inline]
+pub(super) fn boundaries_until_due(boundaries: u32) -> u32 {
+    if is_watching() { 0 } else { ASK_EVERY.saturating_sub(boundaries.wrapping_sub(ASKED_AT.get())) }
 }
 
 pub(super) fn on_enter(layer: MarkingLayer<'_>, entry: EnteredSpan<'_>, named: impl FnOnce() -> SpanName) {

@@ -28,8 +28,5 @@ mod timed_on;
 mod tracer;
 mod windows;
 
-pub(crate) use live::Pass;
-pub(crate) use marker::{is_due as is_capture_check_due, is_watching as wants_every_boundary};
-pub(crate) use observer::{Entered, Kernels};
+pub(crate) use observer::Kernels;
 pub(crate) use recording::KernelRecording;
-pub(crate) use spans::OpenSpan;

@@ -6,10 +6,8 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use tracing::span;
-
 use super::join::RecordCounts;
-use super::live::{LiveKernelTime, Pass};
+use super::live::LiveKernelTime;
 use super::marker::{self, EnteredSpan, MarkingLayer};
 use super::notes::{LASTING_COST, LIBTORCH_WARNING, WRONG_REPLAY_WARNING};
 use super::spans::{OpenSpan, OpenSpans};
@@ -18,8 +16,8 @@ use super::tracer::{KernelTracer, KernelTracingGuard};
 use crate::clock;
 use crate::cuda::Stream;
 use crate::cupti::CuptiPhase;
-use crate::model::{Device, Identity, KernelTime, lock};
-use crate::shared::{PathId, Shared, SharedThread};
+use crate::model::{Batch, Device, Identity, KernelTime, lock};
+use crate::shared::{ObservedBoundary, Observer, OpenEntries, OpenEntry, Shared, SharedThread, WorkerPass};
 
 /// A flush takes up to 4 ms of the worker's time.
 const FLUSH_EVERY: Duration = Duration::from_millis(100);
@@ -31,7 +29,7 @@ pub(crate) struct Kernels {
     pub(super) is_always_on: bool,
     /// The guard of the one recording that follows a schedule.
     pub(super) scheduled_guard: Mutex<Weak<Mutex<Option<KernelTracingGuard>>>>,
-    default_stream: Option<Stream>,
+    shared: Arc<Shared>,
     /// One more than the highest path that was entered.
     seen_paths: AtomicU32,
     /// The source of the live metric. Only the worker takes this lock.
@@ -41,14 +39,37 @@ pub(crate) struct Kernels {
     flushed_at: AtomicU64,
 }
 
-/// What the layer knows of an entry that has just begun.
-pub(crate) struct Entered {
-    pub(crate) open: OpenSpan,
-    pub(crate) is_outermost: bool,
-    /// Its stream is alive, and has not just been found to be outside a capture.
-    pub(crate) may_capture: bool,
-    /// How many span boundaries its thread has passed.
-    pub(crate) boundaries: u32,
+impl Observer for Kernels {
+    fn add_thread(&self, thread: &Arc<SharedThread>) {
+        self.tracer.spans.add_thread(thread);
+    }
+
+    fn on_boundary(&self, boundary: &ObservedBoundary<'_>) -> u32 {
+        if boundary.is_enter {
+            self.on_enter(&boundary.entry, boundary.boundaries);
+        } else {
+            self.on_exit(&boundary.entry, boundary.open);
+        }
+        marker::boundaries_until_due(boundary.boundaries)
+    }
+
+    fn on_pass(&self, pass: &WorkerPass<'_>, batch: &mut Batch) -> bool {
+        // The lock keeps a new schedule from starting between the check and the call.
+        if let Ok(_starting) = self.shared.starting_schedule.try_lock()
+            && self.shared.recordings.running_schedules().is_empty()
+        {
+            self.end_schedule();
+        }
+        self.poll(*pass, &mut batch.kernel_times)
+    }
+
+    fn stop(&self) {
+        self.close();
+    }
+}
+
+fn open_span(entry: &OpenEntry) -> OpenSpan {
+    OpenSpan { path: entry.path, entry: entry.id, is_timed: entry.is_timed }
 }
 
 impl Kernels {
@@ -61,7 +82,7 @@ impl Kernels {
             tracer: KernelTracer::new(OpenSpans::new(Arc::clone(shared)), library),
             is_always_on: options.is_some_and(|options| !options.sampled),
             scheduled_guard: Mutex::default(),
-            default_stream: settings.default_stream.clone(),
+            shared: Arc::clone(shared),
             seen_paths: 0.into(),
             live_status: Mutex::new(live.as_ref().and_then(LiveKernelTime::describe)),
             live: Mutex::new(live),
@@ -69,21 +90,19 @@ impl Kernels {
         })
     }
 
-    /// Call on a launching thread, before its first entry.
-    pub(crate) fn add_thread(&self, thread: &Arc<SharedThread>) {
-        self.tracer.spans.add_thread(thread);
-    }
-
     fn marker(&self, may_capture: bool) -> MarkingLayer<'_> {
-        let (id, default_stream) = (std::ptr::from_ref(self).addr(), self.default_stream.as_ref());
+        let (id, default_stream) =
+            (std::ptr::from_ref(self).addr(), self.shared.settings.default_stream.as_ref());
         MarkingLayer { id, spans: &self.tracer.spans, default_stream, may_capture }
     }
 
-    /// For an enter that took the layer's slow path.
     #[inline]
-    pub(crate) fn on_enter(&self, span: &span::Id, entered: Entered) {
-        let Entered { open, is_outermost, may_capture, boundaries } = entered;
-        let is_new = open.path >= self.seen_paths.load(Relaxed) && self.note_path(open.path);
+    fn on_enter(&self, entry: &OpenEntry, boundaries: u32) {
+        let (span, open, is_outermost) = (&entry.span, open_span(entry), entry.is_outermost);
+        // An entry that is timed has just found its stream outside a capture.
+        let may_capture = entry.has_stream && !entry.is_timed;
+        let is_new = open.path >= self.seen_paths.load(Relaxed)
+            && open.path >= self.seen_paths.fetch_max(open.path + 1, Relaxed);
         if is_outermost || is_new || marker::is_watching() || marker::is_due(boundaries) {
             let entry = EnteredSpan { span, is_outermost, is_new, boundaries };
             marker::on_enter(self.marker(may_capture), entry, || self.tracer.spans.named(open.path));
@@ -100,15 +119,8 @@ impl Kernels {
         }
     }
 
-    /// Notes a path that no thread has entered before. Says whether it is new code, and not only a new attribute value.
-    #[cold]
-    fn note_path(&self, path: PathId) -> bool {
-        let seen_before = self.seen_paths.fetch_max(path + 1, Relaxed);
-        self.tracer.spans.without_values(path) >= seen_before
-    }
-
     fn stream_ids(&self) -> Option<StreamIds> {
-        let bound = Stream::bound().or_else(|| self.default_stream.clone())?;
+        let bound = Stream::bound().or_else(|| self.shared.settings.default_stream.clone())?;
         let attachment = self.tracer.session.attachment()?;
         Some(StreamIds {
             bound: attachment.stream_id(&bound)?,
@@ -117,19 +129,18 @@ impl Kernels {
         })
     }
 
-    /// For an exit that took the layer's slow path. `outer` is the innermost span after it.
     #[inline]
-    pub(crate) fn on_exit(&self, span: &span::Id, path: PathId, outer: Option<OpenSpan>) {
-        marker::on_exit(self.marker(true), span, || self.tracer.spans.named(path));
+    fn on_exit(&self, entry: &OpenEntry, open: &dyn OpenEntries) {
+        marker::on_exit(self.marker(true), &entry.span, || self.tracer.spans.named(entry.path));
         if self.tracer.inbox.is_in_use()
-            && let Some(outer) = outer
+            && let Some(outer) = open.innermost()
         {
-            self.tracer.spans.note_innermost(outer);
+            self.tracer.spans.note_innermost(open_span(&outer));
         }
     }
 
     /// Called on each pass of the worker, with no lock held. Says whether the next pass should come soon.
-    pub(crate) fn poll(&self, pass: Pass<'_>, times: &mut Vec<KernelTime>) -> bool {
+    fn poll(&self, pass: WorkerPass<'_>, times: &mut Vec<KernelTime>) -> bool {
         let mut live = lock(&self.live);
         if let Some(live) = live.as_mut() {
             live.switch(&self.tracer, pass);
@@ -180,14 +191,14 @@ impl Kernels {
     }
 
     /// Lets go of CUPTI for a scheduled recording that has all its steps, since it may be finished only at exit.
-    pub(crate) fn end_schedule(&self) {
+    fn end_schedule(&self) {
         if let Some(guard) = std::mem::take(&mut *lock(&self.scheduled_guard)).upgrade() {
             *lock(&guard) = None;
         }
     }
 
     /// Called once when the worker ends. With the last handle gone there is no recording, so this ends in seconds.
-    pub(crate) fn stop(&self) {
+    fn close(&self) {
         *lock(&self.live) = None;
         self.tracer.session.close();
         while matches!(self.tracer.session.phase(), CuptiPhase::Attaching | CuptiPhase::Detaching) {

@@ -113,7 +113,7 @@ impl OpenSpans {
 
     pub(super) fn named(&self, path: PathId) -> SpanName {
         let path = self.shared.paths.get(path);
-        SpanName { name: path.name, site: Arc::clone(&path.series.site) }
+        SpanName { name: path.name, site: Arc::clone(&path.public.0.site) }
     }
 
     /// The path of the outermost span around `path`, which is `path` itself if it has no parent.
@@ -122,9 +122,5 @@ impl OpenSpans {
             path = parent;
         }
         path
-    }
-
-    pub(super) fn without_values(&self, path: PathId) -> PathId {
-        self.shared.paths.get(path).without_values
     }
 }

@@ -5,21 +5,24 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::model::EntryId;
-use crate::shared::{Record, Shared, SharedStream, SharedThread, lock};
+use crate::shared::{Message, Shared, SharedStream, SharedThread, lock};
 
 /// A thread's first ring. Most threads never need more.
-const FIRST_RECORDS: usize = 512;
-/// Enough for 16 ms of a million entries a second.
-const MAX_RECORDS: usize = 32 * 1024;
+const FIRST_MESSAGES: usize = 512;
+/// Enough for 16 ms of a million timed entries a second.
+const MAX_MESSAGES: usize = 96 * 1024;
+/// What an exit needs if the entry's last segment is all that has been counted: its stream, counts, event and exit.
+const FOR_AN_EXIT: usize = 4;
 /// The worker wakes by itself too, so this only has to keep a busy thread's ring and event pool small.
-const WAKE_EVERY: u32 = 1024;
+const WAKE_EVERY: u32 = 3072;
 const IDS_PER_BLOCK: u64 = 1 << 16;
 
-#[derive(Default)]
 pub(super) struct Outbox {
-    /// Made at first use: most threads of a server never send anything.
-    ring: Option<rtrb::Producer<Record>>,
-    /// The key of the stream that the last records were about.
+    shared: Arc<Shared>,
+    thread: Arc<SharedThread>,
+    /// The ring is made at first use, since most threads of a server never send anything.
+    ring: Option<rtrb::Producer<Message>>,
+    /// The key of the stream that the last messages were about.
     stream: Option<u64>,
     /// Entries whose exits are still to be sent.
     open: usize,
@@ -28,27 +31,41 @@ pub(super) struct Outbox {
 }
 
 impl Outbox {
-    /// Whether this many more records can be sent. Changing the stream takes one, so an entry takes four in all.
+    pub(super) fn new(shared: Arc<Shared>, thread: Arc<SharedThread>) -> Self {
+        Self { shared, thread, ring: None, stream: None, open: 0, sent: 0, ids: 0..0 }
+    }
+
+    /// Whether there is room for the counts of this many paths, an event, and a new entry with its exit.
     #[inline]
-    pub(super) fn has_room(&mut self, records: usize, thread: &SharedThread) -> bool {
-        // The last place is for the record that leads to a larger ring.
-        let needed = records + 2 * self.open + 1;
+    pub(super) fn has_room(&mut self, paths: usize) -> bool {
+        self.fits(paths + 3 + FOR_AN_EXIT) && !self.shared.is_saturated()
+    }
+
+    /// Whether the exit of an entry that was sent has room for the counts of this many paths, and an event.
+    #[inline]
+    pub(super) fn has_room_at_exit(&mut self, paths: usize) -> bool {
+        self.fits(paths.saturating_sub(1))
+    }
+
+    #[inline]
+    fn fits(&mut self, messages: usize) -> bool {
+        // The last place is for the message that leads to a larger ring.
+        let needed = messages + FOR_AN_EXIT * self.open + 1;
         // Unlike `slots`, this reads the worker's position only when the ring looks full.
-        self.ring.as_mut().is_some_and(|ring| ring.write_chunk_uninit(needed).is_ok())
-            || self.grow(needed, thread)
+        self.ring.as_mut().is_some_and(|ring| ring.write_chunk_uninit(needed).is_ok()) || self.grow(needed)
     }
 
     #[cold]
-    fn grow(&mut self, needed: usize, thread: &SharedThread) -> bool {
+    fn grow(&mut self, needed: usize) -> bool {
         let capacity = self.ring.as_ref().map_or(0, |ring| ring.buffer().capacity());
-        if capacity == MAX_RECORDS || needed > MAX_RECORDS {
+        if capacity == MAX_MESSAGES || needed > MAX_MESSAGES {
             return false;
         }
-        let larger = (4 * capacity).max(needed).clamp(FIRST_RECORDS, MAX_RECORDS);
+        let larger = (4 * capacity).max(needed).clamp(FIRST_MESSAGES, MAX_MESSAGES);
         let (producer, consumer) = rtrb::RingBuffer::new(larger);
         match self.ring.replace(producer) {
-            Some(mut old) => drop(old.push(Record::Ring(Box::new(consumer)))),
-            None => lock(&thread.inbox).ring = Some(consumer),
+            Some(mut old) => drop(old.push(Message::Ring(Box::new(consumer)))),
+            None => lock(&self.thread.handover).ring = Some(consumer),
         }
         true
     }
@@ -64,29 +81,32 @@ impl Outbox {
         EntryId::new(self.ids.start).unwrap_or(EntryId::MAX)
     }
 
-    /// Sends a record that is about `stream`, or about none.
-    #[inline(always)]
-    pub(super) fn send(&mut self, record: Record, stream: Option<&Arc<SharedStream>>, shared: &Shared) {
-        match record {
-            Record::Enter(_) => self.open += 1,
-            Record::Exit(_) => self.open -= 1,
-            _ => {}
-        }
-        if let Some(stream) = stream.filter(|stream| self.stream != Some(stream.key)) {
-            self.stream = Some(stream.key);
-            self.push(Record::Stream(Arc::clone(stream)));
-        }
-        self.push(record);
-        self.sent = self.sent.wrapping_add(1);
-        if self.sent.is_multiple_of(WAKE_EVERY) {
-            shared.backlog.fetch_add(WAKE_EVERY as usize, Relaxed);
-            shared.wake_worker();
+    /// Makes the messages that follow be about `stream`.
+    #[inline]
+    pub(super) fn select(&mut self, stream: &Arc<SharedStream>) {
+        if self.stream.replace(stream.key) != Some(stream.key) {
+            self.send(Message::Stream(Arc::clone(stream)));
         }
     }
 
     #[inline(always)]
-    fn push(&mut self, record: Record) {
-        let is_pushed = self.ring.as_mut().is_some_and(|ring| ring.push(record).is_ok());
-        debug_assert!(is_pushed, "`has_room` keeps a place for every record");
+    pub(super) fn send(&mut self, message: Message) {
+        match message {
+            Message::Enter(_) => self.open += 1,
+            Message::Exit(_) => self.open -= 1,
+            _ => {}
+        }
+        let is_pushed = self.ring.as_mut().is_some_and(|ring| ring.push(message).is_ok());
+        debug_assert!(is_pushed, "`has_room` keeps a place for every message");
+        self.sent += 1;
+        if self.sent == WAKE_EVERY {
+            self.wake_worker();
+        }
+    }
+
+    #[cold]
+    fn wake_worker(&mut self) {
+        self.shared.backlog.fetch_add(std::mem::take(&mut self.sent) as usize, Relaxed);
+        self.shared.wake_worker();
     }
 }

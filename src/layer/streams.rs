@@ -4,7 +4,7 @@ use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::thread_stream::{EventFailure, Room, ThreadStream};
+use super::thread_stream::{EventFailure, QueueLimit, ThreadStream};
 use crate::clock::{self, SECOND};
 use crate::cuda::{self, Binding, Context, ContextId, DriverError, EventSlot, Stream, WeakStream};
 use crate::model::Untimed;
@@ -12,8 +12,10 @@ use crate::shared::{FIRST_GUESS_AT_COST_NS, Shared, SharedStream, SharedThread, 
 
 /// The cheapest launch takes over 800 ns to queue, so none was made between two boundaries this close.
 const SHARING_GAP_NS: u64 = 600;
-/// How long after its record an event can be shared by a chain of such boundaries.
-const LONGEST_SHARING_NS: u64 = 2000;
+/// How much of the program's time a chain of such boundaries may add up to.
+const LONGEST_SHARING_NS: u64 = 1500;
+/// Even with many threads contending for the driver, a record that takes longer has waited for something else.
+const LONGEST_RECORD_NS: f64 = 50_000.0;
 /// Beyond this, the idle stream that was bound longest ago is closed.
 const MAX_STREAMS: usize = 64;
 
@@ -22,7 +24,7 @@ pub(super) struct StreamId(u16);
 
 /// A boundary's event.
 #[derive(Clone, Copy)]
-pub(super) struct Recorded {
+pub(super) struct RecordedEvent {
     /// `None` if the last event is shared.
     pub(super) slot: Option<EventSlot>,
     /// The host's time at the event, and how long the record took from then.
@@ -53,25 +55,29 @@ struct LastEvent {
     stream: StreamId,
     barriers: u64,
     host_ns: u64,
-    returned_at: u64,
-    /// The time of the last boundary that shared it, or of the record's return.
-    used_at: u64,
+    /// When the layer finished with the last boundary that had the event.
+    left_at: u64,
+    /// The boundary that is being handled has recorded the event.
+    is_new: bool,
+    /// The program's own time between the boundaries that have had the event.
+    shared_for_ns: u64,
 }
 
 pub(super) struct Streams {
     shared: Arc<Shared>,
     thread: Arc<SharedThread>,
     all: Vec<ThreadStream>,
-    turns: u64,
-    found: Option<CachedStream>,
+    binds: u64,
+    cached: Option<CachedStream>,
     last: Option<LastEvent>,
+    /// What a boundary with a new event costs the host, the layer's own work included.
     host_cost_ns: f64,
 }
 
 impl Streams {
     pub(super) fn new(shared: Arc<Shared>, thread: Arc<SharedThread>) -> Self {
         let host_cost_ns = FIRST_GUESS_AT_COST_NS.into();
-        Self { shared, thread, all: Vec::new(), turns: 0, found: None, last: None, host_cost_ns }
+        Self { shared, thread, all: Vec::new(), binds: 0, cached: None, last: None, host_cost_ns }
     }
 
     #[inline]
@@ -85,46 +91,43 @@ impl Streams {
         if binding.is_none() && self.shared.settings.default_stream.is_none() {
             return Err(Untimed::Unbound);
         }
-        let id = match self.found {
+        let id = match self.cached {
             Some(found) if about_now < found.expires_at && found.holds_for(binding) => found.stream?,
             _ => self.find(binding, about_now)?,
         };
         if self[id].stream.is_none() {
-            self[id].stream = Some(self.bound()?.pinned_to(&self[id].shared.location));
+            self[id].stream = Some(self.bound()?.pinned_to(&self[id].shared().location));
         }
         Ok(id)
-    }
-
-    /// Whether [`Self::current`] would give this stream again.
-    #[inline(always)]
-    pub(super) fn is_current(&self, id: StreamId, binding: Option<Binding>) -> bool {
-        self.found.is_some_and(|found| found.stream == Ok(id) && found.holds_for(binding))
     }
 
     /// Call when the stream has no open entry left, so that the layer does not keep it alive.
     #[inline]
     pub(super) fn release(&mut self, id: StreamId) {
         self[id].stream = None;
-        if self[id].is_oversized() && !self.shared.is_recording() && !self.shared.schedule.is_running() {
-            let old = &self[id].shared;
+        if self[id].is_oversized() && self.shared.recordings.running().is_empty() {
+            let old = self[id].shared();
             let new = SharedStream::new(old.location, old.weak.clone());
-            (self[id], self.last) = (ThreadStream::new(new, self[id].key), None);
+            (self[id], self.last) = (ThreadStream::new(new, self[id].key, self.thread.thread.id), None);
         }
     }
 
     /// Whether the stream's context is dead. The next [`Self::current`] then looks for one that has taken its handle.
     #[inline]
-    pub(super) fn is_lost(&mut self, id: StreamId) -> bool {
+    pub(super) fn is_lost(&mut self, id: StreamId, asks_driver: bool) -> bool {
         let own = &self[id];
-        if own.shared.failure.get().is_none() {
-            match own.stream.as_ref().map(|stream| stream.check(&own.shared.location.context)) {
+        if own.shared().failure.get().is_none() {
+            if !asks_driver {
+                return false;
+            }
+            match own.stream.as_ref().map(|stream| stream.check(&own.shared().location.context)) {
                 Some(Err(error)) => {
                     self.fail_in(id, error.into());
                 }
                 _ => return false,
             }
         }
-        self.found = None;
+        self.cached = None;
         true
     }
 
@@ -148,14 +151,14 @@ impl Streams {
             Err(Untimed::Capturing | Untimed::NoContext | Untimed::ContextLost) => 0,
             Err(_) => about_now + SECOND,
         };
-        self.found = Some(CachedStream { binding, context, expires_at, stream });
+        self.cached = Some(CachedStream { binding, context, expires_at, stream });
         stream
     }
 
     fn locate(&mut self, bound: &Stream) -> Result<StreamId, Untimed> {
         let context = self.context_of(bound).map_err(|error| self.fail(error, None))?;
-        let in_context = |own: &ThreadStream| own.shared.location.context == context;
-        if self.all.iter().any(|own| in_context(own) && own.shared.failure.get().is_some()) {
+        let in_context = |own: &ThreadStream| own.shared().location.context == context;
+        if self.all.iter().any(|own| in_context(own) && own.shared().failure.get().is_some()) {
             return Err(Untimed::ContextLost);
         }
         if bound.is_capturing().map_err(|error| self.fail(error, Some(context)))? {
@@ -167,22 +170,26 @@ impl Streams {
             Some(index) => index,
             None => {
                 let location = bound.locate(context).map_err(|error| self.fail(error, Some(context)))?;
-                let has_id = |own: &ThreadStream| own.shared.location.stream_id == location.stream_id;
+                let has_id = |own: &ThreadStream| own.shared().location.stream_id == location.stream_id;
                 self.all.iter().position(|own| in_context(own) && has_id(own)).unwrap_or_else(|| {
-                    self.open(ThreadStream::new(SharedStream::new(location, WeakStream::of(bound)), key))
+                    self.open(ThreadStream::new(
+                        SharedStream::new(location, WeakStream::of(bound)),
+                        key,
+                        self.thread.thread.id,
+                    ))
                 })
             }
         };
-        self.turns += 1;
-        self.all[index].bound_in_turn = self.turns;
+        self.binds += 1;
+        self.all[index].bound_at = self.binds;
         Ok(StreamId(index as u16))
     }
 
     /// A primary context that is already known is quicker to check than to identify.
     fn context_of(&self, bound: &Stream) -> Result<ContextId, DriverError> {
         let handle = bound.context()?;
-        let with_handle = self.all.iter().filter(|own| own.shared.location.context.handle == handle);
-        match with_handle.max_by_key(|own| own.bound_in_turn).map(|own| own.shared.location.context) {
+        let with_handle = self.all.iter().filter(|own| own.shared().location.context.handle == handle);
+        match with_handle.max_by_key(|own| own.bound_at).map(|own| own.shared().location.context) {
             Some(known) if known.is_primary && known.check().is_ok() => Ok(known),
             _ => bound.context_id(),
         }
@@ -192,7 +199,7 @@ impl Streams {
         self.shared.is_bound.store(true, Relaxed);
         self.last = None;
         let idle = self.all.iter().enumerate().filter(|(_, own)| own.stream.is_none());
-        match idle.min_by_key(|(_, own)| own.bound_in_turn) {
+        match idle.min_by_key(|(_, own)| own.bound_at) {
             Some((index, _)) if self.all.len() >= MAX_STREAMS => {
                 self.all[index] = new;
                 index
@@ -208,16 +215,16 @@ impl Streams {
     /// Notes a driver error, and says what it means for the entry that met it.
     #[cold]
     fn fail(&mut self, error: DriverError, context: Option<ContextId>) -> Untimed {
-        self.found = None;
+        self.cached = None;
         if error.is_no_context() {
             return Untimed::NoContext;
         }
-        lock(&self.thread.inbox).error = Some(error);
+        lock(&self.thread.handover).error = Some(error);
         if !error.kills_context() {
             return if error.is_no_driver() { Untimed::NoDriver } else { Untimed::DriverError };
         }
-        for own in self.all.iter().filter(|own| Some(own.shared.location.context) == context) {
-            if own.shared.failure.set(error).is_ok() {
+        for own in self.all.iter().filter(|own| Some(own.shared().location.context) == context) {
+            if own.shared().failure.set(error).is_ok() {
                 self.shared.wake_worker();
             }
         }
@@ -229,107 +236,104 @@ impl Streams {
         self.last = None;
         match failure {
             EventFailure::Untimed(reason) => reason,
-            EventFailure::Driver(error) => self.fail(error, Some(self[id].shared.location.context)),
+            EventFailure::Driver(error) => self.fail(error, Some(self[id].shared().location.context)),
         }
     }
 
-    /// Whether the stream's queue has room for this many more events.
-    pub(super) fn has_room(&mut self, id: StreamId, events: u32, room: Room) -> bool {
-        self[id].fits(events, room) || {
-            let checked = self[id].check(clock::now()).and_then(|()| self.make_room(id, events, room));
-            checked.map_err(|failure| self.fail_in(id, failure)).is_ok()
-        }
+    /// Whether more events are unfinished on the stream than the layer allows itself outside a recording.
+    pub(super) fn is_crowded(&mut self, id: StreamId) -> bool {
+        self.make_room(id, QueueLimit::USUAL).is_err()
     }
 
     #[inline]
-    fn make_room(&mut self, id: StreamId, events: u32, room: Room) -> Result<(), EventFailure> {
+    fn make_room(&mut self, id: StreamId, limit: QueueLimit) -> Result<(), EventFailure> {
         let own = &mut self[id];
-        if !own.fits(events, room) {
+        if !own.fits(limit) {
             own.check_progress()?;
-            if !own.fits(events, room) {
-                return Err(EventFailure::Untimed(Untimed::QueueFull));
-            }
         }
-        Ok(())
+        if own.fits(limit) { Ok(()) } else { Err(EventFailure::Untimed(Untimed::QueueFull)) }
     }
 
-    /// The last event, if no launch fits between it and `now`. Never number `own_start`, or an entry would read zero.
-    /// It needs room like a new one, since an entry that begins here will record its exit.
-    #[inline(always)]
-    pub(super) fn share_event(
-        &mut self,
-        id: StreamId,
-        room: Room,
-        now: u64,
-        own_start: u64,
-    ) -> Option<Recorded> {
-        if own_start == self[id].recorded || !self[id].fits(1, room) {
-            return None;
-        }
-        let last = self.last.as_mut().filter(|last| {
-            let latest = (last.used_at + SHARING_GAP_NS).min(last.returned_at + LONGEST_SHARING_NS);
-            last.stream == id && now <= latest && last.barriers == cuda::barriers()
-        })?;
-        last.used_at = now;
-        Some(Recorded { slot: None, host_ns: last.host_ns, took_ns: 0 })
-    }
-
-    /// Gives the boundary at `now` an event, shared or new.
-    #[inline(always)]
+    /// Gives the boundary at `now` an event, shared or new. `first_event` is that of the entry that exits here, if any.
+    #[inline]
     pub(super) fn event(
         &mut self,
         id: StreamId,
-        room: Room,
+        limit: QueueLimit,
         now: u64,
-        own_start: u64,
-    ) -> Result<Recorded, Untimed> {
-        self.try_event(id, room, now, own_start).map_err(|failure| self.fail_in(id, failure))
-    }
-
-    #[inline(always)]
-    fn try_event(
-        &mut self,
-        id: StreamId,
-        room: Room,
-        now: u64,
-        own_start: u64,
-    ) -> Result<Recorded, EventFailure> {
-        self[id].check(now)?;
-        if let Some(shared) = self.share_event(id, room, now, own_start) {
+        first_event: Option<u32>,
+    ) -> Result<RecordedEvent, Untimed> {
+        // A span's exit must not reuse the event of its own enter, since its time would be zero. An enter that shares
+        // an event still needs room in the queue, since its exit will record one.
+        if first_event != Some(self[id].recorded() as u32)
+            && self[id].fits(limit)
+            && let Some(shared) = self.share_event(id, now)
+        {
             return Ok(shared);
         }
-        self.make_room(id, 1, room)?;
-        let slot = self[id].record(room)?;
-        let returned_at = clock::now();
-        self.last = self.shared.settings.share_events.then(|| LastEvent {
+        self.record(id, limit, now).map_err(|failure| self.fail_in(id, failure))
+    }
+
+    /// The last event, if no launch fits between it and `now`. The layer's own work does not count towards that gap.
+    #[inline]
+    fn share_event(&mut self, id: StreamId, now: u64) -> Option<RecordedEvent> {
+        let last =
+            self.last.as_mut().filter(|last| last.stream == id && last.barriers == cuda::barriers())?;
+        let gap_ns = now.saturating_sub(last.left_at);
+        last.shared_for_ns += gap_ns;
+        let is_close = gap_ns <= SHARING_GAP_NS && last.shared_for_ns <= LONGEST_SHARING_NS;
+        is_close.then_some(RecordedEvent { slot: None, host_ns: last.host_ns, took_ns: 0 })
+    }
+
+    #[inline]
+    fn record(&mut self, id: StreamId, limit: QueueLimit, now: u64) -> Result<RecordedEvent, EventFailure> {
+        self[id].check(now)?;
+        self.make_room(id, limit)?;
+        let slot = self[id].record(limit)?;
+        let left_at = clock::now();
+        self.last = Some(LastEvent {
             stream: id,
             barriers: cuda::barriers(),
             host_ns: now,
-            returned_at,
-            used_at: returned_at,
+            left_at,
+            is_new: true,
+            shared_for_ns: 0,
         });
-        let took_ns = returned_at.saturating_sub(now);
-        self.note_cost(id, took_ns as f64);
-        Ok(Recorded { slot: Some(slot), host_ns: now, took_ns: took_ns.try_into().unwrap_or(u32::MAX) })
+        Ok(RecordedEvent {
+            slot: Some(slot),
+            host_ns: now,
+            took_ns: left_at.saturating_sub(now).try_into().unwrap_or(u32::MAX),
+        })
     }
 
-    /// Follows a low quantile. A record that blocks on a full queue, or loses its core, is no sign of what events cost.
+    /// Call last of all at a boundary that has an event.
     #[inline]
-    fn note_cost(&mut self, id: StreamId, took_ns: f64) {
-        let cost_ns = self.host_cost_ns;
-        self.host_cost_ns = if took_ns < cost_ns {
-            cost_ns + (took_ns - cost_ns) / 8.0
-        } else {
-            took_ns.min(1.005 * cost_ns + 1.0)
-        };
-        // Seldom, since the worker reads that cache line too.
-        let own = &self[id];
-        if own.recorded < 64 || own.recorded.is_multiple_of(64) {
-            own.shared.host_cost_ns.store(self.host_cost_ns as u32, Relaxed);
+    pub(super) fn end_boundary(&mut self) {
+        let Some(last) = &mut self.last else { return };
+        last.left_at = clock::now();
+        if std::mem::take(&mut last.is_new) {
+            let (id, took_ns) = (last.stream, last.left_at.saturating_sub(last.host_ns));
+            self.note_cost(id, took_ns as f64);
+        }
+        if !self.shared.settings.share_events {
+            self.last = None;
         }
     }
 
-    /// A shared boundary takes its event's host time, which must not precede that of a record sent in between.
+    /// Follows about the mean. A record that blocks on a full queue, or loses its core, is no sign of what events cost.
+    #[inline]
+    fn note_cost(&mut self, id: StreamId, took_ns: f64) {
+        if took_ns < LONGEST_RECORD_NS {
+            self.host_cost_ns += (took_ns.min(3.0 * self.host_cost_ns) - self.host_cost_ns) / 32.0;
+        }
+        // The cost is seldom stored, since the worker reads that cache line too.
+        let own = &self[id];
+        if own.recorded() < 64 || own.recorded().is_multiple_of(64) {
+            own.shared().host_cost_ns.store(self.host_cost_ns as u32, Relaxed);
+        }
+    }
+
+    /// Call at a boundary with no event. One that shares an event takes its host time, which must not precede this one's.
     #[inline]
     pub(super) fn end_sharing(&mut self) {
         self.last = None;
@@ -341,7 +345,7 @@ impl Streams {
         let own = &self[id];
         let _relaxed = cuda::Relaxed::enter();
         match own.stream.as_ref().map_or(Ok(()), Stream::wait_until_idle) {
-            Ok(()) => own.shared.note_finished(own.recorded),
+            Ok(()) => own.shared().note_finished(own.recorded()),
             Err(error) => {
                 self.fail_in(id, error.into());
             }

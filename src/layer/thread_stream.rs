@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use crate::clock::{self, MILLISECOND};
 use crate::cuda::{self, DriverError, EventPool, EventSlot, Stream, StreamKey};
 use crate::model::Untimed;
-use crate::shared::SharedStream;
+use crate::shared::{SharedStream, Turn};
 
 /// The events that a thread keeps for one stream outside a recording.
 const USUAL_POOL: usize = 4096;
@@ -19,26 +19,18 @@ const LEGACY_PAUSE: u64 = 100 * MILLISECOND;
 ///
 /// The driver blocks the host at about 1,020 queued commands. These leave 600 to the program.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Room {
+pub(super) struct QueueLimit {
     queue: u32,
-    /// The same without this thread's events inside windows, so that frequent steps cannot crowd windows out.
-    outside_windows: u32,
+    /// How many events the thread may have for the stream in all.
     pool: usize,
 }
 
-impl Room {
-    pub(super) const STEP: Self = Self { queue: 410, outside_windows: 240, pool: USUAL_POOL };
-    /// Leaves room for steps, which matter most.
-    pub(super) const INSIDE_STEP: Self = Self { queue: 280, outside_windows: 160, ..Self::STEP };
-    pub(super) const WINDOW: Self = Self { queue: 384, outside_windows: u32::MAX, ..Self::STEP };
-    /// Leaves room for the window that is due.
-    pub(super) const EXTRA_WINDOW: Self = Self { queue: 256, ..Self::WINDOW };
-    /// When everything is timed, there are no windows to leave room for.
-    pub(super) const ANY_STEP: Self = Self { outside_windows: u32::MAX, ..Self::STEP };
-    /// Nothing is reserved for exits, since a guard that is dropped on another thread would keep its room for ever.
-    pub(super) const EXIT: Self = Self { queue: 512, outside_windows: u32::MAX, pool: EventPool::CAPACITY };
-    pub(super) const RECORDING: Self = Self { queue: u32::MAX, outside_windows: u32::MAX, pool: 32 * 1024 };
-    pub(super) const RECORDING_EXIT: Self = Self { pool: EventPool::CAPACITY, ..Self::RECORDING };
+impl QueueLimit {
+    pub(super) const USUAL: Self = Self { queue: 410, pool: USUAL_POOL };
+    /// Exits have a higher limit instead of reserved room, which a guard that is dropped on another thread would keep.
+    pub(super) const EXIT: Self = Self { queue: 512, pool: EventPool::CAPACITY };
+    pub(super) const RECORDED: Self = Self { queue: u32::MAX, pool: 32 * 1024 };
+    pub(super) const RECORDED_EXIT: Self = Self { queue: u32::MAX, pool: EventPool::CAPACITY };
 }
 
 pub(super) enum EventFailure {
@@ -53,7 +45,7 @@ impl From<DriverError> for EventFailure {
 }
 
 pub(super) struct ThreadStream {
-    pub(super) shared: Arc<SharedStream>,
+    shared: Arc<SharedStream>,
     /// Held while entries are open, so that their exits find the stream alive and in the same context.
     pub(super) stream: Option<Stream>,
     /// Recognises the stream when it is bound again.
@@ -64,23 +56,18 @@ pub(super) struct ThreadStream {
     slots: VecDeque<EventSlot>,
     released: u64,
     /// How many events were ever recorded, which is also the number of the last.
-    pub(super) recorded: u64,
-    /// The numbers of the events outside windows that are not known to have finished.
-    outside_windows: VecDeque<u64>,
-    /// Whether the last span boundary on the stream had an event, so that the segment after it can be timed.
-    pub(super) is_after_event: bool,
-    pub(super) lacks_counts: bool,
-    /// When the outermost entry began or last had a checkpoint.
-    pub(super) checkpoint_at: u64,
-    /// That entry's work field, or zero.
-    pub(super) work: f32,
-    /// The stream's turn among the thread's, to find the one that was bound longest ago.
-    pub(super) bound_in_turn: u64,
+    recorded: u64,
+    turn: Turn,
+    /// The interval that is under way cannot be split among this thread's spans.
+    is_disturbed: bool,
+    /// The thread's count of binds when this stream was last bound, to find the one that was bound longest ago.
+    pub(super) bound_at: u64,
 }
 
 impl ThreadStream {
-    pub(super) fn new(shared: SharedStream, key: Option<StreamKey>) -> Self {
+    pub(super) fn new(shared: SharedStream, key: Option<StreamKey>, thread_id: u64) -> Self {
         Self {
+            turn: shared.turn(thread_id),
             shared: Arc::new(shared),
             stream: None,
             key,
@@ -88,13 +75,42 @@ impl ThreadStream {
             slots: VecDeque::new(),
             released: 0,
             recorded: 0,
-            outside_windows: VecDeque::with_capacity(Room::EXIT.queue as usize),
-            is_after_event: false,
-            lacks_counts: false,
-            checkpoint_at: 0,
-            work: 0.0,
-            bound_in_turn: 0,
+            is_disturbed: false,
+            bound_at: 0,
         }
+    }
+
+    #[inline]
+    pub(super) fn shared(&self) -> &Arc<SharedStream> {
+        &self.shared
+    }
+
+    #[inline]
+    pub(super) fn recorded(&self) -> u64 {
+        self.recorded
+    }
+
+    pub(super) fn turn(&self) -> Turn {
+        self.turn
+    }
+
+    /// Says whether another thread has passed a span boundary on the stream since this one last did.
+    #[inline]
+    pub(super) fn take_turn(&mut self) -> bool {
+        let is_displaced = self.turn.take();
+        self.is_disturbed |= is_displaced;
+        is_displaced
+    }
+
+    pub(super) fn note_disturbance(&mut self) {
+        self.is_disturbed = true;
+    }
+
+    /// Call after an event. Says whether the interval that it ends was disturbed.
+    #[inline]
+    pub(super) fn take_disturbance(&mut self) -> bool {
+        // Another thread may have come in between the boundary and the record. The next boundary then finds that too.
+        std::mem::take(&mut self.is_disturbed) || !self.turn.is_held()
     }
 
     /// Whether a recording has left it with more events than it needs.
@@ -117,26 +133,17 @@ impl ThreadStream {
 
     #[cold]
     fn note_capture(&mut self) -> EventFailure {
+        self.shared.has_captured.store(true, Relaxed);
         if self.stream.as_ref().is_some_and(Stream::is_legacy) {
             self.paused_until = clock::now() + LEGACY_PAUSE;
         }
         EventFailure::Untimed(Untimed::Capturing)
     }
 
+    /// Whether the stream's queue has room for another event.
     #[inline]
-    pub(super) fn fits(&mut self, events: u32, room: Room) -> bool {
-        if room.outside_windows != u32::MAX {
-            self.forget_finished();
-        }
-        self.shared.queued() + events <= room.queue
-            && self.outside_windows.len() < room.outside_windows as usize
-    }
-
-    fn forget_finished(&mut self) {
-        let finished = self.shared.finished();
-        while self.outside_windows.front().is_some_and(|&number| number <= finished) {
-            self.outside_windows.pop_front();
-        }
+    pub(super) fn fits(&self, limit: QueueLimit) -> bool {
+        self.shared.queued() < limit.queue
     }
 
     /// Asks the GPU how far it is, so that a slow worker is not mistaken for a full queue.
@@ -155,7 +162,7 @@ impl ThreadStream {
 
     /// Records the oldest free event, or a new one. Call [`Self::check`] first.
     #[inline(always)]
-    pub(super) fn record(&mut self, room: Room) -> Result<EventSlot, EventFailure> {
+    pub(super) fn record(&mut self, limit: QueueLimit) -> Result<EventSlot, EventFailure> {
         let stream = self.stream.as_ref().ok_or(EventFailure::Untimed(Untimed::Unbound))?;
         let guard = stream.hold(&self.shared.location.context)?;
         let oldest = self.recorded + 1 - self.slots.len() as u64;
@@ -163,7 +170,7 @@ impl ThreadStream {
             self.released = self.shared.released();
         }
         if self.slots.is_empty() || oldest > self.released {
-            if self.slots.len() >= room.pool {
+            if self.slots.len() >= limit.pool {
                 return Err(EventFailure::Untimed(Untimed::Backlog));
             }
             let new = self.slots.len() as EventSlot;
@@ -180,12 +187,6 @@ impl ThreadStream {
         self.recorded += 1;
         self.shared.note_recorded();
         Ok(slot)
-    }
-
-    /// Says that the last event is not part of a window.
-    pub(super) fn note_outside_window(&mut self) {
-        self.forget_finished();
-        self.outside_windows.push_back(self.recorded);
     }
 
     /// What an event costs where it costs most.

@@ -3,10 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Entry, Fields, Identity, Incident, Site, Untimed, UntimedCounts, Value, Verdict};
-
-/// What stands for names and values beyond a limit.
-pub(crate) const OTHER: &str = "(other)";
+use super::entry::Entry;
+use super::fields::Value;
+use super::incident::Incident;
+use super::problem::Problem;
+use super::step::Step;
+use super::tree::Node;
+use super::untimed::{Untimed, UntimedCounts};
+use super::verdict::Verdict;
 
 /// Receives what the metrics are made from. A closure over `&Batch` is a sink.
 ///
@@ -41,11 +45,14 @@ pub struct Batch {
     pub(crate) samples: Vec<Sample>,
     pub(crate) calls: Vec<Calls>,
     pub(crate) times: Vec<SpanTime>,
+    pub(crate) steps: Vec<Step>,
     pub(crate) incidents: Vec<Incident>,
+    pub(crate) problems: Vec<Problem>,
     pub(crate) kernel_times: Vec<KernelTime>,
     pub(crate) untimed: UntimedCounts,
     pub(crate) cost_ns: u64,
     pub(crate) unsampled_ns: u64,
+    pub(crate) unattributed_ns: u64,
     pub(crate) split_error: f64,
     pub(crate) pending: u64,
     pub(crate) oldest_pending: Duration,
@@ -67,6 +74,11 @@ impl Batch {
         &self.times
     }
 
+    /// The steps whose length was measured, each with its own split.
+    pub fn steps(&self) -> &[Step] {
+        &self.steps
+    }
+
     /// The time of each span's own kernels, copies and fills: `gpu.span.kernel_time`. It needs the feature `cupti`.
     pub fn kernel_times(&self) -> &[KernelTime] {
         &self.kernel_times
@@ -82,12 +94,22 @@ impl Batch {
         &self.incidents
     }
 
+    /// What is wrong now.
+    pub fn problems(&self) -> &[Problem] {
+        &self.problems
+    }
+
+    /// Time on streams that several threads launched on at once, which is in no span's [time](Self::times).
+    pub fn unattributed_time(&self) -> Duration {
+        Duration::from_nanos(self.unattributed_ns)
+    }
+
     /// What the layer's events cost, each on the host or on its stream, whichever is more.
     pub fn overhead(&self) -> Duration {
         Duration::from_nanos(self.cost_ns)
     }
 
-    /// The part of [`times`](Self::times) that was split among spans with no sample from the same kind of step.
+    /// The part of [`times`](Self::times) that went to spans with no sample yet, or that no two events enclosed.
     pub fn unsampled_time(&self) -> Duration {
         Duration::from_nanos(self.unsampled_ns)
     }
@@ -121,38 +143,30 @@ impl Batch {
         self.samples.clear();
         self.calls.clear();
         self.times.clear();
+        self.steps.clear();
         self.kernel_times.clear();
         self.incidents.clear();
     }
 }
 
-/// A timed entry, and how to scale it up for sampling.
-///
-/// If only some of the entries inside it were timed, its [self time](Entry::self_gpu_time) is an estimate.
+/// An entry that had an event at each end.
 #[derive(Clone, Debug)]
 pub struct Sample {
     pub(crate) entry: Entry,
-    pub(crate) weight: f64,
-    pub(crate) scaled_ns: f64,
+    pub(crate) node: Node,
     pub(crate) typical_ns: Option<u64>,
     pub(crate) verdict: Option<Verdict>,
 }
 
 impl Sample {
-    /// The entry. If some entries inside it were not timed, its self time is the mean of those that it stands for.
+    /// The entry. If some entries inside it were not timed, its [self time](Entry::self_gpu_time) is an estimate.
     pub fn entry(&self) -> &Entry {
         &self.entry
     }
 
-    /// How many entries this one stands for: itself, and those like it that were not timed since the last sample.
-    pub fn weight(&self) -> f64 {
-        self.weight
-    }
-
-    /// The self GPU time of the entries that it stands for, less the cost of events. These add up to
-    /// [`Batch::times`], which does not have to wait for the span's next sample.
-    pub fn scaled_self_time(&self) -> Duration {
-        Duration::from_nanos(self.scaled_ns as u64)
+    /// The entry's call path and labels.
+    pub fn node(&self) -> &Node {
+        &self.node
     }
 
     /// The GPU time to put in a distribution such as `gpu.span.duration`. Under sampling it leaves out the cost of
@@ -170,44 +184,41 @@ impl Sample {
     }
 }
 
-/// A span, a device and the values of the listed attributes.
-#[derive(Clone, Debug)]
-pub(crate) struct Series {
-    pub(crate) site: Arc<Site>,
-    pub(crate) device: Option<&'static Identity>,
-    pub(crate) fields: Fields,
-}
-
-/// The getters that name the series of a count or a time.
-macro_rules! series_getters {
+/// The getters that say what a count or a time is of.
+macro_rules! node_getters {
     () => {
+        /// The call path and the labels.
+        pub fn node(&self) -> &Node {
+            &self.node
+        }
+
         /// The span's name.
         pub fn name(&self) -> &str {
-            &self.series.site.name
+            self.node.path().name()
         }
 
         /// The [id](crate::DeviceProperties::uuid) of the bound stream's device, if that is known.
         pub fn device_id(&self) -> Option<&str> {
-            self.series.device.map(|device| device.uuid.as_str())
+            self.node.path().device_id()
         }
 
-        /// A field listed in [`Builder::attributes`](crate::Builder::attributes).
+        /// A field listed in [`Builder::attributes`](crate::Builder::attributes), of this span or of one around it.
         pub fn field(&self, name: &str) -> Option<&Value> {
-            self.series.fields.get(name)
+            self.node.label(name)
         }
     };
 }
 
-/// A number of entries of one span, on one device, with the same values of the listed attributes.
+/// A number of entries of one [`Node`].
 #[derive(Clone, Debug)]
 pub struct Calls {
-    pub(crate) series: Series,
+    pub(crate) node: Node,
     pub(crate) count: u64,
     pub(crate) work: Option<f64>,
 }
 
 impl Calls {
-    series_getters!();
+    node_getters!();
 
     /// How many entries.
     pub fn count(&self) -> u64 {
@@ -220,15 +231,15 @@ impl Calls {
     }
 }
 
-/// Self GPU time of one span, on one device, with the same values of the listed attributes.
+/// Self GPU time of one [`Node`].
 #[derive(Clone, Debug)]
 pub struct SpanTime {
-    pub(crate) series: Series,
+    pub(crate) node: Node,
     pub(crate) ns: f64,
 }
 
 impl SpanTime {
-    series_getters!();
+    node_getters!();
 
     /// Elapsed stream time, idle gaps included, less that of the spans inside and the cost of events.
     pub fn time(&self) -> Duration {

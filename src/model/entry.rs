@@ -6,7 +6,8 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Fields, Untimed, Value};
+use super::fields::{Fields, Value};
+use super::untimed::Untimed;
 
 /// Tells the entries of one process apart. Unlike `span::Id`, it is never reused.
 pub(crate) type EntryId = NonZeroU64;

@@ -73,6 +73,15 @@ impl Fields {
         }
     }
 
+    /// The fields that `keep` accepts.
+    pub(crate) fn filtered(&self, keep: impl Fn(&str, &Value) -> bool) -> Self {
+        if self.iter().all(|(name, value)| keep(name, value)) {
+            return self.clone();
+        }
+        let all = self.0.iter().flat_map(|fields| fields.iter());
+        Self(Some(Arc::new(all.filter(|(name, value)| keep(name, value)).cloned().collect())))
+    }
+
     /// Gives back the room for more fields.
     pub(crate) fn shrink(&mut self) {
         if let Some(fields) = self.0.as_mut().and_then(Arc::get_mut) {

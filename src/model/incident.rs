@@ -4,7 +4,9 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Device, Fields, Thread, Value};
+use super::device::Device;
+use super::entry::Thread;
+use super::fields::{Fields, Value};
 
 /// A fault or a stall, with the entries that could have caused it.
 #[derive(Clone, Debug)]

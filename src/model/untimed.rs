@@ -48,6 +48,7 @@ reasons! {
     Imported "imported" "read from the trace of another profiler",
     Unknown "unknown" "the profile gives a reason that this release does not know",
     NegativeTime "negative_time" "its events read a negative time, as under confidential computing",
+    WrongStream "wrong_stream" "nothing runs on the bound stream",
 }
 
 impl Untimed {

@@ -1,264 +1,239 @@
-//! Splits measured lengths among call paths, and estimates the steps that were too short to measure.
+//! Splits each measured interval among its segments.
 //!
-//! The shares of a piece always add up to its measured length. Nothing is carried from one piece to the next but
-//! means.
+//! 1. Each segment is predicted by the mean of its slot.
+//! 2. The stretch's own samples then move the other segments of their paths, as far as those have moved together before.
+//! 3. What an interval's measured length leaves over goes to the segments in it that are least predictable.
+//!
+//! The parts of an interval therefore always add up to its length, and nothing but means is carried to the next step.
 
-use foldhash::HashMap;
+use super::history::{History, Prediction, Slot, miss, scale_ns};
+use super::plan::{Key, OUTSIDE};
+use super::split_error::SplitError;
+use super::stretch::{IntervalEnd, Part, Pause, SlotRange, Stretch};
 
-use super::means::Means;
-use super::skipped::{Observed, Rate, Skipped};
-use super::{Key, row};
+/// A difference of more standard deviations than this is not explained by the usual variation.
+const SURPRISE: f64 = 3.0;
 
-/// Means over all kinds. Beyond this they are forgotten and learnt again.
-const MAX_MEANS: usize = 64 * 1024;
-/// The reported error is that of about this much of the latest GPU time.
-const ERROR_MEMORY_NS: f64 = 5e9;
-
-/// A timed segment.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Segment {
-    pub(crate) key: Key,
-    pub(crate) block: u32,
-    /// Less the cost of its event, so a short one can be negative.
-    pub(crate) ns: f64,
-}
-
-/// A long time that the host spent in one untimed segment, as when a server's loop waits for a request.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Pause {
-    pub(crate) key: Key,
-    pub(crate) ns: f64,
-}
-
-/// A measured entry, or a stretch of a long one, less the measured entries inside it.
-#[derive(Debug, Default)]
-pub(crate) struct Piece {
-    /// The measured entry's own path.
-    pub(crate) key: Key,
-    /// How many entries that were not measured it stands for.
-    pub(crate) weight: f64,
-    /// The work field of the outermost entry around it, or zero.
-    pub(crate) work: f64,
-    /// Whether pieces like it have untimed segments, so that means are needed.
-    pub(crate) is_sampled: bool,
-    pub(crate) timed: Vec<Segment>,
-    /// How many untimed segments each path had, and how long they all took together.
-    pub(crate) counts: Vec<(Key, u32)>,
-    pub(crate) untimed_ns: f64,
-    pub(crate) pause: Option<Pause>,
-}
-
-/// What a piece gave one path.
+/// What is known of one path in the stretch that is being split.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Share {
-    pub(crate) key: Key,
-    pub(crate) timed_ns: f64,
-    pub(crate) estimated_ns: f64,
-    segments: u32,
-    untimed_segments: u32,
-    has_own_mean: bool,
+struct PathInStretch {
+    is_listed: bool,
+    samples: f64,
+    /// The sum of the samples' misses, and of their squares.
+    misses: f64,
+    square_misses: f64,
+    /// The sum of the misses with their spikes left in.
+    ratios: f64,
+    /// The quotient of these is the number of standard deviations by which the samples are above their means. A
+    /// sample counts for more if its slot varies more, since a steady slot says little about the others.
+    weighted_misses: f64,
+    weights: f64,
+    /// The sums over the path's parts that are not measured on their own.
+    estimated_ns: f64,
+    deviation: f64,
 }
 
-/// Steps of one path differ: a prefill can have the same name as a decode. Their time per segment tells them apart.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct Kind {
-    key: Key,
-    /// In factors of four.
-    segment_size: u32,
-}
-
-#[derive(Default)]
-struct Path {
-    /// Its mean in whichever kind sampled it last, for kinds that have not sampled it.
-    pooled_ns: Option<f64>,
-    rate: Rate,
-}
-
-#[derive(Default)]
+#[derive(Debug, Default)]
 pub(crate) struct Estimator {
-    kinds: HashMap<Kind, Means>,
-    means: usize,
-    paths: Vec<Path>,
-    shares: Vec<Share>,
-    /// By key: one more than its place in `shares`.
-    places: Vec<usize>,
+    pub(super) history: History,
+    /// The time in spans since the last plan was made.
+    pub(super) span_ns: f64,
+    error: SplitError,
     unsampled_ns: f64,
-    recent_ns: f64,
-    recent_error_ns: f64,
+    /// These three are about one stretch, and are kept for their memory. `listed` has the keys that `paths` uses.
+    predictions: Vec<Option<Prediction>>,
+    paths: Vec<PathInStretch>,
+    listed: Vec<Key>,
 }
 
-impl Piece {
-    pub(crate) fn clear(&mut self) {
-        self.timed.clear();
-        self.counts.clear();
-        (self.weight, self.untimed_ns, self.pause) = (0.0, 0.0, None);
-    }
+fn sum<T>(parts: &[Part<T>], of: impl Fn(&Part<T>) -> f64) -> f64 {
+    parts.iter().map(of).sum()
 }
 
 impl Estimator {
-    pub(crate) fn split(&mut self, piece: &mut Piece) -> &[Share] {
-        self.add_up(piece);
-        let timed_ns: f64 = self.shares.iter().map(|share| share.timed_ns).sum();
-        let length_ns = timed_ns + piece.untimed_ns.max(0.0);
-        let mut error_ns = 0.0;
-        if piece.is_sampled || !piece.counts.is_empty() {
-            let segments: u32 = self.shares.iter().map(|share| share.segments).sum();
-            let segment_ns = (length_ns / f64::from(segments.max(1))) as u64;
-            let kind = Kind { key: piece.key, segment_size: segment_ns.max(1).ilog(4) };
-            self.learn(kind, piece, length_ns);
-            error_ns = self.estimate(kind, piece);
-            self.note_rates(piece);
-        }
-        self.note_error(length_ns, error_ns);
-        &self.shares
-    }
+    /// Gives each part of the stretch's ended intervals its time.
+    pub(crate) fn split<T>(&mut self, stretch: &mut Stretch<T>) {
+        let ended = stretch.ended_parts();
+        let (parts, ends) = (&mut stretch.parts[..ended], &stretch.intervals);
+        self.predictions.clear();
+        self.predictions.extend(parts.iter().map(|part| self.history.use_slots(part.key, part.slots)));
+        self.paths.resize(self.history.paths.len(), PathInStretch::default());
+        let intervals = || std::iter::once(0).chain(ends.iter().map(|end| end.parts)).zip(ends);
+        let sample = |parts: &[Part<T>], start: usize, end: &IntervalEnd| {
+            if end.parts == start + 1 && parts[start].slots.count == 1 { end.ns } else { None }
+        };
 
-    /// Makes one share for each path in the piece.
-    fn add_up(&mut self, piece: &mut Piece) {
-        for share in self.shares.drain(..) {
-            self.places[share.key as usize] = 0;
-        }
-        // Exits out of order can leave measured time with no count. It is the entry's own.
-        if piece.counts.is_empty() && piece.untimed_ns > 0.0 {
-            piece.counts.push((piece.key, 1));
-        }
-        for segment in &piece.timed {
-            let share = self.share(segment.key);
-            share.timed_ns += segment.ns;
-            share.segments += 1;
-        }
-        for &(key, count) in &piece.counts {
-            let share = self.share(key);
-            share.untimed_segments = share.untimed_segments.saturating_add(count);
-            share.segments = share.segments.saturating_add(count);
-        }
-        for share in &mut self.shares {
-            share.timed_ns = share.timed_ns.max(0.0);
-        }
-    }
-
-    #[inline]
-    fn share(&mut self, key: Key) -> &mut Share {
-        let place = row(&mut self.places, key);
-        if *place == 0 {
-            self.shares.push(Share { key, ..Share::default() });
-            *place = self.shares.len();
-        }
-        &mut self.shares[*place - 1]
-    }
-
-    fn learn(&mut self, kind: Kind, piece: &mut Piece, length_ns: f64) {
-        if self.means + self.kinds.len() > MAX_MEANS {
-            self.kinds.clear();
-            self.means = 0;
-        }
-        let means = self.kinds.entry(kind).or_default();
-        means.pass_time(length_ns * (1.0 + piece.weight));
-        piece.timed.sort_unstable_by_key(|segment| (segment.block, segment.key));
-        for window in piece.timed.chunk_by(|a, b| a.block == b.block) {
-            self.means += means.learn(window);
-        }
-        for share in self.shares.iter().filter(|share| share.segments > share.untimed_segments) {
-            row(&mut self.paths, share.key).pooled_ns = means.get(share.key);
-        }
-    }
-
-    /// Divides the piece's untimed length among its shares. Gives how much of it is likely to be misplaced.
-    fn estimate(&mut self, kind: Kind, piece: &Piece) -> f64 {
-        let means = &self.kinds[&kind];
-        let expected_ns = expect(&mut self.shares, means, &self.paths);
-        let mut length_ns = piece.untimed_ns.max(0.0);
-        // A pause is one segment among thousands, so windows seldom see it. It explains an excess better than they do.
-        let pause =
-            piece.pause.map(|pause| Pause { ns: pause.ns.min(length_ns - expected_ns).max(0.0), ..pause });
-        length_ns -= pause.map_or(0.0, |pause| pause.ns);
-
-        let untimed = || self.shares.iter().filter(|share| share.untimed_segments > 0);
-        let segments: f64 = untimed().map(|share| f64::from(share.untimed_segments)).sum();
-        let is_certain = untimed().count() <= 1;
-        let mut unsampled_ns = 0.0;
-        for share in self.shares.iter_mut().filter(|share| share.untimed_segments > 0) {
-            let part = if expected_ns > 0.0 {
-                share.estimated_ns / expected_ns
-            } else {
-                f64::from(share.untimed_segments) / segments
-            };
-            share.estimated_ns = part * length_ns;
-            if !share.has_own_mean && !is_certain {
-                unsampled_ns += share.estimated_ns;
+        for (start, end) in intervals() {
+            if let Some((ns, prediction)) =
+                sample(parts, start, end).and_then(|ns| Some((ns, self.predictions[start]?)))
+            {
+                self.note_sample(parts[start].key, ns, prediction);
             }
         }
-        let error = if is_certain { 0.0 } else { means.error().unwrap_or(0.0) };
-        if let Some(pause) = pause {
-            self.share(pause.key).estimated_ns += pause.ns;
+        for (start, end) in intervals() {
+            match (&mut parts[start..end.parts], end.ns) {
+                ([only], Some(ns)) => only.ns = ns.max(0.0),
+                (parts, _) => self.split_interval(parts, start, end),
+            }
         }
-        self.unsampled_ns += unsampled_ns;
-        unsampled_ns + error * (length_ns - unsampled_ns)
+        for (start, end) in intervals() {
+            if let Some(ns) = sample(parts, start, end)
+                && (!end.is_extra || self.predictions[start].is_none())
+            {
+                self.history.path(parts[start].key).learn(parts[start].slots.first, ns);
+            }
+        }
+        self.finish_paths();
+        let span_ns = sum(parts, |part| if part.key == OUTSIDE { 0.0 } else { part.ns });
+        self.span_ns += span_ns;
+        self.error.add_time(span_ns);
     }
 
-    /// Learns what a segment of each path takes in the entries that are not measured.
-    fn note_rates(&mut self, piece: &Piece) {
-        for share in self.shares.iter().filter(|share| share.segments > 0) {
-            let (ns, segments) = (share.timed_ns + share.estimated_ns, f64::from(share.segments));
-            let observed = Observed { ns, segments, work: segments * piece.work };
-            row(&mut self.paths, share.key).rate.learn(observed, piece.weight);
+    fn path(&mut self, key: Key) -> &mut PathInStretch {
+        let path = &mut self.paths[key as usize];
+        if !std::mem::replace(&mut path.is_listed, true) {
+            self.listed.push(key);
+        }
+        path
+    }
+
+    fn note_sample(&mut self, key: Key, ns: f64, prediction: Prediction) {
+        let (miss, scale_ns) = (miss(ns, prediction.ns), scale_ns(prediction.ns));
+        let (path, weight) = (self.path(key), prediction.deviation / scale_ns);
+        path.samples += 1.0;
+        path.misses += miss;
+        path.ratios += (ns - prediction.ns) / scale_ns;
+        path.square_misses += miss * miss;
+        path.weighted_misses += weight * (ns - prediction.ns) / scale_ns;
+        path.weights += weight * weight;
+    }
+
+    fn finish_paths(&mut self) {
+        for key in self.listed.drain(..) {
+            let path = std::mem::take(&mut self.paths[key as usize]);
+            if path.samples >= 2.0 {
+                let products = path.misses * path.misses - path.square_misses;
+                self.history.path(key).learn_pair(products / (path.samples * (path.samples - 1.0)));
+            }
+            self.error.add_path(key, path.deviation * path.deviation, path.estimated_ns, path.samples);
         }
     }
 
-    /// The time of segments in entries that were not measured. `None` until the path has been in one that was.
-    pub(crate) fn skipped(&mut self, key: Key, skipped: Skipped) -> Option<f64> {
-        let rate = &self.paths.get(key as usize)?.rate;
-        let ns = rate.estimate(skipped)?;
-        if !rate.is_sampled() {
-            self.unsampled_ns += ns;
-            self.note_error(ns, ns);
+    /// `parts` are those of one interval, and begin at `start` in the stretch.
+    fn split_interval<T>(&mut self, parts: &mut [Part<T>], start: usize, end: &IntervalEnd) {
+        // A path that has never had a sample is taken to be like the interval's mean segment.
+        let mean_ns = end.ns.unwrap_or(0.0).max(0.0) / sum(parts, |part| part.slots.count.into());
+        for (part, prediction) in parts.iter_mut().zip(&self.predictions[start..]) {
+            let guess_ns = f64::from(part.slots.count) * mean_ns;
+            (part.ns, part.variance) = match prediction {
+                Some(prediction) => self.believe_samples(part.key, prediction),
+                None => (guess_ns, guess_ns * guess_ns),
+            };
         }
-        Some(ns)
+        if let Some(ns) = end.ns {
+            self.give_remainder(parts, ns.max(0.0), end.pause);
+        }
+        for (index, part) in parts.iter().enumerate().filter(|(_, part)| part.key != OUTSIDE) {
+            if end.ns.is_none() || self.predictions[start + index].is_none() {
+                self.unsampled_ns += part.ns;
+            }
+            let path = self.path(part.key);
+            path.estimated_ns += part.ns;
+            path.deviation += part.variance.sqrt();
+        }
     }
 
-    fn note_error(&mut self, length_ns: f64, error_ns: f64) {
-        let kept = ERROR_MEMORY_NS / (ERROR_MEMORY_NS + length_ns);
-        self.recent_ns = self.recent_ns * kept + length_ns;
-        self.recent_error_ns = self.recent_error_ns * kept + error_ns;
+    /// Moves a prediction towards what the path's samples in this stretch took. Gives the result and its variance.
+    fn believe_samples(&self, key: Key, prediction: &Prediction) -> (f64, f64) {
+        let own = &self.paths[key as usize];
+        let score = if own.samples > 0.0 { own.weighted_misses / own.weights } else { 0.0 };
+        if score.abs() > SURPRISE && own.misses.abs() > 0.5 * own.samples {
+            // The usual variation says nothing of such a step, so the other segments are scaled like the samples.
+            let shift_ns = prediction.ns * own.ratios / own.samples;
+            return (
+                (prediction.ns + shift_ns).max(0.0),
+                prediction.variance + 0.25 * shift_ns * shift_ns / own.samples,
+            );
+        }
+        let correlation = self.history.paths[key as usize].correlation();
+        let belief = own.samples * correlation / (own.samples * correlation + 1.0 - correlation);
+        let shift_ns = belief * score * prediction.deviation;
+        let shared_variance = correlation * prediction.deviation.powi(2) + shift_ns * shift_ns;
+        let variance = (1.0 - correlation) * prediction.variance + (1.0 - belief) * shared_variance;
+        ((prediction.ns + shift_ns).max(0.0), variance)
     }
 
-    /// The share of recent time that may be under the wrong path. Time that was split with no sample counts in full.
+    /// Makes the parts add up to `ns`.
+    fn give_remainder<T>(&mut self, parts: &mut [Part<T>], ns: f64, pause: Option<Pause>) {
+        let remainder = |parts: &[Part<T>]| ns - sum(parts, |part| part.ns);
+        let variance = sum(parts, |part| part.variance).max(1e-9);
+        if let Some(pause) = pause
+            && let Some(index) = parts.iter().rposition(|part| part.key == pause.key)
+        {
+            // The host may have paused only to wait for the GPU. So a pause is believed only if it is longer than its
+            // path usually takes, and the interval is too long as well.
+            let longer_ns = pause.ns - sum(parts, |part| if part.key == pause.key { part.ns } else { 0.0 });
+            if longer_ns > variance.sqrt()
+                && remainder(parts) >= (longer_ns / 2.0).min(SURPRISE * variance.sqrt())
+            {
+                parts[index].ns += remainder(parts).min(2.0 * longer_ns);
+            }
+        }
+        let beyond_ns = remainder(parts) - SURPRISE * variance.sqrt();
+        let surprise_ns = (2.0 * beyond_ns).min(remainder(parts)).max(0.0);
+
+        // A part cannot go below zero, so what it cannot give is asked of the others.
+        for _ in 0..3 {
+            let left_ns = remainder(parts) - surprise_ns;
+            let weight = |part: &Part<T>| if left_ns > 0.0 || part.ns > 0.0 { part.variance } else { 0.0 };
+            let weights = sum(parts, weight).max(1e-9);
+            for part in parts.iter_mut() {
+                part.ns = (part.ns + left_ns * weight(part) / weights).max(0.0);
+            }
+        }
+        let scale = (ns - surprise_ns) / sum(parts, |part| part.ns).max(1e-9);
+        for part in parts.iter_mut() {
+            part.ns *= scale;
+            part.variance *= 1.0 - part.variance / variance;
+        }
+        if surprise_ns > 0.0 {
+            self.give_surprise(parts, surprise_ns);
+        }
+    }
+
+    /// Gives time that nothing predicted to the paths that have had spikes or vary most, and otherwise to all by size.
+    #[cold]
+    fn give_surprise<T>(&mut self, parts: &mut [Part<T>], ns: f64) {
+        let weight = |history: &History, part: &Part<T>| {
+            let path = &history.paths[part.key as usize];
+            let variation = part.variance.sqrt() * path.figures.square_miss.sqrt();
+            part.ns * (path.spike_ns / path.usual_ns.max(1.0) + 1e-4) + 0.01 * variation + 1e-9
+        };
+        let (weights, paths) = (sum(parts, |part| weight(&self.history, part)), parts.len() as f64);
+        for part in parts {
+            let share = weight(&self.history, part) / weights;
+            part.ns += ns * share;
+            part.variance += ns * ns * share * (1.0 - share);
+            self.error.add_unexplained(ns * share * (1.0 - share));
+            // Any slot in the interval may be the guilty one, so they all get more samples for a while.
+            let suspected_ns = (ns / paths / f64::from(part.slots.count)) as f32;
+            let suspect = |slot: &mut Slot, count: f32| slot.excess_ns += suspected_ns * count;
+            self.history.path(part.key).for_each_slot(part.slots, suspect);
+        }
+    }
+
+    /// What these segments usually take.
+    pub(crate) fn usual_ns(&mut self, key: Key, slots: SlotRange) -> f64 {
+        self.history.path(key).predict(slots).map_or(0.0, |prediction| prediction.ns)
+    }
+
+    /// The share of recent time that may be under the wrong path.
     pub(crate) fn error(&self) -> f64 {
-        if self.recent_ns > 0.0 { self.recent_error_ns / self.recent_ns } else { 0.0 }
+        self.error.share(&self.history)
     }
 
-    /// All the time so far that was split without a sample from its own kind of step.
+    /// All the time so far that was given to paths that had no sample, or estimated with no measured length.
     pub(crate) fn unsampled_ns(&self) -> f64 {
         self.unsampled_ns
     }
-}
-
-/// Sets each share's estimate to its count times the best mean that there is, and gives their sum.
-fn expect(shares: &mut [Share], means: &Means, paths: &[Path]) -> f64 {
-    let pooled = |share: &Share| paths.get(share.key as usize).and_then(|path| path.pooled_ns);
-    // Pooled means may come from a faster or slower kind. The paths that have both means say by how much.
-    let (mut own_ns, mut pooled_ns) = (0.0, 0.0);
-    for share in shares.iter() {
-        if let Some((own, pooled)) = means.get(share.key).zip(pooled(share)) {
-            own_ns += own * f64::from(share.segments);
-            pooled_ns += pooled * f64::from(share.segments);
-        }
-    }
-    let scale = if own_ns > 0.0 && pooled_ns > 0.0 { own_ns / pooled_ns } else { 1.0 };
-    let mean = |share: &Share| means.get(share.key).or_else(|| Some(pooled(share)? * scale));
-
-    // A path that was never timed gets the mean of all the others' segments.
-    let (mut known_ns, mut known_segments) = (0.0, 0.0);
-    for share in shares.iter() {
-        if let Some(mean_ns) = mean(share) {
-            known_ns += mean_ns * f64::from(share.segments);
-            known_segments += f64::from(share.segments);
-        }
-    }
-    let usual_ns = if known_segments > 0.0 { known_ns / known_segments } else { 0.0 };
-    for share in shares.iter_mut() {
-        share.has_own_mean = means.get(share.key).is_some();
-        share.estimated_ns = f64::from(share.untimed_segments) * mean(share).unwrap_or(usual_ns);
-    }
-    shares.iter().map(|share| share.estimated_ns).sum()
 }

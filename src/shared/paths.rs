@@ -1,37 +1,30 @@
-//! Call paths, such as `decode/block/linear`, each stored once for all threads.
-//!
-//! Whatever needs its own counts or means has its own path: so one chain of names has a path for each device, for each
-//! size of the work field along it, and for each set of attribute values at its end.
+//! Call paths, such as `decode/block/linear`, each stored once for all threads. A chain of names has one for each device.
 
-use std::hash::BuildHasher;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
 
 use foldhash::HashMap;
-use foldhash::quality::FixedState;
 
-use super::{SiteId, Sites, lock};
-use crate::model::{Fields, Identity, OTHER, Series, Value, value_key};
-use crate::sampling::{Key, Sampler};
+use super::sites::{SiteId, Sites};
+use crate::model::{CallPath, Identity, OTHER, PathData, lock};
+use crate::sampling::Key;
 use crate::settings::Settings;
 
-/// Further paths lose their ancestors and their attribute values.
+/// Further paths lose their ancestors.
 const MAX_PATHS: usize = 64 * 1024;
-/// Further values of an attribute become [`OTHER`].
-const MAX_VALUES: usize = 256;
 
 pub(crate) type PathId = Key;
 
 /// Where an entry runs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Place {
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Placement {
     Unbound,
     /// The device is not known until the thread has a context.
     Bound(Option<&'static Identity>),
 }
 
-impl Place {
+impl Placement {
     pub(crate) fn is_bound(self) -> bool {
         !matches!(self, Self::Unbound)
     }
@@ -46,137 +39,101 @@ impl Place {
     }
 }
 
-/// What tells a path from all others, but for attribute values.
-#[derive(Clone, Copy, PartialEq, Eq)]
+/// What tells a path from all others.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct PathKey {
     pub(crate) parent: Option<PathId>,
     pub(crate) site: SiteId,
-    pub(crate) place: Place,
-    /// The size of the span's work field, in factors of four.
-    pub(crate) size: u8,
+    pub(crate) place: Placement,
 }
 
 pub(crate) struct Path {
     pub(crate) id: PathId,
     pub(crate) key: PathKey,
-    #[cfg(feature = "cupti")]
+    /// The path as sinks see it.
+    pub(crate) public: CallPath,
     pub(crate) name: &'static str,
-    /// The same path with no attribute values, which can change while an entry is open.
-    #[cfg(feature = "cupti")]
-    pub(crate) without_values: PathId,
-    pub(crate) series: Series,
-    /// The same for all paths that metrics add up in one series.
-    pub(crate) series_id: Key,
+    /// A dense number that is the same for all paths with this name and device, since they share a histogram.
+    pub(crate) name_id: u32,
     pub(crate) is_named_step: bool,
     pub(crate) has_fields: bool,
-    pub(crate) has_attributes: bool,
     pub(crate) has_work: bool,
-    /// Its entries take so long that events at their ends cost next to nothing. It starts set, so that every path is
-    /// timed early on, and the worker keeps it up to date.
-    pub(crate) is_long: AtomicBool,
-    /// Where the last thread to end left off, so that short-lived threads together sample like one.
-    pub(crate) sampler: Mutex<Sampler>,
+    /// How many of the builder's attributes the span declares as fields.
+    pub(crate) attributes: usize,
 }
 
 #[derive(Default)]
-struct Table {
+struct PathTable {
     paths: Vec<Arc<Path>>,
-    ids: HashMap<(Option<PathId>, SiteId, u16, u8, u64), PathId>,
-    series: HashMap<(&'static str, u16, u64), Key>,
+    ids: HashMap<PathKey, PathId>,
+    names: HashMap<(&'static str, u16), u32>,
 }
 
 pub(crate) struct Paths {
-    table: Mutex<Table>,
-    steps: Vec<String>,
-    work_field: Option<String>,
-    /// Each with the hashes of the values that it may have.
-    attributes: Vec<(String, Box<[AtomicU64]>)>,
+    table: Mutex<PathTable>,
+    settings: Arc<Settings>,
+    pub(crate) is_full: AtomicBool,
 }
 
 impl Paths {
-    pub(super) fn new(settings: &Settings) -> Self {
-        let no_values = || (0..MAX_VALUES).map(|_| AtomicU64::new(0)).collect();
-        Self {
-            table: Mutex::default(),
-            steps: settings.steps.clone(),
-            work_field: settings.work_field.clone(),
-            attributes: settings.attributes.iter().map(|name| (name.clone(), no_values())).collect(),
-        }
+    /// The first path stands for the time outside any span.
+    pub(super) fn new(settings: Arc<Settings>) -> Self {
+        let paths = Self { table: Mutex::default(), settings, is_full: false.into() };
+        let outside = PathKey { parent: None, site: SiteId::HIDDEN, place: Placement::Unbound };
+        paths.insert(&mut lock(&paths.table), outside, None, Arc::default());
+        paths
     }
 
-    #[cfg(feature = "cupti")]
     pub(crate) fn get(&self, id: PathId) -> Arc<Path> {
         Arc::clone(&lock(&self.table).paths[id as usize])
     }
 
-    /// Brings a copy of the table up to date.
-    pub(crate) fn copy_new(&self, copy: &mut Vec<Arc<Path>>) {
-        copy.extend_from_slice(&lock(&self.table).paths[copy.len()..]);
+    /// The paths from `first` on.
+    pub(crate) fn since(&self, first: usize) -> Vec<Arc<Path>> {
+        lock(&self.table).paths[first..].to_vec()
     }
 
-    /// The attributes among `fields`, each with its value, or `None` for one beyond the limit.
-    fn values<'a>(&'a self, fields: &'a Fields) -> impl Iterator<Item = (&'a str, Option<&'a Value>)> {
-        self.attributes.iter().filter_map(|(name, allowed)| {
-            let value = fields.get(name)?;
-            let hash = FixedState::default().hash_one(value_key(value)) | 1;
-            let admits = |slot: &AtomicU64| match slot.load(Relaxed) {
-                0 => slot.compare_exchange(0, hash, Relaxed, Relaxed).err().is_none_or(|won| won == hash),
-                held => held == hash,
-            };
-            Some((name.as_str(), allowed.iter().any(admits).then_some(value)))
-        })
-    }
-
-    /// Tells sets of attribute values apart. Zero for none.
-    pub(crate) fn hash_values(&self, fields: &Fields) -> u64 {
-        let add = |hash, (name, value): (&str, Option<&Value>)| {
-            FixedState::default().hash_one((hash, name, value.map(value_key)))
-        };
-        self.values(fields).fold(0, add)
-    }
-
-    /// The path with this key and the attribute values in `fields`. It is made if it is new.
+    /// The path with this key. It is made if it is new.
     #[cold]
-    pub(crate) fn find(&self, sites: &Sites, mut key: PathKey, fields: &Fields) -> Arc<Path> {
+    pub(crate) fn find(&self, sites: &Sites, mut key: PathKey) -> Arc<Path> {
         let callsite = sites.get(key.site);
-        let mut values = Fields::default();
-        let lookup = |key: PathKey, hash| (key.parent, key.site, key.place.number(), key.size, hash);
-        let mut hash = self.hash_values(fields);
         let mut table = lock(&self.table);
-        let is_over_limit = table.paths.len() >= MAX_PATHS && !table.ids.contains_key(&lookup(key, hash));
-        if is_over_limit {
-            (key.parent, key.size, hash) = (None, 0, hash.min(1));
+        if table.paths.len() >= MAX_PATHS && !table.ids.contains_key(&key) {
+            self.is_full.store(true, Relaxed);
+            key.parent = None;
         }
-        if let Some(&id) = table.ids.get(&lookup(key, hash)) {
-            return Arc::clone(&table.paths[id as usize]);
+        match table.ids.get(&key) {
+            Some(&id) => Arc::clone(&table.paths[id as usize]),
+            None => self.insert(&mut table, key, callsite.metadata, callsite.site),
         }
-        for (name, value) in self.values(fields) {
-            let value = value.filter(|_| !is_over_limit).cloned().unwrap_or(Value::Text(OTHER.into()));
-            values.set(name.to_owned().into(), value);
-        }
+    }
 
-        let name = callsite.metadata.map_or(OTHER, |metadata| metadata.name());
-        let has = |field: &String| callsite.metadata.is_some_and(|it| it.fields().field(field).is_some());
-        let device = if let Place::Bound(device) = key.place { device } else { None };
-        let new_series = table.series.len() as Key;
-        let id = table.paths.len() as PathId;
+    fn insert(
+        &self,
+        table: &mut PathTable,
+        key: PathKey,
+        metadata: Option<&'static tracing::Metadata<'static>>,
+        site: Arc<crate::model::Site>,
+    ) -> Arc<Path> {
+        let name = metadata.map_or(OTHER, |metadata| metadata.name());
+        let has = |field: &&String| {
+            metadata.is_some_and(|metadata| metadata.fields().field(field.as_str()).is_some())
+        };
+        let device = if let Placement::Bound(device) = key.place { device } else { None };
+        let parent = key.parent.map(|parent| table.paths[parent as usize].public.clone());
+        let (id, new_name_id) = (table.paths.len() as PathId, table.names.len() as u32);
         let path = Arc::new(Path {
             id,
             key,
-            #[cfg(feature = "cupti")]
+            public: CallPath(Arc::new(PathData { id, parent, site, device })),
             name,
-            #[cfg(feature = "cupti")]
-            without_values: table.ids.get(&lookup(key, 0)).copied().unwrap_or(id),
-            series: Series { site: callsite.site, device, fields: values },
-            series_id: *table.series.entry((name, key.place.number(), hash)).or_insert(new_series),
-            is_named_step: self.steps.iter().any(|step| step == name),
-            has_fields: callsite.metadata.is_some_and(|metadata| !metadata.fields().is_empty()),
-            has_attributes: self.attributes.iter().any(|(attribute, _)| has(attribute)),
-            has_work: self.work_field.iter().any(has),
-            is_long: true.into(),
-            sampler: Mutex::default(),
+            name_id: *table.names.entry((name, key.place.number())).or_insert(new_name_id),
+            is_named_step: self.settings.steps.iter().any(|step| step == name),
+            has_fields: metadata.is_some_and(|metadata| !metadata.fields().is_empty()),
+            has_work: self.settings.work_field.iter().any(|field| has(&field)),
+            attributes: self.settings.attributes.iter().filter(has).count(),
         });
-        table.ids.insert(lookup(key, hash), path.id);
+        table.ids.insert(key, id);
         table.paths.push(Arc::clone(&path));
         path
     }

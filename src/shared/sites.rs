@@ -3,22 +3,25 @@
 //! Each callsite is classified once. Both lookups are a single atomic load, since asking the registry costs more than
 //! all the rest of a counted entry.
 
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex};
 
 use tracing::{Metadata, span};
-use tracing_subscriber::filter::Targets;
 
-use super::lock;
-use crate::model::{OTHER, Site};
-use crate::text;
+use crate::model::{OTHER, Site, lock, text};
+use crate::settings::Settings;
 
 /// A slot holds a [`SiteId`] in this many low bits, and what it is the id of in the rest.
 const ID_BITS: u32 = 15;
 const SLOTS: usize = 1 << ID_BITS;
 /// Further callsites are all named [`OTHER`]. The table by address is then half full.
 const MAX_SITES: usize = SLOTS / 2;
+/// Keeping a span's fields costs more than the registry's whole work for it, and few are ever read. So outside a
+/// recording each callsite has them kept for this many spans, which covers those that a model stores for good.
+const SPANS_WITH_FIELDS: u32 = 4096;
+/// The allowance of a callsite that has a listed field.
+const ALWAYS: u32 = u32::MAX;
 
 /// A dense number for a callsite. Zero marks an empty slot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -42,7 +45,9 @@ pub(crate) struct Callsite {
 }
 
 pub(crate) struct Sites {
-    filter: Option<Targets>,
+    settings: Arc<Settings>,
+    /// By id, how many more of the callsite's spans have their fields kept.
+    field_allowances: Box<[AtomicU32]>,
     /// Open addressing, by the address of the callsite's metadata.
     by_address: Box<[AtomicU64]>,
     /// One span in each slot. A span that has lost its slot is looked up in the registry.
@@ -52,12 +57,13 @@ pub(crate) struct Sites {
 }
 
 impl Sites {
-    pub(super) fn new(filter: Option<Targets>) -> Self {
+    pub(super) fn new(settings: Arc<Settings>) -> Self {
         let slots = || (0..SLOTS).map(|_| AtomicU64::new(0)).collect::<Box<[_]>>();
         let other =
             Callsite { metadata: None, site: Arc::new(Site { name: OTHER.into(), ..Site::default() }) };
         Self {
-            filter,
+            settings,
+            field_allowances: (0..MAX_SITES + 4).map(|_| AtomicU32::new(SPANS_WITH_FIELDS)).collect(),
             by_address: slots(),
             by_span: slots().try_into().expect("it has that many slots"),
             callsites: Mutex::new((vec![other; usize::from(SiteId::OTHER.0) + 1], 0)),
@@ -69,7 +75,35 @@ impl Sites {
     }
 
     pub(crate) fn shows(&self, metadata: &Metadata<'_>) -> bool {
-        self.filter.as_ref().is_none_or(|filter| filter.would_enable(metadata.target(), metadata.level()))
+        self.settings
+            .filter
+            .as_ref()
+            .is_none_or(|filter| filter.would_enable(metadata.target(), metadata.level()))
+    }
+
+    /// Whether the fields of a new span should be kept, although no recording wants them.
+    #[inline]
+    pub(crate) fn allows_fields(&self, id: SiteId) -> bool {
+        // Threads may race here, which only lets a few more spans through.
+        let allowance = &self.field_allowances[usize::from(id.0)];
+        let left = allowance.load(Relaxed);
+        if left != 0 && left != ALWAYS {
+            allowance.store(left - 1, Relaxed);
+        }
+        left != 0
+    }
+
+    /// Lets `spans` more spans of the callsite keep their fields.
+    pub(crate) fn renew_field_allowance(&self, id: SiteId, spans: u32) {
+        let allowance = &self.field_allowances[usize::from(id.0)];
+        let left = allowance.load(Relaxed);
+        if left < SPANS_WITH_FIELDS {
+            allowance.store(left.saturating_add(spans).min(SPANS_WITH_FIELDS), Relaxed);
+        }
+    }
+
+    pub(crate) fn ids(&self) -> impl Iterator<Item = SiteId> + use<> {
+        (0..lock(&self.callsites).0.len() as u16).map(SiteId)
     }
 
     /// The slot is the id's low bits, so that a model's spans are neighbours, moved by a hash of the high bits, so
@@ -130,6 +164,9 @@ impl Sites {
                 file: metadata.file().map(text::bounded),
                 line: metadata.line(),
             };
+            if metadata.fields().iter().any(|field| self.settings.is_listed(field.name())) {
+                self.field_allowances[callsites.len()].store(ALWAYS, Relaxed);
+            }
             callsites.push(Callsite { metadata: Some(metadata), site: Arc::new(site) });
             SiteId(callsites.len() as u16 - 1)
         };

@@ -1,13 +1,13 @@
 //! What one launching thread shows the worker: its counts, and where it is. Only that thread writes any of it.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
 
-use super::{Path, PathId, Record};
+use super::message::Message;
+use super::paths::{Path, PathId};
 use crate::cuda::{DriverError, process};
-use crate::model::{Fields, Thread, Untimed};
-use crate::text;
+use crate::model::{Thread, Untimed, text};
 
 /// A number with one writer, which therefore needs no locked instruction.
 #[derive(Debug, Default)]
@@ -21,20 +21,20 @@ impl Counter {
 
     #[inline]
     pub(crate) fn set(&self, value: u64) {
-        self.0.store(value, Relaxed);
+        self.0.store(value, Release);
     }
 
     #[inline]
     pub(crate) fn get(&self) -> u64 {
-        self.0.load(Relaxed)
+        self.0.load(Acquire)
     }
 }
 
-/// The same for a fraction.
+/// A [`Counter`] for amounts with fractions.
 #[derive(Debug, Default)]
-pub(crate) struct Sum(Counter);
+pub(crate) struct FloatCounter(Counter);
 
-impl Sum {
+impl FloatCounter {
     #[inline]
     pub(crate) fn add(&self, amount: f64) {
         self.0.set((self.get() + amount).to_bits());
@@ -48,39 +48,36 @@ impl Sum {
 
 /// One thread's entries of one path.
 pub(crate) struct PathCounts {
-    /// Exits of entries that were not started on the GPU, and of those that were.
-    pub(crate) untimed: Counter,
-    pub(crate) timed: Counter,
+    /// The entries that have exited, and the sum of their work field.
+    pub(crate) calls: Counter,
+    pub(crate) work: FloatCounter,
     /// About when the path was last entered.
     pub(crate) entered_at: Counter,
-    pub(crate) work: Sum,
-    /// Segments in steps that were not measured, and the same, each times its step's work.
-    pub(crate) skipped_segments: Counter,
-    pub(crate) skipped_work: Sum,
     pub(crate) path: Arc<Path>,
-    /// Those of the latest entry, if the span has a listed field. A hang report shows them.
-    pub(crate) fields: Mutex<Fields>,
 }
 
 impl PathCounts {
     pub(crate) fn new(path: Arc<Path>) -> Self {
-        let [untimed, timed, entered_at, skipped_segments] = Default::default();
-        let (work, skipped_work, fields) = Default::default();
-        Self { untimed, timed, entered_at, work, skipped_segments, skipped_work, path, fields }
+        Self {
+            calls: Counter::default(),
+            work: FloatCounter::default(),
+            entered_at: Counter::default(),
+            path,
+        }
     }
 }
 
 /// Things that a thread hands over now and then. Only it and the worker take this lock.
 #[derive(Default)]
-pub(crate) struct Inbox {
-    pub(crate) ring: Option<rtrb::Consumer<Record>>,
+pub(crate) struct Handover {
+    pub(crate) ring: Option<rtrb::Consumer<Message>>,
     pub(crate) paths: Vec<Arc<PathCounts>>,
     pub(crate) error: Option<DriverError>,
 }
 
 /// Where a thread is. It changes at every span boundary.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Position {
+pub(crate) struct ThreadPosition {
     /// How many span boundaries the thread has passed. It wraps.
     pub(crate) boundaries: u32,
     /// The innermost open entry's.
@@ -93,13 +90,17 @@ pub(crate) struct SharedThread {
     /// Entries that were never started on the GPU. The worker counts those that fail later.
     pub(crate) untimed: [Counter; Untimed::ALL.len()],
     pub(crate) started: Counter,
+    /// The events, those of them that were for the ends of sampled steps, and what they all cost.
     pub(crate) events: Counter,
+    pub(crate) step_events: Counter,
     pub(crate) cost_ns: Counter,
+    /// What the thread has spent on the layer apart from events.
+    pub(crate) other_cost_ns: Counter,
     /// One more than the path of the latest step, if that was not timed. Otherwise zero.
     pub(crate) untimed_step: Counter,
     pub(crate) thread: Arc<Thread>,
     pub(crate) closed: AtomicBool,
-    pub(crate) inbox: Mutex<Inbox>,
+    pub(crate) handover: Mutex<Handover>,
 }
 
 impl SharedThread {
@@ -110,22 +111,24 @@ impl SharedThread {
             untimed: Default::default(),
             started: Counter::default(),
             events: Counter::default(),
+            step_events: Counter::default(),
             cost_ns: Counter::default(),
+            other_cost_ns: Counter::default(),
             untimed_step: Counter::default(),
             thread: Arc::new(Thread { id: process::thread_id(), name }),
             closed: false.into(),
-            inbox: Mutex::default(),
+            handover: Mutex::default(),
         }
     }
 
     /// Call after counting a boundary: a worker that sees the new position then sees the counts too.
     #[inline]
-    pub(crate) fn set_position(&self, Position { boundaries, path }: Position) {
+    pub(crate) fn set_position(&self, ThreadPosition { boundaries, path }: ThreadPosition) {
         self.position.store(u64::from(boundaries) << 32 | path.map_or(0, |id| u64::from(id) + 1), Release);
     }
 
-    pub(crate) fn position(&self) -> Position {
+    pub(crate) fn position(&self) -> ThreadPosition {
         let packed = self.position.load(Acquire);
-        Position { boundaries: (packed >> 32) as u32, path: (packed as u32).checked_sub(1) }
+        ThreadPosition { boundaries: (packed >> 32) as u32, path: (packed as u32).checked_sub(1) }
     }
 }

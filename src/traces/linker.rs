@@ -10,29 +10,37 @@ use std::sync::{Arc, OnceLock};
 
 use foldhash::HashMap;
 use opentelemetry::trace::{SpanContext, TraceContextExt, TraceId};
-use tracing::{Dispatch, span};
+use tracing::Dispatch;
+use tracing::dispatcher::WeakDispatch;
 
 use super::{Limits, Node};
 use crate::model::EntryId;
-use crate::shared::Shared;
+use crate::shared::{ObservedBoundary, Observer, OpenEntries, Shared};
 
 /// A thread remembers the counts of at least this many of the traces that it last added to.
 const TRACES_REMEMBERED: usize = 1024;
 
 thread_local! {
-    static COUNTS: RefCell<Counts> = RefCell::default();
+    static LOCAL: RefCell<ThreadTraces> = RefCell::default();
+}
+
+#[derive(Default)]
+struct ThreadTraces {
+    counts: SpanCounts,
+    /// The places of the open entries, outermost first. Each is known by its linker, its span and when it was entered.
+    places: Vec<((u64, u64, u32), TracePlace)>,
 }
 
 /// How many GPU spans this thread has added to each trace, for each layer.
 #[derive(Default)]
-struct Counts {
+struct SpanCounts {
     newer: HashMap<(u64, TraceId), u32>,
     older: HashMap<(u64, TraceId), u32>,
 }
 
 /// Where the GPU spans inside an entry go. It is worked out only when a timed entry needs it.
 #[derive(Clone, Default)]
-pub(crate) struct Place {
+struct TracePlace {
     /// `None` outside a trace, and in one that is not sampled.
     host: Option<SpanContext>,
     parent: Option<Arc<Node>>,
@@ -45,41 +53,73 @@ pub(crate) struct Linker {
     limits: Limits,
     nodes: SyncSender<Arc<Node>>,
     shared: Arc<Shared>,
+    dispatch: Arc<OnceLock<WeakDispatch>>,
+}
+
+impl Observer for Linker {
+    fn on_boundary(&self, boundary: &ObservedBoundary<'_>) -> u32 {
+        if let Some(entry) = boundary.entry.id
+            && boundary.is_enter
+            && boundary.entry.is_timed
+            && let Some(dispatch) = self.dispatch.get().and_then(WeakDispatch::upgrade)
+        {
+            // The thread's locals are gone if it is ending.
+            let _ = LOCAL.try_with(|local| {
+                local
+                    .try_borrow_mut()
+                    .map(|mut local| self.on_timed_enter(&mut local, entry, boundary.open, &dispatch))
+            });
+        }
+        u32::MAX
+    }
+
+    /// A hidden span can be the one that is in a distributed trace.
+    fn needs_hidden_spans(&self) -> bool {
+        true
+    }
 }
 
 impl Linker {
-    pub(super) fn new(limits: Limits, nodes: SyncSender<Arc<Node>>, shared: Arc<Shared>) -> Self {
+    pub(super) fn new(
+        limits: Limits,
+        nodes: SyncSender<Arc<Node>>,
+        shared: Arc<Shared>,
+        dispatch: Arc<OnceLock<WeakDispatch>>,
+    ) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-        Self { id: NEXT_ID.fetch_add(1, Relaxed), limits, nodes, shared }
+        Self { id: NEXT_ID.fetch_add(1, Relaxed), limits, nodes, shared, dispatch }
     }
 
-    /// `open` is the thread's open spans, outermost first, each with its place if that is known. The last is `entry`.
-    pub(crate) fn on_timed_enter<'a>(
+    /// Works out the place of each open entry that has none yet, and adds a span for the innermost, which is `entry`.
+    fn on_timed_enter(
         &self,
+        local: &mut ThreadTraces,
         entry: EntryId,
-        open: impl Iterator<Item = (&'a span::Id, &'a mut Option<Box<Place>>)>,
+        open: &dyn OpenEntries,
         dispatch: &Dispatch,
     ) {
-        let mut innermost: Option<&mut Place> = None;
-        for (span, place) in open {
-            let around = innermost.take();
-            let own = || {
-                let context = tracing_opentelemetry::get_otel_context(span, dispatch)?;
-                let host = Some(context.span().span_context().clone()).filter(SpanContext::is_sampled);
-                Some(Place { host, ..Place::default() })
-            };
-            innermost =
-                Some(place.get_or_insert_with(|| Box::new(own().or(around.cloned()).unwrap_or_default())));
+        let (places, mut depth) = (&mut local.places, 0);
+        while let Some(open) = open.get(depth) {
+            let key = (self.id, open.span.into_u64(), open.entered_at);
+            if places.get(depth).is_none_or(|(known, _)| *known != key) {
+                places.truncate(depth);
+                let own = tracing_opentelemetry::get_otel_context(&open.span, dispatch).map(|context| {
+                    let host = Some(context.span().span_context().clone()).filter(SpanContext::is_sampled);
+                    TracePlace { host, ..TracePlace::default() }
+                });
+                let place = own.or(places.last().map(|(_, around)| around.clone())).unwrap_or_default();
+                places.push((key, place));
+            }
+            depth += 1;
         }
-        if let Some(place) = innermost {
-            // The counts are gone if the thread is ending.
-            let _ =
-                COUNTS.try_with(|counts| self.add_span(&mut *counts.try_borrow_mut().ok()?, entry, place));
+        places.truncate(depth);
+        if let Some((_, place)) = places.last_mut() {
+            self.add_span(&mut local.counts, entry, place);
         }
     }
 
     /// Asks the worker for a span, if the limits allow. They apply in order of entry, so parents are kept first.
-    fn add_span(&self, counts: &mut Counts, entry: EntryId, place: &mut Place) -> Option<()> {
+    fn add_span(&self, counts: &mut SpanCounts, entry: EntryId, place: &mut TracePlace) -> Option<()> {
         let host = place.host.clone()?;
         let count = counts.of(self.id, host.trace_id());
         if place.depth < self.limits.depth && *count < self.limits.per_trace {
@@ -99,7 +139,7 @@ impl Linker {
     }
 }
 
-impl Counts {
+impl SpanCounts {
     fn of(&mut self, linker: u64, trace: TraceId) -> &mut u32 {
         if self.newer.len() >= TRACES_REMEMBERED {
             std::mem::swap(&mut self.newer, &mut self.older);

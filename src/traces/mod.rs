@@ -11,9 +11,10 @@ use std::sync::{Arc, OnceLock, mpsc};
 
 use opentelemetry::global::BoxedTracer;
 use opentelemetry::trace::SpanContext;
+use tracing::dispatcher::WeakDispatch;
 
 use self::emitter::Emitter;
-pub(crate) use self::linker::{Linker, Place};
+use self::linker::Linker;
 use crate::model::{EntryId, Sink};
 use crate::shared::Shared;
 
@@ -52,10 +53,14 @@ struct Node {
 }
 
 impl Config {
-    pub(crate) fn build(self, shared: &Arc<Shared>) -> Option<(Linker, Box<dyn Sink>)> {
+    pub(crate) fn build(
+        self,
+        shared: &Arc<Shared>,
+        dispatch: &Arc<OnceLock<WeakDispatch>>,
+    ) -> Option<(Linker, Box<dyn Sink>)> {
         let tracer = self.tracer?;
         let (sender, receiver) = mpsc::sync_channel(MAX_WAITING);
         let emitter = Emitter::new(tracer, receiver, Arc::clone(shared));
-        Some((Linker::new(self.limits, sender, Arc::clone(shared)), Box::new(emitter)))
+        Some((Linker::new(self.limits, sender, Arc::clone(shared), Arc::clone(dispatch)), Box::new(emitter)))
     }
 }

@@ -2,43 +2,46 @@
 
 use std::sync::Arc;
 
-use super::outputs::Opened;
-use super::reader::Reader;
-use super::timeline::{Op, Timeline};
+use super::entries::ExitedEntry;
+use super::reader::ThreadReader;
+use super::timeline::{Timeline, TimelineOp};
 use crate::clock;
 use crate::model::{EntryStatus, Fields, StreamStatus, Untimed};
 use crate::settings::Settings;
-use crate::shared::{Path, PathId, lock};
+use crate::shared::{Enter, Path, PathId};
 
 const MAX_LISTED: usize = 32;
 
 /// Describes entries at one moment.
 #[derive(Clone, Copy)]
-pub(super) struct View<'a> {
+pub(super) struct ActivityView<'a> {
     pub(super) paths: &'a [Arc<Path>],
-    pub(super) readers: &'a [Reader],
+    pub(super) readers: &'a [ThreadReader],
     pub(super) settings: &'a Settings,
     pub(super) now: u64,
 }
 
-/// What the GPU has not been seen to pass. Launching threads can know of progress before the worker reads the events.
-fn split_ops(timeline: &Timeline) -> (impl Iterator<Item = &Op>, impl Iterator<Item = &Op>) {
+/// How many of the timeline's operations the GPU has passed. Launching threads can know of progress before the worker
+/// reads the events.
+fn passed_ops(timeline: &Timeline) -> usize {
     let mut finished = timeline.stream.finished().saturating_sub(timeline.position.event);
-    let is_unfinished = |op: &Op| match (op, op.new_event()) {
-        (Op::Exit(_, Err(Untimed::ContextLost)), _) => true,
-        (_, Some(_)) => finished.checked_sub(1).map(|left| finished = left).is_none(),
+    let is_unfinished = |op: &TimelineOp| match op {
+        TimelineOp::Exit(exited) => exited.exit.untimed == Some(Untimed::ContextLost),
+        TimelineOp::Event(mark) if mark.slot.is_some() => {
+            finished.checked_sub(1).map(|left| finished = left).is_none()
+        }
         _ => false,
     };
-    let passed = timeline.ops.iter().position(is_unfinished).unwrap_or(timeline.ops.len());
-    (timeline.ops.range(..passed), timeline.ops.range(passed..))
+    timeline.ops.iter().position(is_unfinished).unwrap_or(timeline.ops.len())
 }
 
 /// When the host recorded the oldest event that the GPU is not known to have reached.
 pub(super) fn oldest_unfinished_event(timeline: &Timeline) -> Option<u64> {
-    split_ops(timeline).1.find_map(Op::new_event).map(|(_, host_ns)| host_ns)
+    let host_ns = |op: &TimelineOp| if let TimelineOp::Event(mark) = op { Some(mark.host_ns) } else { None };
+    timeline.ops.range(passed_ops(timeline)..).find_map(host_ns)
 }
 
-impl<'a> View<'a> {
+impl<'a> ActivityView<'a> {
     /// A path and those around it, innermost first.
     pub(super) fn ancestors(self, path: PathId) -> impl Iterator<Item = &'a Path> {
         let get = |id: PathId| self.paths.get(id as usize).map(|path| &**path);
@@ -48,8 +51,7 @@ impl<'a> View<'a> {
     /// Such as `decode/block/attn`. Only the innermost names of a very deep path are given.
     fn text(self, path: PathId) -> String {
         let mut ancestors = self.ancestors(path);
-        let mut names: Vec<_> =
-            ancestors.by_ref().take(MAX_LISTED).map(|path| &*path.series.site.name).collect();
+        let mut names: Vec<_> = ancestors.by_ref().take(MAX_LISTED).map(|path| path.public.name()).collect();
         names.extend(ancestors.next().map(|_| "…"));
         names.reverse();
         names.join("/")
@@ -66,33 +68,35 @@ impl<'a> View<'a> {
     }
 
     pub(super) fn of_stream(self, timeline: &Timeline) -> StreamStatus {
-        let (passed, unfinished) = split_ops(timeline);
-        let mut started: Vec<&Opened> = timeline.running.iter().map(|running| &running.entry).collect();
-        let mut last_finished = timeline.last_finished;
-        for op in passed {
+        let (passed, mut last_finished) = (passed_ops(timeline), timeline.last_finished);
+        let mut started: Vec<&Enter> = timeline.running.iter().map(|running| &running.entry.enter).collect();
+        for op in timeline.ops.range(..passed) {
             match op {
-                Op::Enter(entry, _) => started.push(entry),
-                Op::Exit(exited, event) => {
-                    started.retain(|entry| entry.id != exited.entry.id);
-                    last_finished = event.ok().map(|_| (exited.path, exited.host_ns)).or(last_finished);
+                TimelineOp::Enter(entry) => started.push(&entry.enter),
+                TimelineOp::Exit(ExitedEntry { entered, exit }) => {
+                    started.retain(|enter| enter.id != exit.id);
+                    if exit.untimed.is_none() {
+                        last_finished = Some((entered.enter.path, exit.host_ns));
+                    }
                 }
                 _ => {}
             }
         }
-        let waiting = unfinished
-            .filter_map(|op| if let Op::Enter(entry, _) = op { Some((entry, false)) } else { None });
-        let mut in_flight = started.into_iter().rev().map(|entry| (entry, true)).chain(waiting);
+        let waiting = timeline.ops.range(passed..).filter_map(|op| match op {
+            TimelineOp::Enter(entry) => Some((&entry.enter, false)),
+            _ => None,
+        });
+        let mut in_flight = started.into_iter().rev().map(|enter| (enter, true)).chain(waiting);
 
         let reader = self.readers.iter().find(|reader| Arc::ptr_eq(&reader.thread, &timeline.thread));
-        let status = |(entry, has_started): (&Opened, bool)| {
-            let fields = match timeline.exited().find(|exited| exited.entry.id == entry.id) {
-                Some(exited) => exited.fields.clone(),
-                None => reader
-                    .and_then(|it| it.counts_of(entry.path))
-                    .map(|it| lock(&it.fields).clone())
-                    .unwrap_or_default(),
-            };
-            self.status(entry.path, entry.host_ns, has_started, &fields)
+        let status = |(enter, has_started): (&Enter, bool)| {
+            // Fields that were recorded since the enter are with the exit, or with the thread's open entries.
+            let at_exit =
+                timeline.exited().find(|exited| exited.exit.id == enter.id).map(|exited| &exited.exit.fields);
+            let open =
+                reader.and_then(|reader| reader.open.iter().find(|(open, _)| open.enter.id == enter.id));
+            let fields = at_exit.or(open.map(|(open, _)| &open.enter.fields)).unwrap_or(&enter.fields);
+            self.status(enter.path, enter.host_ns, has_started, fields)
         };
         let location = &timeline.stream.location;
         StreamStatus {
@@ -105,14 +109,17 @@ impl<'a> View<'a> {
     }
 
     /// The spans around `path` on a thread, timed or not.
-    pub(super) fn of_thread(self, reader: &Reader, path: PathId) -> StreamStatus {
+    pub(super) fn of_thread(self, reader: &ThreadReader, path: PathId) -> StreamStatus {
         let status = |path: &Path| {
-            // A parent's path has no attribute values, so its entry can be counted under a path that differs in those.
-            let entries = reader.counts().filter(|counts| counts.path.key == path.key);
-            let latest = entries.max_by_key(|counts| counts.entered_at.get());
-            let (since, fields) =
-                latest.map(|it| (it.entered_at.get(), lock(&it.fields).clone())).unwrap_or_default();
-            self.status(path.id, since, false, &fields)
+            let since =
+                reader.counts().find(|counts| counts.path.id == path.id).map_or(0, |it| it.entered_at.get());
+            let sent = reader.open.iter().rfind(|(open, _)| open.enter.path == path.id);
+            self.status(
+                path.id,
+                since,
+                false,
+                &sent.map(|(open, _)| open.enter.fields.clone()).unwrap_or_default(),
+            )
         };
         let mut open = self.ancestors(path);
         StreamStatus {
@@ -125,10 +132,10 @@ impl<'a> View<'a> {
     }
 
     /// The spans that a bound thread is in, unless a stream's status has the innermost of them.
-    pub(super) fn of_open_spans(self, reader: &Reader) -> Option<StreamStatus> {
+    pub(super) fn of_open_spans(self, reader: &ThreadReader) -> Option<StreamStatus> {
         let path = reader.position.path?;
         let is_known =
-            reader.open.last().is_some_and(|(entry, stream)| entry.path == path && stream.is_some());
+            reader.open.last().is_some_and(|(entry, stream)| entry.enter.path == path && stream.is_some());
         (self.ancestors(path).next()?.key.place.is_bound() && !is_known).then(|| self.of_thread(reader, path))
     }
 }

@@ -1,20 +1,12 @@
 //! Holds the entries of one recording, within its memory limit.
 
-use std::sync::atomic::AtomicU64;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::model::Entry;
-use crate::shared::Kept;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct CollectorId(u64);
-
-impl CollectorId {
-    pub(crate) fn new() -> Self {
-        static NEXT: AtomicU64 = AtomicU64::new(0);
-        Self(NEXT.fetch_add(1, Relaxed))
-    }
-}
+use crate::settings::Settings;
+use crate::shared::{Enter, RecordingMask, Schedule};
 
 /// What a recording or the flight recorder holds.
 #[derive(Default)]
@@ -24,27 +16,23 @@ pub(crate) struct Collected {
     pub(crate) open: u64,
     /// Entries left out for the memory limit.
     pub(crate) over_limit: u64,
-    /// Whether `over_limit` includes the entries that were lost on their way to the worker.
-    pub(crate) counts_lost: bool,
-}
-
-/// How things stood when a recording ended.
-#[derive(Clone, Copy)]
-struct End {
-    at: u64,
-    open: u64,
-    /// The layer's count of all entries or, with a schedule, of those in its steps that were not sent.
-    entered: u64,
 }
 
 #[derive(Clone)]
+pub(crate) struct CollectorOptions {
+    pub(crate) schedule: Option<Schedule>,
+    /// Whether text fields that the builder does not list are kept.
+    pub(crate) keeps_text: bool,
+    /// The bytes that the recording may still take. Its kernel records come out of the same room.
+    pub(crate) room: Arc<AtomicUsize>,
+}
+
 pub(super) struct Collector {
-    pub(super) id: CollectorId,
-    pub(super) is_scheduled: bool,
+    recording: RecordingMask,
+    options: CollectorOptions,
     started_at: u64,
-    entered_before: u64,
-    end: Option<End>,
-    room: usize,
+    /// When the recording ended, and how many of its entries were open then.
+    end: Option<(u64, u64)>,
     entries: Vec<Entry>,
     refused: u64,
 }
@@ -54,70 +42,66 @@ pub(super) fn size_of_entry(entry: &Entry) -> usize {
 }
 
 impl Collector {
-    pub(super) fn new(
-        id: CollectorId,
-        is_scheduled: bool,
-        started_at: u64,
-        entered_before: u64,
-        room: usize,
-    ) -> Self {
-        Self {
-            id,
-            is_scheduled,
-            started_at,
-            entered_before,
-            end: None,
-            room,
-            entries: Vec::new(),
-            refused: 0,
-        }
+    pub(super) fn new(recording: RecordingMask, options: CollectorOptions, started_at: u64) -> Self {
+        Self { recording, options, started_at, end: None, entries: Vec::new(), refused: 0 }
+    }
+
+    pub(super) fn recording(&self) -> RecordingMask {
+        self.recording
     }
 
     /// Only the first call counts.
-    pub(super) fn stop(&mut self, at: u64, open: u64, entered: u64) {
-        self.end.get_or_insert(End { at, open, entered });
-    }
-
-    pub(super) fn is_running(&self) -> bool {
-        self.end.is_none()
+    pub(super) fn stop(&mut self, at: u64, open: u64) {
+        self.end.get_or_insert((at, open));
     }
 
     pub(super) fn is_full(&self) -> bool {
         self.refused > 0
     }
 
-    /// An entry that was already open when the recording began is left out, since only half of it was seen.
-    pub(super) fn wants(&self, kept: Kept, entered_at: u64) -> bool {
-        entered_at >= self.started_at
-            && if self.is_scheduled { kept.by_schedule } else { kept.by_unscheduled }
+    /// An entry that began earlier may carry the mask of the recording that had this one's slot before.
+    pub(super) fn wants(&self, enter: &Enter) -> bool {
+        enter.kept_by.overlaps(self.recording) && enter.host_ns >= self.started_at
     }
 
-    pub(super) fn wants_exited(&self, kept: Kept, entered_at: u64, exited_at: u64) -> bool {
-        self.wants(kept, entered_at) && self.end.is_none_or(|end| exited_at <= end.at)
+    pub(super) fn wants_exited(&self, enter: &Enter, exited_at: u64) -> bool {
+        self.wants(enter) && self.end.is_none_or(|(ended_at, _)| exited_at <= ended_at)
     }
 
-    pub(super) fn push(&mut self, entry: &Entry) {
-        // Once one is refused so are the rest, so that the profile is whole up to some point.
-        match self.room.checked_sub(size_of_entry(entry)).filter(|_| !self.is_full()) {
-            Some(room) => {
-                self.room = room;
-                self.entries.push(entry.clone());
-            }
-            None => self.refused += 1,
+    fn copy(&self, entry: &Entry, settings: &Settings) -> Entry {
+        let fields = if self.options.keeps_text {
+            entry.fields.clone()
+        } else {
+            settings.public_fields(&entry.fields)
+        };
+        Entry { fields, ..entry.clone() }
+    }
+
+    pub(super) fn push(&mut self, entry: &Entry, settings: &Settings) {
+        let take_room = |room: usize| room.checked_sub(size_of_entry(entry));
+        // Once one entry is refused so are the rest, so that the profile is whole up to some point.
+        if !self.is_full() && self.options.room.fetch_update(Relaxed, Relaxed, take_room).is_ok() {
+            self.entries.push(self.copy(entry, settings));
+        } else {
+            self.refused += 1;
         }
     }
 
-    /// Once it is full, threads stop sending entries. So what it lacks is worked out from their counts.
-    pub(super) fn finish(self) -> Collected {
-        let End { open, entered, .. } = self.end.unwrap_or(End { at: 0, open: 0, entered: 0 });
-        let counts_lost = self.is_full() && !self.is_scheduled;
-        let over_limit = if counts_lost {
-            entered.saturating_sub(self.entered_before + self.entries.len() as u64 + open).max(self.refused)
-        } else if self.is_full() {
-            self.refused + entered
+    /// The entries so far, followed by `pending`. `open` counts only while the recording has not ended.
+    pub(super) fn collected(
+        &mut self,
+        is_last: bool,
+        pending: Vec<Entry>,
+        open: u64,
+        settings: &Settings,
+    ) -> Collected {
+        let mut entries = if is_last { std::mem::take(&mut self.entries) } else { self.entries.clone() };
+        let mut over_limit = self.refused;
+        if self.is_full() {
+            over_limit += pending.len() as u64;
         } else {
-            0
-        };
-        Collected { entries: self.entries, open, over_limit, counts_lost }
+            entries.extend(pending.iter().map(|entry| self.copy(entry, settings)));
+        }
+        Collected { entries, open: self.end.map_or(open, |(_, open)| open), over_limit }
     }
 }

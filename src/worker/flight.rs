@@ -13,7 +13,7 @@ const MAX_BYTES_PER_STEP: usize = MAX_BYTES / 8;
 const MAX_STEPS: usize = 4096;
 
 #[derive(Default)]
-struct Step {
+struct FlightStep {
     entries: VecDeque<Entry>,
     bytes: usize,
     over_limit: u64,
@@ -24,7 +24,7 @@ struct Step {
 pub(crate) struct FlightRecorder {
     keep_last: usize,
     keep_slowest: usize,
-    steps: HashMap<EntryId, Step>,
+    steps: HashMap<EntryId, FlightStep>,
     last: VecDeque<EntryId>,
     /// Slowest first.
     slowest: Vec<(u64, EntryId)>,
@@ -44,13 +44,13 @@ impl FlightRecorder {
     }
 
     pub(super) fn begin(&mut self, step: EntryId) {
-        self.steps.insert(step, Step::default());
+        self.steps.insert(step, FlightStep::default());
     }
 
     /// `net_ns` leaves out the cost of events, so that being timed in full does not make a step the slowest.
-    pub(super) fn push(&mut self, step_id: EntryId, entry: &Entry, net_ns: Option<u64>) {
+    pub(super) fn push(&mut self, step_id: EntryId, entry: Entry, net_ns: Option<u64>) {
         let Some(step) = self.steps.get_mut(&step_id) else { return };
-        let size = size_of_entry(entry);
+        let (size, is_step) = (size_of_entry(&entry), entry.id == step_id);
         // The oldest entries go, so that a step that never ends, such as a server's loop, shows its latest.
         while (step.bytes + size > MAX_BYTES_PER_STEP || self.bytes + size > MAX_BYTES)
             && let Some(oldest) = step.entries.pop_front()
@@ -59,10 +59,10 @@ impl FlightRecorder {
             self.bytes -= size_of_entry(&oldest);
             step.over_limit += 1;
         }
-        step.entries.push_back(entry.clone());
+        step.entries.push_back(entry);
         step.bytes += size;
         self.bytes += size;
-        if entry.id != step_id {
+        if !is_step {
             return;
         }
 
@@ -94,7 +94,6 @@ impl FlightRecorder {
             entries: steps().flat_map(|step| &step.entries).cloned().collect(),
             open: steps().filter(|step| step.listed == 0).count() as u64,
             over_limit: steps().map(|step| step.over_limit).sum(),
-            counts_lost: false,
         }
     }
 }

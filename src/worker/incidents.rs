@@ -4,20 +4,20 @@ use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::activity::View;
-use super::reader::{Reader, Timelines};
+use super::activity::ActivityView;
+use super::reader::{ThreadReader, Timelines};
 use super::timeline::Timeline;
-use crate::clock;
+use crate::clock::{self, SECOND};
 use crate::cuda::ContextId;
-use crate::model::{Incident, IncidentKind, StreamStatus};
-use crate::shared::{PathId, TICK_NS};
+use crate::model::{Incident, IncidentKind, Problem, StreamStatus};
+use crate::shared::PathId;
 
 const MAX_STREAMS_LISTED: usize = 16;
 const MAX_CONTEXTS_REMEMBERED: usize = 256;
 
 /// Why a thread may be passing no span boundary.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Wait {
+pub(super) enum ThreadWait {
     /// It is in no step, or has no stream.
     Harmless,
     /// It is directly in a span that it has never exited, and that looks like a loop waiting for requests.
@@ -29,7 +29,7 @@ pub(super) enum Wait {
 #[derive(Default)]
 pub(super) struct Stalled {
     pub(super) streams: BTreeSet<u64>,
-    pub(super) threads: Vec<usize>,
+    pub(super) threads: Vec<(usize, Problem)>,
 }
 
 pub(super) struct Watch {
@@ -42,26 +42,26 @@ pub(super) struct Watch {
     pub(super) last: Option<Incident>,
 }
 
-pub(super) fn wait_of(reader: &Reader, view: View) -> Wait {
+pub(super) fn wait_of(reader: &ThreadReader, view: ActivityView) -> ThreadWait {
     let innermost = reader.position.path.and_then(|path| view.ancestors(path).next());
-    let Some(path) = innermost.filter(|path| path.key.place.is_bound()) else { return Wait::Harmless };
+    let Some(path) = innermost.filter(|path| path.key.place.is_bound()) else { return ThreadWait::Harmless };
     if !view.settings.steps.is_empty() {
         return if view.ancestors(path.id).any(|path| path.is_named_step) {
-            Wait::InStep
+            ThreadWait::InStep
         } else {
-            Wait::Harmless
+            ThreadWait::Harmless
         };
     }
     let mut same_span = reader.counts().filter(|counts| counts.path.key.site == path.key.site);
-    let has_exited = same_span.any(|counts| counts.timed.get() + counts.untimed.get() > 0);
+    let has_exited = same_span.any(|counts| counts.calls.get() > 0);
     let is_outermost = !view.ancestors(path.id).skip(1).any(|outer| outer.key.place.is_bound());
     let has_run_for_long =
-        reader.counts_of(path.id).is_some_and(|it| it.entered_at.get() + 10 * TICK_NS < reader.moved_at);
-    if !has_exited && (is_outermost || has_run_for_long) { Wait::InLoop } else { Wait::InStep }
+        reader.counts().any(|it| it.path.id == path.id && it.entered_at.get() + SECOND < reader.moved_at);
+    if !has_exited && (is_outermost || has_run_for_long) { ThreadWait::InLoop } else { ThreadWait::InStep }
 }
 
 pub(super) fn streams_of<'a>(
-    reader: &'a Reader,
+    reader: &'a ThreadReader,
     timelines: &'a Timelines,
 ) -> impl Iterator<Item = &'a Timeline> {
     timelines.values().filter(|timeline| Arc::ptr_eq(&timeline.thread, &reader.thread))
@@ -83,7 +83,12 @@ impl Watch {
         self.failed_streams.contains(&timeline.stream.key)
     }
 
-    pub(super) fn find_faults(&mut self, timelines: &Timelines, view: View, found: &mut Vec<Incident>) {
+    pub(super) fn find_faults(
+        &mut self,
+        timelines: &Timelines,
+        view: ActivityView,
+        found: &mut Vec<Incident>,
+    ) {
         self.failed_streams.clear();
         for timeline in timelines.values() {
             let Some(error) = timeline.stream.failure.get() else { continue };
@@ -115,7 +120,7 @@ impl Watch {
     }
 
     /// Whether neither the thread nor its streams have moved for the timeout, and no event of it is unfinished.
-    pub(super) fn is_silent(&self, reader: &Reader, timelines: &Timelines, now: u64) -> bool {
+    pub(super) fn is_silent(&self, reader: &ThreadReader, timelines: &Timelines, now: u64) -> bool {
         let is_quiet =
             |timeline: &Timeline| timeline.ops.is_empty() && self.is_overdue(timeline.moved_at, now);
         now >= self.quiet_until
@@ -129,7 +134,7 @@ impl Watch {
         &mut self,
         timelines: &Timelines,
         busy_streams: &[u64],
-        view: View,
+        view: ActivityView,
         found: &mut Vec<Incident>,
     ) -> Stalled {
         let mut stalled = Stalled::default();
@@ -147,8 +152,11 @@ impl Watch {
         for (index, reader) in view.readers.iter().enumerate() {
             let Some(path) = reader.position.path else { continue };
             let keys = || streams_of(reader, timelines).map(|timeline| timeline.stream.key);
-            let is_blocked = keys().any(|key| stalled.streams.contains(&key) || busy_streams.contains(&key))
-                || (self.is_silent(reader, timelines, view.now) && wait_of(reader, view) == Wait::InStep);
+            let is_loop_stuck = keys().any(|key| busy_streams.contains(&key));
+            let is_blocked = is_loop_stuck
+                || keys().any(|key| stalled.streams.contains(&key))
+                || (self.is_silent(reader, timelines, view.now)
+                    && wait_of(reader, view) == ThreadWait::InStep);
             if !is_blocked {
                 continue;
             }
@@ -158,7 +166,9 @@ impl Watch {
             {
                 blocked_in += &format!("\n{} is in {innermost}", open.thread_label());
             }
-            stalled.threads.push(index);
+            stalled
+                .threads
+                .push((index, if is_loop_stuck { Problem::GpuStalled } else { Problem::StepBlocked }));
             match view.of_open_spans(reader) {
                 Some(open) => streams.push(open),
                 None => stalled.streams.extend(reader.open.last().and_then(|(_, stream)| *stream)),

@@ -1,127 +1,153 @@
-//! Where an entry goes once it has its time, or is known to get none.
+//! Where calls, times and entries go once they are known: to the next batch, the recordings and the flight recorder.
 
 use std::sync::Arc;
 
+use foldhash::HashSet;
+
 use super::collector::Collector;
+use super::entries::ExitedEntry;
 use super::flight::FlightRecorder;
-use super::sums::Sums;
-use crate::model::{Entry, EntryId, Fields, GpuTime, Sample, Thread, Untimed, UntimedCounts, Verdict};
-use crate::shared::{Kept, Path, PathId};
-
-/// An entry as its thread sent it at enter.
-#[derive(Clone, Copy)]
-pub(super) struct Opened {
-    pub(super) id: EntryId,
-    pub(super) parent: Option<EntryId>,
-    /// The nearest step, which may be this entry.
-    pub(super) step: Option<EntryId>,
-    pub(super) path: PathId,
-    pub(super) host_ns: u64,
-    /// Why it was not started on the GPU.
-    pub(super) untimed: Option<Untimed>,
-    pub(super) is_step: bool,
-    pub(super) is_sample: bool,
-    pub(super) kept: Kept,
-}
-
-impl Opened {
-    pub(super) fn is_timed(&self) -> bool {
-        self.untimed.is_none()
-    }
-}
-
-/// An entry that its thread has exited.
-#[derive(Clone)]
-pub(super) struct Exited {
-    pub(super) entry: Opened,
-    pub(super) path: PathId,
-    pub(super) host_ns: u64,
-    pub(super) fields: Fields,
-}
+use super::labels::Labels;
+use super::results::{Amount, Results, Urgency};
+use super::stream_check::{StreamChecks, StreamState};
+use super::tree::CallTree;
+use crate::model::{Batch, Entry, GpuTime, StepSplit, Thread, Untimed, UntimedCounts, Verdict};
+use crate::sampling::{Estimator, PlanMaker};
+use crate::shared::{Path, PathId, Shared, SiteId};
 
 /// What a timeline knows of a timed entry, beyond what users see of it.
 pub(super) struct Measurement {
-    /// Its total time, and its own timed segments, less the cost of events.
+    /// The entry's total time, less the cost of events.
     pub(super) net_ns: u64,
-    pub(super) own_ns: f64,
-    /// Some entries inside it were not timed.
-    pub(super) is_partial: bool,
     pub(super) verdict: Option<Verdict>,
+    pub(super) split: Option<StepSplit>,
 }
 
 pub(super) struct Outputs {
-    /// A copy of the shared table, by id.
-    pub(super) paths: Vec<Arc<Path>>,
-    pub(super) sums: Sums,
+    pub(super) shared: Arc<Shared>,
+    /// The time at which the worker's present pass began.
+    pub(super) now: u64,
+    pub(super) tree: CallTree,
+    pub(super) estimator: Estimator,
+    pub(super) plan_maker: PlanMaker,
+    pub(super) checks: StreamChecks,
+    pub(super) results: Results,
     pub(super) collectors: Vec<Collector>,
     pub(super) flight: Option<FlightRecorder>,
+    /// The entries that got a GPU time, and those that started on the GPU and got none.
     pub(super) timed: u64,
-    /// Entries that started on the GPU and got no time.
     pub(super) failed: UntimedCounts,
+    /// The callsites of the steps that were measured since the last plan.
+    pub(super) step_sites: HashSet<SiteId>,
     /// This pass's calls, on threads with no stream too, for kernel time to be estimated from.
-    #[cfg(feature = "cupti")]
     pub(super) calls_by_path: Vec<(PathId, u64)>,
 }
 
 impl Outputs {
+    pub(super) fn new(shared: &Arc<Shared>) -> Self {
+        Self {
+            shared: Arc::clone(shared),
+            now: 0,
+            tree: CallTree::new(Arc::clone(shared)),
+            estimator: Estimator::default(),
+            plan_maker: PlanMaker::default(),
+            checks: StreamChecks::default(),
+            results: Results::default(),
+            collectors: Vec::new(),
+            flight: shared.settings.flight_recorder.map(FlightRecorder::new),
+            timed: 0,
+            failed: UntimedCounts::default(),
+            step_sites: HashSet::default(),
+            calls_by_path: Vec::new(),
+        }
+    }
+
     #[inline]
-    pub(super) fn entry(&self, exited: Exited, thread: &Arc<Thread>, gpu: Result<GpuTime, Untimed>) -> Entry {
-        let Exited { entry, path, host_ns, fields } = exited;
-        Entry {
-            id: entry.id,
-            parent: entry.parent,
-            is_step: entry.is_step,
-            site: Arc::clone(&self.paths[path as usize].series.site),
-            thread: Arc::clone(thread),
-            fields,
-            host_start_ns: entry.host_ns,
-            host_ns: host_ns.saturating_sub(entry.host_ns),
-            gpu,
+    pub(super) fn add_calls(&mut self, path: &Path, labels: &Labels, count: u64, work: f64) {
+        self.calls_by_path.push((path.id, count));
+        if path.key.place.is_bound() {
+            self.plan_maker.count_calls(path.id, path.name_id, count);
+            self.results.add(
+                path.id,
+                labels,
+                None,
+                Amount::Calls { count, work: path.has_work.then_some(work) },
+            );
         }
     }
 
     #[inline]
     pub(super) fn finish(
         &mut self,
-        exited: Exited,
+        exited: ExitedEntry,
         thread: &Arc<Thread>,
         gpu: GpuTime,
         measured: Measurement,
     ) {
-        let (opened, path) = (exited.entry, exited.path);
-        let typical_ns = Some(if opened.is_sample { measured.net_ns } else { gpu.total_ns });
-        let entry = self.entry(exited, thread, Ok(gpu));
+        let (enter, labels, stream) = (&exited.entered.enter, &exited.entered.labels, gpu.track.key());
+        if self.checks.state(stream, self.now) == StreamState::Empty {
+            return self.give_up(exited, thread, Untimed::WrongStream);
+        }
+        let total_ns = gpu.total_ns;
+        let entry = exited.to_entry(&self.tree.path(enter.path).public.0.site, thread, Ok(gpu));
         self.timed += 1;
-        self.keep(&opened, &entry, Some(measured.net_ns));
-        let sample =
-            Sample { entry, weight: 1.0, scaled_ns: measured.own_ns, typical_ns, verdict: measured.verdict };
-        self.sums.add_sample(&self.paths[path as usize], sample, measured.net_ns, measured.is_partial);
+        self.keep(&exited, &entry, Some(measured.net_ns));
+        if let Some(mut split) = measured.split {
+            self.step_sites.insert(self.tree.path(enter.path).key.site);
+            split.work = self.shared.settings.work(&entry.fields);
+            let entry = Entry { fields: self.shared.settings.public_fields(&entry.fields), ..entry.clone() };
+            self.results.add(enter.path, labels, Some(stream), Amount::Step(Box::new((entry, split))));
+        }
+        // A path whose entries are measured as steps would outweigh the other paths in its name's histogram.
+        let is_typical = enter.is_drawn || enter.is_step || self.tree.is_only_path_of_name(enter.path);
+        let typical_ns =
+            if enter.is_sampled { is_typical.then_some(measured.net_ns) } else { Some(total_ns) };
+        self.results.add(
+            enter.path,
+            labels,
+            Some(stream),
+            Amount::Sample { entry, typical_ns, verdict: measured.verdict },
+        );
     }
 
-    /// For an entry with no time. `reason` counts only if it was started. `own_ns` is its timed segments, if any.
-    pub(super) fn give_up(&mut self, exited: Exited, thread: &Arc<Thread>, reason: Untimed, own_ns: f64) {
-        let opened = exited.entry;
-        self.failed.add(reason, opened.is_timed().into());
-        self.sums.add_unsampled(exited.path, opened.is_timed().into(), own_ns);
-        if opened.kept.by_any() || self.flight.is_some() {
-            let entry = self.entry(exited, thread, Err(opened.untimed.unwrap_or(reason)));
-            self.keep(&opened, &entry, None);
+    /// For an entry that gets no time. `reason` counts only if the entry was started on the GPU.
+    pub(super) fn give_up(&mut self, exited: ExitedEntry, thread: &Arc<Thread>, reason: Untimed) {
+        let enter = &exited.entered.enter;
+        self.failed.add(reason, exited.entered.is_timed().into());
+        if exited.entered.is_timed() || !enter.kept_by.is_empty() {
+            let gpu = Err(enter.untimed.unwrap_or(reason));
+            let entry = exited.to_entry(&self.tree.path(enter.path).public.0.site, thread, gpu);
+            self.keep(&exited, &entry, None);
         }
     }
 
     /// Gives an entry to the recordings that want it.
     #[inline]
-    fn keep(&mut self, opened: &Opened, entry: &Entry, net_ns: Option<u64>) {
+    fn keep(&mut self, exited: &ExitedEntry, entry: &Entry, net_ns: Option<u64>) {
+        let settings = &self.shared.settings;
         for collector in &mut self.collectors {
-            if collector.wants_exited(opened.kept, entry.host_start_ns, entry.host_end_ns()) {
-                collector.push(entry);
+            if collector.wants_exited(&exited.entered.enter, exited.exit.host_ns) {
+                collector.push(entry, settings);
+                if collector.is_full() {
+                    self.shared.recordings.mark_full(collector.recording());
+                }
             }
         }
-        // An entry that was sent only as another's parent has no true host times.
-        if let Some((flight, step)) = self.flight.as_mut().zip(opened.step)
-            && (opened.is_timed() || opened.kept.by_any())
-        {
-            flight.push(step, entry, net_ns);
+        if let Some((flight, step)) = self.flight.as_mut().zip(exited.entered.step) {
+            flight.push(
+                step,
+                Entry { fields: settings.public_fields(&entry.fields), ..entry.clone() },
+                net_ns,
+            );
         }
+    }
+
+    /// Moves the results that are ready into the batch.
+    pub(super) fn fill(&mut self, batch: &mut Batch, urgency: Urgency) {
+        let withheld = self.results.release(batch, &mut self.tree, &self.checks, urgency, self.now);
+        self.timed -= withheld;
+        self.failed.add(Untimed::WrongStream, withheld);
+        batch.unattributed_ns = self.checks.take_unattributed_ns(self.now);
+        self.checks.note_times(batch.times.iter().map(|time| time.ns).sum(), batch.unattributed_ns as f64);
     }
 }

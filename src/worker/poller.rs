@@ -7,6 +7,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use foldhash::HashMap;
 
@@ -130,6 +131,28 @@ impl Poller {
         let Some((_access, weak)) = DriverAccess::acquire().zip(stream.weak.as_ref()) else { return false };
         let _relaxed = cuda::Relaxed::enter();
         weak.is_busy()
+    }
+
+    /// Whether the program has work on the stream at this moment, or `None` if our own events hide that. A stream that
+    /// cannot be asked safely counts as busy.
+    pub(super) fn has_program_work(&mut self, stream: &SharedStream) -> Option<bool> {
+        let id = stream.location.context;
+        let context = self.contexts.get_mut(&id)?;
+        if stream.has_captured.load(Relaxed) || !context.owners.can_hold(id) {
+            return Some(true);
+        }
+        if stream.queued() > 0 {
+            return None;
+        }
+        let mut is_busy = None;
+        context.visit(id, &self.shutdown, &mut self.error, |_, guard, _| {
+            is_busy =
+                Some(cuda::query_bound_stream(stream.weak.as_ref(), &stream.location, guard).unwrap_or(true));
+            Ok(())
+        });
+        // A thread counts its event only once the record has returned. The pause also spaces the questions out.
+        std::thread::sleep(Duration::from_micros(100));
+        if is_busy? && stream.queued() > 0 { None } else { is_busy }
     }
 
     /// Destroys what can be. Call once the layer is gone, so that no thread records any more.

@@ -5,40 +5,45 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::poller::Reading;
 use crate::clock::MICROSECOND;
 use crate::model::Lag;
-use crate::shared::SharedStream;
+use crate::shared::{EventMark, SharedStream};
 
 /// Inside an entry, the stream's clock is steered towards the host's by at most this share of the time that passes.
 const MAX_SLEW: f64 = 1e-4;
 /// With more lag than this the GPU had work queued, so an event cost the stream's time rather than the host's.
 const BACKLOG_LAG: u64 = 15 * MICROSECOND;
+/// The part of an event's cost on the host that comes after its record has returned.
+const AFTER_RECORD: f64 = 0.1;
 
 #[derive(Clone, Copy, Default)]
-pub(super) struct Position {
+pub(super) struct StreamPosition {
     /// The number of the last event.
     pub(super) event: u64,
     pub(super) ns: u64,
     /// What is still to be added to `ns`.
     correction_ns: f64,
-    /// How far off `ns` may be after that. `None` if the clocks are not tied together.
+    /// How far off `ns` may be once it is corrected. `None` if the clocks are not tied together.
     pub(super) error_ns: Option<u32>,
     pub(super) lag_ns: u64,
     host_ns: u64,
     /// How far the stream has fallen behind the host inside the open entries. It needs no tie between the clocks.
     behind_ns: f64,
-    /// The part of that which is the events' own doing.
+    /// How much of `behind_ns` our own events caused.
     delay_ns: f64,
     /// What all events so far have cost.
     pub(super) cost_ns: f64,
+    /// The stream had work queued when the host recorded the event.
+    pub(super) has_backlog: bool,
+    /// How much later than an empty stream this one is known to have reached the event.
+    pub(super) late_ns: u64,
 }
 
-impl Position {
-    /// The position at the next event, whose record began at `host_ns` and took `took_ns`.
+impl StreamPosition {
+    /// The position at the next event. `is_inside` says that the stream has been in a span since this one.
     #[inline]
     pub(super) fn next(
         self,
         reading: Reading,
-        host_ns: u64,
-        took_ns: u32,
+        &EventMark { host_ns, took_ns, .. }: &EventMark,
         is_inside: bool,
         stream: &SharedStream,
     ) -> Self {
@@ -66,16 +71,20 @@ impl Position {
         let has_fallen_behind = behind_ns > (BACKLOG_LAG + u64::from(took_ns)) as f64;
 
         // With no clock to tell, only what every event costs its stream is taken off.
-        let had_backlog =
+        let has_backlog =
             has_fallen_behind || error_ns.is_none_or(|error_ns| lag_ns > BACKLOG_LAG + u64::from(error_ns));
         let [on_host_ns, on_stream_ns] =
             [&stream.host_cost_ns, &stream.stream_cost_ns].map(|ns| f64::from(ns.load(Relaxed)));
-        let (cost_ns, delay_ns) = match had_backlog {
+        // The record's own length is the best guide to its cost, unless the thread lost its core in it.
+        let on_host_ns = (f64::from(took_ns) + AFTER_RECORD * on_host_ns).min(4.0 * on_host_ns);
+        let (cost_ns, delay_ns) = match has_backlog {
             // An event right behind another costs less than one behind a kernel: just the time between them.
             true => (on_stream_ns.min(elapsed), on_stream_ns),
             false => cost_when_host_bound(on_host_ns, on_stream_ns, behind_ns, self.delay_ns),
         };
         let cost_ns = self.cost_ns + cost_ns;
+        let queued_ns =
+            error_ns.map_or(0, |error_ns| lag_ns.saturating_sub(4 * BACKLOG_LAG + u64::from(error_ns)));
         Self {
             event: self.event + 1,
             ns,
@@ -86,6 +95,8 @@ impl Position {
             behind_ns,
             delay_ns,
             cost_ns,
+            has_backlog,
+            late_ns: (lost_ns - f64::from(took_ns)).max(queued_ns as f64) as u64,
         }
     }
 

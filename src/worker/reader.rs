@@ -1,30 +1,33 @@
-//! The worker's end of what one thread shares: its ring, its counts and its position.
+//! The worker's end of what one thread shares: its ring, its counters and its position.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Acquire;
 
-use super::outputs::{Exited, Opened, Outputs};
-use super::timeline::{Op, Timeline};
+use super::entries::{EnteredEntry, ExitedEntry};
+use super::labels::{LabelScope, Labels};
+use super::outputs::Outputs;
+use super::timeline::{Timeline, TimelineOp};
 use crate::cuda::DriverError;
-use crate::model::{Calls, Fields, Thread, Untimed, UntimedCounts};
-use crate::sampling::Skipped;
-use crate::shared::{Enter, Exit, PathCounts, PathId, Position, Record, Shared, SharedThread, lock};
+use crate::model::{EntryId, Fields, Problem, Thread, Untimed, UntimedCounts, lock};
+use crate::shared::{Counts, Enter, Exit, Message, PathCounts, SharedThread, ThreadPosition};
 
-/// By the keys of their streams.
+/// Timelines by the keys of their streams.
 pub(super) type Timelines = BTreeMap<u64, Timeline>;
 
 /// Counts since the layer was built.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Totals {
+pub(crate) struct EntryTotals {
     pub(crate) entered: u64,
     pub(crate) timed: u64,
     pub(crate) untimed: UntimedCounts,
     pub(crate) events: u64,
+    pub(super) step_events: u64,
     pub(crate) cost_ns: u64,
+    pub(super) other_cost_ns: u64,
 }
 
-impl Totals {
+impl EntryTotals {
     pub(super) fn add_thread(&mut self, thread: &SharedThread) {
         for (&reason, count) in Untimed::ALL.iter().zip(&thread.untimed) {
             let count = count.get();
@@ -33,45 +36,57 @@ impl Totals {
         }
         self.entered += thread.started.get();
         self.events += thread.events.get();
+        self.step_events += thread.step_events.get();
         self.cost_ns += thread.cost_ns.get();
+        self.other_cost_ns += thread.other_cost_ns.get();
     }
 }
 
-/// One path's counters, with the values that were last reported to the sinks.
-struct Reported {
+/// One path's counters, with the values up to which calls and work have been passed on.
+struct ReportedCounts {
     counts: Arc<PathCounts>,
-    timed: u64,
-    untimed: u64,
-    skipped: Skipped,
+    calls: u64,
     work: f64,
 }
 
-/// How much a counter has risen since it was last reported.
-fn since<T: Copy + std::ops::Sub<Output = T>>(reported: &mut T, now: T) -> T {
-    now - std::mem::replace(reported, now)
+impl ReportedCounts {
+    #[inline]
+    fn report_up_to(&mut self, calls: u64, work: f64, labels: &Labels, outputs: &mut Outputs) {
+        if calls > self.calls || work > self.work {
+            outputs.add_calls(
+                &self.counts.path,
+                labels,
+                calls.saturating_sub(self.calls),
+                (work - self.work).max(0.0),
+            );
+            (self.calls, self.work) = (self.calls.max(calls), self.work.max(work));
+        }
+    }
 }
 
-pub(super) struct Reader {
+pub(super) struct ThreadReader {
     pub(super) shared: Arc<SharedThread>,
-    /// The pointer in `shared` is on a cache line that its thread keeps writing.
+    /// A copy of the pointer in `shared`, which is on a cache line that the thread keeps writing.
     pub(super) thread: Arc<Thread>,
-    ring: Option<rtrb::Consumer<Record>>,
-    /// The key of the stream that the ring's records are about.
+    ring: Option<rtrb::Consumer<Message>>,
+    /// The key of the stream that the ring's messages are about.
     stream: u64,
-    /// The sent entries that have not exited, each with the key of its stream.
-    pub(super) open: Vec<(Opened, Option<u64>)>,
+    /// The sent entries that have not exited, each with the key of the stream that it is timed on.
+    pub(super) open: Vec<(EnteredEntry, Option<u64>)>,
     /// The thread has ended, and its ring has been emptied.
     pub(super) has_ended: bool,
-    pub(super) position: Position,
+    pub(super) position: ThreadPosition,
     /// When the position was last seen to change.
     pub(super) moved_at: u64,
     /// This position has been reported as a stall, or found to be none.
     pub(super) is_position_judged: bool,
-    has_new_counts: bool,
-    paths: Vec<Reported>,
+    pub(super) stall: Option<Problem>,
+    /// The position at which the counters were last read.
+    counted_at: ThreadPosition,
+    rows: Vec<ReportedCounts>,
 }
 
-impl Reader {
+impl ThreadReader {
     pub(super) fn new(shared: Arc<SharedThread>) -> Self {
         Self {
             thread: Arc::clone(&shared.thread),
@@ -80,164 +95,173 @@ impl Reader {
             stream: u64::MAX,
             open: Vec::new(),
             has_ended: false,
-            position: Position::default(),
+            position: ThreadPosition::default(),
             moved_at: 0,
             is_position_judged: false,
-            has_new_counts: false,
-            paths: Vec::new(),
+            stall: None,
+            counted_at: ThreadPosition::default(),
+            rows: Vec::new(),
         }
     }
 
-    /// Takes in what the thread has sent. Gives its latest driver error.
+    /// Takes in what the thread has sent and counted. Gives its latest driver error.
     pub(super) fn drain(
         &mut self,
-        shared: &Shared,
         timelines: &mut Timelines,
         outputs: &mut Outputs,
         now: u64,
     ) -> Option<DriverError> {
-        // Read first: whatever the thread did before it got there, or ended, is then visible.
+        // These are read first, so that whatever the thread did before it got there, or ended, is visible.
         self.has_ended = self.shared.closed.load(Acquire);
         let position = self.shared.position();
         if std::mem::replace(&mut self.position, position) != position {
-            (self.moved_at, self.is_position_judged, self.has_new_counts) = (now, false, true);
+            (self.moved_at, self.is_position_judged, self.stall) = (now, false, None);
         }
-        let mut inbox = lock(&self.shared.inbox);
-        let reported =
-            |counts| Reported { counts, timed: 0, untimed: 0, skipped: Skipped::default(), work: 0.0 };
-        let (known, error) = (self.paths.len(), inbox.error.take());
-        self.paths.extend(inbox.paths.drain(..).map(reported));
-        let mut next_ring = self.ring.take().or_else(|| inbox.ring.take());
-        drop(inbox);
-        if self.paths.len() > known {
-            shared.paths.copy_new(&mut outputs.paths);
+        let error = self.take_handover(outputs);
+        // The counters are read before the ring. What they have beyond the ring's messages was then counted after the
+        // last change of labels that the ring holds.
+        let mut counters = Vec::new();
+        if std::mem::replace(&mut self.counted_at, position) != position {
+            counters.extend(self.rows.iter().map(|row| (row.counts.calls.get(), row.counts.work.get())));
         }
-
-        while let Some(mut ring) = next_ring.take() {
-            if let Some(records) = ring.read_chunk(ring.slots()).ok().filter(|records| !records.is_empty()) {
-                shared.paths.copy_new(&mut outputs.paths);
-                for record in records {
-                    next_ring = self.take(record, timelines, outputs).or(next_ring);
-                }
+        while let Some(mut ring) = self.ring.take() {
+            for message in ring.read_chunk(ring.slots()).into_iter().flatten() {
+                self.take(message, timelines, outputs);
             }
-            self.ring = (next_ring.is_none() && !self.has_ended).then_some(ring);
+            if self.ring.is_none() {
+                self.ring = Some(ring);
+                break;
+            }
         }
-        while let Some(&(Opened { id, path, .. }, _)) = self.open.last().filter(|_| self.has_ended) {
-            let exit =
-                Exit { id, path, host_ns: now, event: Err(Untimed::NeverExited), fields: Fields::default() };
+        let labels = self.labels().clone();
+        for (row, (calls, work)) in self.rows.iter_mut().zip(counters) {
+            row.report_up_to(calls, work, &labels, outputs);
+        }
+        while self.has_ended
+            && let Some((EnteredEntry { enter, .. }, _)) = self.open.last()
+        {
+            let exit = Exit {
+                id: enter.id,
+                host_ns: now,
+                untimed: Some(Untimed::NeverExited),
+                fields: enter.fields.clone(),
+            };
             self.exit(exit, timelines, outputs);
         }
         error
     }
 
-    /// Gives the next ring, if the record leads to one.
+    fn take_handover(&mut self, outputs: &mut Outputs) -> Option<DriverError> {
+        let mut handover = lock(&self.shared.handover);
+        let (new_rows, error) = (std::mem::take(&mut handover.paths), handover.error.take());
+        self.ring = self.ring.take().or(handover.ring.take());
+        drop(handover);
+        self.add_rows(new_rows, outputs);
+        error
+    }
+
+    fn add_rows(&mut self, rows: Vec<Arc<PathCounts>>, outputs: &mut Outputs) {
+        if !rows.is_empty() {
+            self.rows.extend(rows.into_iter().map(|counts| ReportedCounts { counts, calls: 0, work: 0.0 }));
+            outputs.tree.add_new_paths();
+        }
+    }
+
+    /// The labels of the thread's innermost sent entry.
     #[inline]
-    fn take(
-        &mut self,
-        record: Record,
-        timelines: &mut Timelines,
-        outputs: &mut Outputs,
-    ) -> Option<rtrb::Consumer<Record>> {
-        let op = match record {
-            Record::Ring(ring) => return Some(*ring),
-            Record::Stream(stream) => {
+    fn labels(&self) -> &Labels {
+        self.open.last().map_or(&None, |(entry, _)| &entry.labels)
+    }
+
+    #[inline]
+    fn take(&mut self, message: Message, timelines: &mut Timelines, outputs: &mut Outputs) {
+        let op = match message {
+            Message::Ring(ring) => return self.ring = Some(*ring),
+            Message::Stream(stream) => {
                 self.stream = stream.key;
                 timelines
                     .entry(stream.key)
                     .or_insert_with(|| Timeline::new(stream, Arc::clone(&self.thread)));
-                return None;
+                return;
             }
-            Record::Exit(exit) => {
-                self.exit(exit, timelines, outputs);
-                return None;
-            }
-            Record::Enter(enter) => self.enter(enter, outputs)?,
-            Record::Measure(measure) => Op::Measure(measure),
-            Record::Segments { path, count } => Op::Segments(path, count),
-            Record::Pause(pause) => Op::Pause(pause),
+            Message::Counts(counts) => self.count(counts, outputs),
+            Message::Event(mark) => Some(TimelineOp::Event(mark)),
+            Message::Enter(enter) => self.enter(enter, outputs),
+            Message::Fields(id, fields) => return self.set_fields(id, fields, outputs),
+            Message::Exit(exit) => return self.exit(exit, timelines, outputs),
         };
-        timelines.get_mut(&self.stream)?.push(op);
-        None
-    }
-
-    #[inline]
-    fn enter(&mut self, enter: Enter, outputs: &mut Outputs) -> Option<Op> {
-        let Enter { id, path, host_ns, event, untimed, is_on_stream, is_step, is_sample, kept } = enter;
-        let outer = self.open.last().map(|(outer, _)| outer);
-        let step = if is_step { Some(id) } else { outer.and_then(|outer| outer.step) };
-        let entry = Opened {
-            id,
-            parent: outer.map(|it| it.id),
-            step,
-            path,
-            host_ns,
-            untimed,
-            is_step,
-            is_sample,
-            kept,
-        };
-        self.open.push((entry, is_on_stream.then_some(self.stream)));
-        if let Some(flight) = outputs.flight.as_mut().filter(|_| is_step && entry.is_timed()) {
-            flight.begin(id);
+        if let Some((op, timeline)) = op.zip(timelines.get_mut(&self.stream)) {
+            timeline.push(op);
         }
-        is_on_stream.then_some(Op::Enter(entry, event))
     }
 
     #[inline]
-    fn exit(
+    fn count(
         &mut self,
-        Exit { id, path, host_ns, event, fields }: Exit,
-        timelines: &mut Timelines,
+        Counts { row, slots, calls, work }: Counts,
         outputs: &mut Outputs,
-    ) {
-        let Some(depth) = self.open.iter().rposition(|(entry, _)| entry.id == id) else { return };
-        let (entry, stream) = self.open.remove(depth);
-        let exited = Exited { entry, path, host_ns, fields };
-        match stream.and_then(|key| timelines.get_mut(&key)) {
-            Some(timeline) => timeline.push(Op::Exit(exited, event)),
-            None => outputs.give_up(exited, &self.thread, Untimed::ContextLost, 0.0),
+    ) -> Option<TimelineOp> {
+        if row as usize >= self.rows.len() {
+            let new_rows = std::mem::take(&mut lock(&self.shared.handover).paths);
+            self.add_rows(new_rows, outputs);
         }
+        let labels = self.labels().clone();
+        let row = &mut self.rows[row as usize];
+        row.report_up_to(calls, work, &labels, outputs);
+        (slots.count() > 0).then(|| TimelineOp::Segments(row.counts.path.id, slots, labels))
     }
 
-    /// Passes on what has been counted since the last call.
-    pub(super) fn collect_counts(&mut self, outputs: &mut Outputs, calls: &mut Vec<Calls>) {
-        if !std::mem::take(&mut self.has_new_counts) {
-            return;
+    #[inline]
+    fn enter(&mut self, enter: Enter, outputs: &mut Outputs) -> Option<TimelineOp> {
+        let (declared, mut labels) = (outputs.tree.path(enter.path).attributes, self.labels().clone());
+        if declared > 0 {
+            let attributes = &outputs.shared.settings.attributes;
+            labels
+                .insert(LabelScope::new(labels.clone(), declared, enter.host_ns, attributes))
+                .set_fields(&enter.fields, attributes);
         }
-        for reported in &mut self.paths {
-            let (counts, path) = (&reported.counts, &reported.counts.path);
-            let timed = since(&mut reported.timed, counts.timed.get());
-            let untimed = since(&mut reported.untimed, counts.untimed.get());
-            #[cfg(feature = "cupti")]
-            if timed + untimed > 0 {
-                outputs.calls_by_path.push((path.without_values, timed + untimed));
-            }
-            if !path.key.place.is_bound() {
-                continue;
-            }
-            let work = since(&mut reported.work, counts.work.get());
-            let skipped = Skipped {
-                segments: since(&mut reported.skipped.segments, counts.skipped_segments.get()),
-                work: since(&mut reported.skipped.work, counts.skipped_work.get()),
-            };
-            outputs.sums.add_skipped(path.id, skipped);
-            if timed + untimed > 0 || work > 0.0 {
-                outputs.sums.add_calls(path, timed, untimed);
-                calls.push(Calls {
-                    series: path.series.clone(),
-                    count: timed + untimed,
-                    work: path.has_work.then_some(work),
-                });
-            }
+        let step =
+            if enter.is_step { Some(enter.id) } else { self.open.last().and_then(|(outer, _)| outer.step) };
+        let entry = EnteredEntry { enter, step, labels };
+        if let Some(flight) = outputs.flight.as_mut()
+            && entry.enter.is_step
+            && entry.is_timed()
+        {
+            flight.begin(entry.enter.id);
+        }
+        let op = entry.is_timed().then(|| TimelineOp::Enter(entry.clone()));
+        self.open.push((entry, op.is_some().then_some(self.stream)));
+        op
+    }
+
+    fn set_fields(&mut self, id: EntryId, fields: Fields, outputs: &mut Outputs) {
+        let Some((entry, _)) = self.open.iter_mut().rfind(|(entry, _)| entry.enter.id == id) else { return };
+        if let Some(scope) = &entry.labels
+            && outputs.tree.path(entry.enter.path).attributes > 0
+        {
+            scope.set_fields(&fields, &outputs.shared.settings.attributes);
+        }
+        entry.enter.fields = fields;
+    }
+
+    #[inline]
+    fn exit(&mut self, exit: Exit, timelines: &mut Timelines, outputs: &mut Outputs) {
+        let Some(depth) = self.open.iter().rposition(|(entry, _)| entry.enter.id == exit.id) else { return };
+        let (entered, stream) = self.open.remove(depth);
+        if let Some(scope) = &entered.labels
+            && outputs.tree.path(entered.enter.path).attributes > 0
+        {
+            scope.close(&exit.fields);
+        }
+        let exited = ExitedEntry { entered, exit };
+        match stream.and_then(|key| timelines.get_mut(&key)) {
+            Some(timeline) => timeline.push(TimelineOp::Exit(exited)),
+            None => outputs.give_up(exited, &self.thread, Untimed::ContextLost),
         }
     }
 
     /// The thread's counters for every path that it has entered.
     pub(super) fn counts(&self) -> impl Iterator<Item = &PathCounts> {
-        self.paths.iter().map(|reported| &*reported.counts)
-    }
-
-    pub(super) fn counts_of(&self, path: PathId) -> Option<&PathCounts> {
-        self.counts().find(|counts| counts.path.id == path)
+        self.rows.iter().map(|row| &*row.counts)
     }
 }

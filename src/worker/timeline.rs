@@ -1,86 +1,79 @@
-//! Follows one thread's entries on one stream at the GPU's pace, and works out their times.
+//! Follows one thread's messages about one stream at the GPU's pace, and works out their times.
 //!
-//! The time between two events is either one timed segment, which belongs to the innermost open entry, or part of the
-//! untimed length of the innermost measured entry. So times add up, whatever the nesting or the order of exits.
+//! Each event ends an interval. The interval's length goes to the estimator, which splits it among the segments in it,
+//! and to the innermost timed entry. So times add up, whatever the nesting or the order of exits.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::outputs::{Exited, Measurement, Opened, Outputs};
-use super::poller::Reading;
-use super::position::Position;
-use crate::cuda::EventSlot;
-use crate::model::{Evidence, GpuTime, Interval, Thread, Track, Untimed};
-use crate::sampling::{Pause, Piece, Segment, Skipped};
-use crate::shared::{Event, Measure, PathId, SharedStream, TICK_NS};
+use foldhash::HashMap;
 
-/// A long entry reports at the first checkpoint after this much time.
-const PIECE_NS: u64 = 5 * TICK_NS / 2;
+use super::entries::{EnteredEntry, ExitedEntry};
+use super::labels::Labels;
+use super::outputs::{Measurement, Outputs};
+use super::poller::Reading;
+use super::position::StreamPosition;
+use super::results::{Amount, Urgency};
+use crate::clock::MILLISECOND;
+use crate::cuda::EventSlot;
+use crate::model::{Evidence, GpuTime, Interval, StepSpan, StepSplit, Thread, Track, Untimed};
+use crate::sampling::{OUTSIDE, Pause, SlotRange, Stretch};
+use crate::shared::{EventMark, PathId, SharedStream};
+
+/// Intervals that have waited this long for the end of their step are reported without it.
+const LONGEST_WAIT: u64 = 250 * MILLISECOND;
 
 /// What the thread sent, waiting for the GPU to get there.
-pub(super) enum Op {
-    Enter(Opened, Option<Event>),
-    Exit(Exited, Result<Event, Untimed>),
-    Measure(Measure),
-    Segments(PathId, u32),
-    Pause(Pause),
+pub(super) enum TimelineOp {
+    Segments(PathId, SlotRange, Labels),
+    Event(EventMark),
+    Enter(EnteredEntry),
+    Exit(ExitedEntry),
 }
 
-impl Op {
-    /// The new event that it waits for, and the host's time there.
-    pub(super) fn new_event(&self) -> Option<(Event, u64)> {
-        self.event().filter(|(event, _)| event.slot.is_some())
-    }
-
-    fn event(&self) -> Option<(Event, u64)> {
-        match self {
-            Self::Enter(entry, Some(event)) => Some((*event, entry.host_ns)),
-            Self::Exit(entry, Ok(event)) => Some((*event, entry.host_ns)),
-            _ => None,
-        }
-    }
-}
-
-/// An entry that the GPU is in.
-pub(super) struct Running {
-    pub(super) entry: Opened,
-    start: Position,
-    /// The stream's evidence at its start, for a step.
-    evidence: Option<Box<Evidence>>,
-    /// The time for which it was the innermost timed entry, and whether that holds other entries' time.
+/// A timed entry that the GPU is in.
+pub(super) struct RunningEntry {
+    pub(super) entry: EnteredEntry,
+    start: StreamPosition,
     self_ns: u64,
+    /// Some entries inside this one were not timed, so its self time is an estimate.
     is_partial: bool,
-    /// Its timed segments, less the cost of events, and how many its measured entry had before them.
-    own_ns: f64,
-    first_segment: usize,
     failure: Option<Untimed>,
+    step: Option<Box<RunningStep>>,
 }
 
-/// What a measured entry has yet to report.
-struct Measuring {
-    entry: Measure,
-    piece: Piece,
-    /// Timed segments in the pieces that it has already reported.
-    reported_segments: usize,
-    began_at: u64,
-    is_broken: bool,
+/// What is added up for an entry that has a split of its own.
+struct RunningStep {
+    evidence_at_start: Evidence,
+    idle_before_ns: Option<u64>,
+    spans: HashMap<PathId, StepSpan>,
+    is_disturbed: bool,
+}
+
+/// What the estimator hands back with each part of a stretch.
+struct PartTag {
+    labels: Labels,
+    /// The host was ahead of the GPU for most of the part's interval.
+    was_queued: bool,
 }
 
 pub(super) struct Timeline {
     pub(super) stream: Arc<SharedStream>,
     pub(super) thread: Arc<Thread>,
-    track: Arc<Track>,
-    pub(super) ops: VecDeque<Op>,
+    pub(super) track: Arc<Track>,
+    pub(super) ops: VecDeque<TimelineOp>,
     /// Events that the poller has yet to take.
     pub(super) new_events: Vec<EventSlot>,
-    /// Timed entries in `ops` that have exited.
+    /// The exits in `ops`.
     pub(super) pending: u64,
-    pub(super) running: Vec<Running>,
-    measuring: Vec<Measuring>,
-    /// Emptied pieces, kept for their memory.
-    spare: Vec<Piece>,
-    pub(super) position: Position,
+    pub(super) running: Vec<RunningEntry>,
+    pub(super) position: StreamPosition,
     pub(super) evidence: Evidence,
+    stretch: Stretch<PartTag>,
+    split_at: u64,
+    estimated_ahead_ns: f64,
+    /// Where the last measured step ended, and how many segments have begun since.
+    last_step: Option<(u64, u32)>,
     /// The path of the last entry to finish, and when it did.
     pub(super) last_finished: Option<(PathId, u64)>,
     /// When the worker last saw an event finish, and since when it has seen one unfinished.
@@ -106,10 +99,12 @@ impl Timeline {
             new_events: Vec::new(),
             pending: 0,
             running: Vec::new(),
-            measuring: Vec::new(),
-            spare: Vec::new(),
-            position: Position::default(),
+            position: StreamPosition::default(),
             evidence: Evidence::default(),
+            stretch: Stretch::default(),
+            split_at: 0,
+            estimated_ahead_ns: 0.0,
+            last_step: None,
             last_finished: None,
             moved_at: 0,
             stuck_since: None,
@@ -118,40 +113,53 @@ impl Timeline {
     }
 
     #[inline]
-    pub(super) fn push(&mut self, op: Op) {
-        self.new_events.extend(op.event().and_then(|(event, _)| event.slot));
-        self.pending += u64::from(matches!(&op, Op::Exit(exited, _) if exited.entry.is_timed()));
+    pub(super) fn push(&mut self, op: TimelineOp) {
+        match &op {
+            TimelineOp::Event(mark) => self.new_events.extend(mark.slot),
+            TimelineOp::Exit(_) => self.pending += 1,
+            _ => {}
+        }
         self.ops.push_back(op);
     }
 
     /// The entries that have exited on the host, oldest first.
-    pub(super) fn exited(&self) -> impl Iterator<Item = &Exited> {
-        self.ops.iter().filter_map(|op| if let Op::Exit(exited, _) = op { Some(exited) } else { None })
+    pub(super) fn exited(&self) -> impl Iterator<Item = &ExitedEntry> {
+        self.ops.iter().filter_map(|op| if let TimelineOp::Exit(exited) = op { Some(exited) } else { None })
     }
 
     /// Goes on as far as the readings do.
-    pub(super) fn advance(&mut self, mut readings: impl Iterator<Item = Reading>, outputs: &mut Outputs) {
-        while let Some(op) = self.ops.front() {
-            let event = op.event();
-            match event {
-                Some((event @ Event { slot: Some(_), .. }, host_ns)) => {
-                    let Some(reading) = readings.next() else { break };
-                    self.reach(event, reading, host_ns);
+    pub(super) fn advance(
+        &mut self,
+        mut readings: impl Iterator<Item = Reading>,
+        urgency: Urgency,
+        outputs: &mut Outputs,
+    ) {
+        while let Some(op) = self.ops.pop_front() {
+            match op {
+                TimelineOp::Segments(path, slots, labels) => {
+                    self.last_step =
+                        self.last_step.map(|(ns, segments)| (ns, segments.saturating_add(slots.count())));
+                    self.stretch.add(path, slots, PartTag { labels, was_queued: false });
                 }
-                Some((Event { block: Some(block), .. }, _)) => self.add_empty_segment(block),
-                _ => {}
+                TimelineOp::Event(EventMark { slot: None, .. }) => {
+                    self.stretch.end_interval(Some(0.0), None, false)
+                }
+                TimelineOp::Event(mark) => match readings.next() {
+                    Some(reading) => self.reach(mark, reading, outputs),
+                    None => {
+                        self.ops.push_front(op);
+                        break;
+                    }
+                },
+                TimelineOp::Enter(entry) => self.enter(entry, outputs),
+                TimelineOp::Exit(exited) => self.exit(exited, outputs),
             }
-            match (self.ops.pop_front(), self.measuring.last_mut()) {
-                (Some(Op::Enter(entry, _)), _) => self.enter(entry),
-                (Some(Op::Exit(exited, event)), _) => self.exit(exited, event.err(), outputs),
-                (Some(Op::Measure(entry)), _) => self.measure(entry),
-                (Some(Op::Segments(path, count)), Some(open)) => open.piece.counts.push((path, count)),
-                (Some(Op::Pause(pause)), Some(open)) => open.piece.pause = Some(pause),
-                _ => {}
-            }
-            if event.is_some_and(|(event, _)| event.is_checkpoint) {
-                self.checkpoint(outputs);
-            }
+        }
+        if urgency == Urgency::Flushing && self.ops.is_empty() {
+            self.estimate_open_interval(outputs);
+        }
+        if urgency != Urgency::Usual || outputs.now > self.split_at + LONGEST_WAIT {
+            self.split(outputs);
         }
         // A burst leaves a queue that is seldom needed again.
         if self.ops.capacity() > 4096 && self.ops.len() < self.ops.capacity() / 16 {
@@ -159,200 +167,185 @@ impl Timeline {
         }
     }
 
-    /// Gives up on every entry that has exited: the context is dead.
+    /// Reports segments that have no event after them, as at the end of a thread. If an event does come, the length of
+    /// its interval is reduced by what was reported.
+    pub(super) fn estimate_open_interval(&mut self, outputs: &mut Outputs) {
+        if self.stream.failure.get().is_none()
+            && self.stretch.open_parts().iter().any(|part| part.key != OUTSIDE)
+        {
+            self.split(outputs);
+            self.stretch.end_interval(None, None, false);
+            self.estimated_ahead_ns += self.split(outputs);
+        }
+    }
+
+    /// Gives up on every entry that has exited, since the context is dead.
     pub(super) fn fail(&mut self, outputs: &mut Outputs) {
+        self.split(outputs);
         self.running.clear();
-        self.measuring.clear();
         self.pending = 0;
         for op in self.ops.drain(..) {
-            if let Op::Exit(exited, _) = op {
-                outputs.give_up(exited, &self.thread, Untimed::ContextLost, 0.0);
+            if let TimelineOp::Exit(exited) = op {
+                outputs.give_up(exited, &self.thread, Untimed::ContextLost);
             }
         }
     }
 
     /// Moves on to a new event, and gives the time since the last one to its owners.
     #[inline]
-    fn reach(&mut self, event: Event, reading: Reading, host_ns: u64) {
-        let timed = self.running.iter().rposition(|running| running.entry.is_timed());
-        let before = self.position;
-        self.position = before.next(reading, host_ns, event.took_ns, timed.is_some(), &self.stream);
+    fn reach(&mut self, mark: EventMark, reading: Reading, outputs: &mut Outputs) {
+        let (before, parts) = (self.position, self.stretch.open_parts());
+        let is_in_span = !self.running.is_empty() || parts.iter().any(|part| part.key != OUTSIDE);
+        self.position = before.next(reading, &mark, is_in_span, &self.stream);
+        let reported_ns = std::mem::take(&mut self.estimated_ahead_ns);
         let elapsed_ns = match reading.elapsed_ns {
             Ok(ns) => ns,
-            Err(reason) => return self.break_off(reason),
-        };
-        if let Some(error_ns) = self.position.error_ns.filter(|_| timed.is_some()) {
-            let (ns, lag_ns) = (elapsed_ns as u64, self.position.lag_ns);
-            self.evidence.add(Interval { ns, lag_ns, error_ns, is_timed: event.block.is_some() });
-        }
-        if let Some(depth) = timed {
-            let is_own = event.block.is_some() && depth + 1 == self.running.len();
-            self.running[depth].self_ns += self.position.ns - before.ns;
-            self.running[depth].is_partial |= !is_own;
-        }
-        let Some(Measuring { piece, .. }) = self.measuring.last_mut() else { return };
-        let ns = elapsed_ns - (self.position.cost_ns - before.cost_ns);
-        match event.block.zip(self.running.last_mut()) {
-            Some((block, owner)) => {
-                owner.own_ns += ns;
-                piece.timed.push(Segment { key: owner.entry.path, block: block.into(), ns });
+            Err(reason) => {
+                self.running.iter_mut().for_each(|running| running.failure = Some(reason));
+                return self.stretch.end_interval(None, None, false);
             }
-            None if event.lacks_counts => {}
-            None => piece.untimed_ns += ns,
+        };
+        let (ns, lag_ns) = (self.position.ns - before.ns, self.position.lag_ns);
+        if is_in_span {
+            let check = outputs.checks.of(self.track.key(), outputs.now);
+            check.add_interval(
+                before.ns,
+                self.position.ns,
+                self.position.late_ns,
+                mark.is_disturbed,
+                outputs.now,
+            );
+        }
+        if mark.is_disturbed {
+            self.running
+                .iter_mut()
+                .filter_map(|running| running.step.as_mut())
+                .for_each(|step| step.is_disturbed = true);
+            return self.stretch.drop_open_parts();
+        }
+        if let Some(error_ns) = self.position.error_ns
+            && is_in_span
+        {
+            let is_timed = matches!(parts, [only] if only.slots.count() == 1);
+            self.evidence.add(Interval { ns, lag_ns, error_ns, is_timed });
+        }
+        parts.iter_mut().for_each(|part| part.tag.was_queued = lag_ns >= ns / 2 && self.position.has_backlog);
+        if let Some(innermost) = self.running.last_mut() {
+            let (enter, mut share) = (&innermost.entry.enter, 1.0);
+            // A step's own time comes from its split. In a recording, an untimed child's time is its parent's.
+            let is_partial = enter.kept_by.is_empty() && parts.iter().any(|part| part.key != enter.path);
+            innermost.is_partial |= is_partial;
+            if is_partial && innermost.step.is_none() {
+                let (mut own_ns, mut all_ns) = (0.0, 1.0);
+                for part in parts.iter() {
+                    let usual_ns = outputs.estimator.usual_ns(part.key, part.slots);
+                    own_ns += if part.key == enter.path { usual_ns } else { 0.0 };
+                    all_ns += usual_ns;
+                }
+                share = own_ns / all_ns;
+            }
+            innermost.self_ns += (share * ns as f64) as u64;
+        }
+        // A host that pauses while the GPU is still behind has not kept the GPU waiting.
+        let pause_ns = u64::from(mark.pause_us) * 1000;
+        let pause = (lag_ns < pause_ns / 4 || mark.is_pause_between_steps)
+            .then_some(Pause { key: mark.pause_path, ns: pause_ns as f64 });
+        self.stretch.end_interval(
+            Some(elapsed_ns - (self.position.cost_ns - before.cost_ns) - reported_ns),
+            pause,
+            mark.is_extra,
+        );
+        if self.stretch.is_full() {
+            self.split(outputs);
         }
     }
 
-    /// A segment whose ends share an event. Untimed ones like it are counted, so it belongs in its path's mean.
+    /// Has the estimator split the intervals so far, and gives the times to their paths and to the open steps. Gives
+    /// the sum of those times.
+    fn split(&mut self, outputs: &mut Outputs) -> f64 {
+        let mut sum_ns = 0.0;
+        self.split_at = outputs.now;
+        if self.stretch.is_empty() {
+            return sum_ns;
+        }
+        outputs.estimator.split(&mut self.stretch);
+        for part in self.stretch.take_parts().filter(|part| part.key != OUTSIDE) {
+            outputs.results.add(part.key, &part.tag.labels, Some(self.track.key()), Amount::Time(part.ns));
+            sum_ns += part.ns;
+            for step in self.running.iter_mut().filter_map(|running| running.step.as_mut()) {
+                let new = || StepSpan {
+                    path: outputs.tree.path(part.key).public.clone(),
+                    ns: 0.0,
+                    error_ns: 0.0,
+                    queued_ns: 0.0,
+                };
+                let span = step.spans.entry(part.key).or_insert_with(new);
+                span.ns += part.ns;
+                span.error_ns += part.variance.sqrt();
+                span.queued_ns += if part.tag.was_queued { part.ns } else { 0.0 };
+            }
+        }
+        sum_ns
+    }
+
     #[inline]
-    fn add_empty_segment(&mut self, block: u16) {
-        if let Some((measuring, owner)) = self.measuring.last_mut().zip(self.running.last()) {
-            measuring.piece.timed.push(Segment { key: owner.entry.path, block: block.into(), ns: 0.0 });
+    fn enter(&mut self, entry: EnteredEntry, outputs: &mut Outputs) {
+        let mut step = None;
+        if entry.enter.is_split {
+            self.split(outputs);
+            let last_step = self.last_step.take().filter(|&(_, segments)| segments <= 1);
+            let idle_before_ns = last_step.map(|(end_ns, _)| self.position.ns - end_ns);
+            let (evidence_at_start, spans) = (self.evidence, HashMap::default());
+            step =
+                Some(Box::new(RunningStep { evidence_at_start, idle_before_ns, spans, is_disturbed: false }));
         }
-    }
-
-    #[cold]
-    fn break_off(&mut self, reason: Untimed) {
-        for running in &mut self.running {
-            running.failure = Some(reason);
-        }
-        if let Some(measuring) = self.measuring.last_mut() {
-            measuring.is_broken = true;
-        }
-    }
-
-    #[inline]
-    fn enter(&mut self, entry: Opened) {
-        self.running.push(Running {
+        self.running.push(RunningEntry {
             entry,
             start: self.position,
-            evidence: entry.is_step.then(|| Box::new(self.evidence)),
             self_ns: 0,
             is_partial: false,
-            own_ns: 0.0,
-            first_segment: self.measuring.last().map_or(0, |it| it.reported_segments + it.piece.timed.len()),
             failure: None,
+            step,
         });
-    }
-
-    fn measure(&mut self, entry: Measure) {
-        let Some(running) = self.running.iter_mut().rfind(|running| running.entry.id == entry.id) else {
-            return;
-        };
-        running.first_segment = 0;
-        let (key, weight, is_sampled) = (running.entry.path, entry.weight.into(), entry.is_sampled);
-        let piece = Piece {
-            key,
-            weight,
-            work: entry.work.into(),
-            is_sampled,
-            ..self.spare.pop().unwrap_or_default()
-        };
-        self.measuring.push(Measuring {
-            entry,
-            piece,
-            reported_segments: 0,
-            began_at: self.position.ns,
-            is_broken: false,
-        });
-    }
-
-    fn checkpoint(&mut self, outputs: &mut Outputs) {
-        for (index, measuring) in self.measuring.iter_mut().enumerate() {
-            // A skipped step is measured from its first checkpoint on, so a sampled one stands for it only until then.
-            let stands_for_others = index == 0 && measuring.piece.weight > 0.0;
-            if stands_for_others || self.position.ns - measuring.began_at >= PIECE_NS {
-                measuring.report(outputs);
-                measuring.began_at = self.position.ns;
-            }
-        }
     }
 
     #[inline]
-    fn exit(&mut self, exited: Exited, no_event: Option<Untimed>, outputs: &mut Outputs) {
-        self.pending -= u64::from(exited.entry.is_timed());
-        let Some(depth) = self.running.iter().rposition(|running| running.entry.id == exited.entry.id) else {
-            return outputs.give_up(exited, &self.thread, Untimed::ContextLost, 0.0);
+    fn exit(&mut self, exited: ExitedEntry, outputs: &mut Outputs) {
+        self.pending -= 1;
+        let enter = &exited.entered.enter;
+        let Some(depth) = self.running.iter().rposition(|running| running.entry.enter.id == enter.id) else {
+            return outputs.give_up(exited, &self.thread, Untimed::ContextLost);
         };
-        let done = self.running.remove(depth);
-        if exited.path != done.entry.path {
-            self.rename_segments(&done, exited.path);
+        if enter.is_split {
+            self.split(outputs);
         }
-        if let Some(index) = self.measuring.iter().rposition(|measuring| measuring.entry.id == done.entry.id)
-        {
-            self.end_measuring(index, no_event.is_none(), outputs);
-        }
-        if let Some(reason) = done.entry.untimed.or(no_event).or(done.failure) {
-            // Its time is its parent's, like that of any other untimed child.
-            if let Some(outer) = self.running[..depth].iter_mut().rfind(|outer| outer.entry.is_timed()) {
-                outer.self_ns += done.self_ns;
-                outer.is_partial |= done.self_ns > 0;
+        let RunningEntry { start, mut self_ns, is_partial, failure, step, .. } = self.running.remove(depth);
+        if let Some(reason) = exited.exit.untimed.or(failure) {
+            // The entry's time is its parent's, like that of any other untimed child.
+            if let Some(outer) = self.running[..depth].last_mut() {
+                outer.self_ns += self_ns;
             }
-            return outputs.give_up(exited, &self.thread, reason, done.own_ns);
+            return outputs.give_up(exited, &self.thread, reason);
         }
-
-        let (start, end) = (&done.start, &self.position);
+        let end = &self.position;
         let total_ns = end.ns - start.ns;
-        let gpu = GpuTime {
-            track: Arc::clone(&self.track),
-            start_ns: start.ns.max(done.entry.host_ns),
-            total_ns,
-            self_ns: done.self_ns,
-            lag: end.lag_since(start),
-        };
-        let measurement = Measurement {
-            net_ns: (total_ns as f64 - (end.cost_ns - start.cost_ns)).max(0.0) as u64,
-            own_ns: done.own_ns.max(0.0),
-            is_partial: done.is_partial,
-            verdict: done.evidence.and_then(|start| self.evidence.judge(&start, &self.evidence)),
-        };
-        self.last_finished = Some((exited.path, end.ns));
-        outputs.finish(exited, &self.thread, gpu, measurement);
-    }
-
-    /// An attribute that was recorded inside the entry has moved it to another path.
-    #[cold]
-    fn rename_segments(&mut self, done: &Running, path: PathId) {
-        let Some(measuring) = self.measuring.last_mut() else { return };
-        let first = done.first_segment.saturating_sub(measuring.reported_segments);
-        for segment in
-            measuring.piece.timed.iter_mut().skip(first).filter(|segment| segment.key == done.entry.path)
-        {
-            segment.key = path;
-        }
-    }
-
-    fn end_measuring(&mut self, index: usize, has_event: bool, outputs: &mut Outputs) {
-        let mut done = self.measuring.remove(index);
-        if !has_event {
-            // Its length is unknown. What it has goes to the entry around it or, with none, counts as a skipped step.
-            let piece = &mut done.piece;
-            match self.measuring.last_mut() {
-                Some(Measuring { piece: outer, .. }) => {
-                    outer.counts.append(&mut piece.counts);
-                    outer.untimed_ns += piece.untimed_ns;
-                }
-                None => {
-                    for (path, count) in piece.counts.drain(..) {
-                        outputs.sums.add_skipped(
-                            path,
-                            Skipped { segments: count.into(), work: f64::from(count) * piece.work },
-                        );
-                    }
-                }
+        let net_ns = (total_ns as f64 - (end.cost_ns - start.cost_ns)).max(0.0) as u64;
+        let (mut verdict, mut split) = (None, None);
+        if let Some(step) = step {
+            self.last_step = Some((end.ns, 0));
+            if is_partial {
+                self_ns = step.spans.get(&enter.path).map_or(0, |own| own.ns as u64).min(total_ns);
             }
-            (piece.untimed_ns, piece.weight) = (0.0, 0.0);
+            verdict = self.evidence.judge(&step.evidence_at_start, &self.evidence);
+            if !step.is_disturbed {
+                let (idle_before_ns, spans) = (step.idle_before_ns, step.spans.into_values().collect());
+                split = Some(StepSplit { ns: net_ns, idle_before_ns, work: None, verdict, spans });
+            }
         }
-        done.report(outputs);
-        self.spare.push(done.piece);
-    }
-}
-
-impl Measuring {
-    fn report(&mut self, outputs: &mut Outputs) {
-        self.reported_segments += self.piece.timed.len();
-        if !std::mem::take(&mut self.is_broken) {
-            outputs.sums.add_piece(&mut self.piece);
-        }
-        self.piece.clear();
+        let (track, start_ns) = (Arc::clone(&self.track), start.ns.max(enter.host_ns));
+        let gpu = GpuTime { track, start_ns, total_ns, self_ns, lag: end.lag_since(&start) };
+        let measurement = Measurement { net_ns, verdict: verdict.filter(|_| enter.is_step), split };
+        self.last_finished = Some((enter.path, end.ns));
+        outputs.finish(exited, &self.thread, gpu, measurement);
     }
 }

@@ -1,46 +1,56 @@
-//! Turns the threads' records and the poller's readings into batches, profiles and the status. It never calls the driver.
+//! Turns the threads' messages and the poller's readings into batches, profiles and the status. It never calls the driver.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
-use super::activity::{self, View};
-use super::collector::{Collected, Collector, CollectorId};
+use super::activity::{self, ActivityView};
+use super::collector::{Collected, Collector, CollectorOptions};
 use super::flight::FlightRecorder;
-use super::incidents::{self, Wait, Watch};
+use super::incidents::{self, ThreadWait, Watch};
 use super::outputs::Outputs;
 use super::poller::Poller;
-use super::reader::{Reader, Timelines, Totals};
-use super::sums::Sums;
+use super::reader::{EntryTotals, ThreadReader, Timelines};
+use super::results::Urgency;
 use super::timeline::Timeline;
-use crate::clock::{self, SECOND};
+use crate::clock::{self, MILLISECOND, SECOND};
 use crate::cuda::DriverError;
-use crate::model::{Batch, Calls, Fields, Incident, Series, StreamStatus, Untimed, UntimedCounts};
-use crate::shared::{Shared, SharedStream, SharedThread, lock};
+use crate::model::{Batch, Incident, Problem, StreamStatus, Untimed, lock};
+use crate::sampling::Spending;
+use crate::shared::{
+    FIRST_GUESS_AT_COST_NS, PathId, PathKey, Placement, RecordingMask, Shared, SharedStream, SharedThread,
+};
 
 /// Threads that have ended and whose counts the worker has yet to pass on, or that are alive.
 const MAX_THREADS: usize = 64 * 1024;
+const PLAN_EVERY: u64 = 100 * MILLISECOND;
+/// How many more spans of a callsite may keep their fields after each plan: if it is that of a step, and otherwise.
+const STEPS_WITH_FIELDS: u32 = 200;
+const SPANS_WITH_FIELDS: u32 = 5;
 
 pub(crate) struct Tracker {
     shared: Arc<Shared>,
     new_threads: Receiver<Arc<SharedThread>>,
-    readers: Vec<Reader>,
+    readers: Vec<ThreadReader>,
     timelines: Timelines,
     outputs: Outputs,
     watch: Watch,
     /// The counts of threads that have ended.
-    retired: Totals,
-    /// The counts that were last reported to the sinks.
-    reported: Totals,
+    retired: EntryTotals,
+    /// The counts that were last reported to the sinks, with the unsampled time.
+    reported: (EntryTotals, u64),
+    /// The time and the counts at the last plan, and what an event cost before that.
+    planned: (u64, EntryTotals, f64),
+    split_error: f64,
     last_error: Option<DriverError>,
 }
 
 /// Borrows only the fields that a view needs, so that the watch can change beside it.
 macro_rules! view {
     ($tracker:ident, $now:expr) => {
-        View {
-            paths: &$tracker.outputs.paths,
+        ActivityView {
+            paths: $tracker.outputs.tree.paths(),
             readers: &$tracker.readers,
             settings: &$tracker.shared.settings,
             now: $now,
@@ -50,47 +60,30 @@ macro_rules! view {
 
 impl Tracker {
     pub(super) fn new(shared: Arc<Shared>, new_threads: Receiver<Arc<SharedThread>>) -> Self {
-        let outputs = Outputs {
-            paths: Vec::new(),
-            sums: Sums::new(clock::now()),
-            collectors: Vec::new(),
-            flight: shared.settings.flight_recorder.map(FlightRecorder::new),
-            timed: 0,
-            failed: UntimedCounts::default(),
-            #[cfg(feature = "cupti")]
-            calls_by_path: Vec::new(),
-        };
         Self {
             watch: Watch::new(shared.settings.stall_timeout),
+            outputs: Outputs::new(&shared),
             shared,
             new_threads,
             readers: Vec::new(),
             timelines: Timelines::new(),
-            outputs,
-            retired: Totals::default(),
-            reported: Totals::default(),
+            retired: EntryTotals::default(),
+            reported: Default::default(),
+            planned: (clock::now(), EntryTotals::default(), FIRST_GUESS_AT_COST_NS.into()),
+            split_error: 0.0,
             last_error: None,
         }
     }
 
-    /// Takes in what threads have sent so far.
+    /// Takes in what threads have sent and counted so far.
     pub(super) fn drain(&mut self) {
         let (room, now) = (MAX_THREADS - self.readers.len(), clock::now());
-        self.readers.extend(self.new_threads.try_iter().take(room).map(Reader::new));
+        self.outputs.now = now;
+        self.readers.extend(self.new_threads.try_iter().take(room).map(ThreadReader::new));
         for reader in self.readers.iter_mut().filter(|reader| !reader.has_ended) {
-            let error = reader.drain(&self.shared, &mut self.timelines, &mut self.outputs, now);
-            self.last_error = error.or(self.last_error);
+            self.last_error = reader.drain(&mut self.timelines, &mut self.outputs, now).or(self.last_error);
         }
         self.shared.backlog.store(self.timelines.values().map(|timeline| timeline.ops.len()).sum(), Relaxed);
-    }
-
-    /// Reads the threads' counters, and then takes in what was sent before that. So a pass has the calls and the
-    /// times of the same entries, however long it takes. A partly timed sample's self time is their ratio.
-    pub(super) fn count_and_drain(&mut self, batch: &mut Batch) {
-        for reader in &mut self.readers {
-            reader.collect_counts(&mut self.outputs, &mut batch.calls);
-        }
-        self.drain();
     }
 
     pub(super) fn hand_over_events(&mut self, poller: &mut Poller) {
@@ -102,7 +95,7 @@ impl Tracker {
     /// Whether work was launched lately that no event follows, so that no event would show it to have faulted.
     pub(super) fn has_untimed_work(&self, now: u64) -> bool {
         let is_untimed =
-            |reader: &Reader| reader.shared.untimed_step.get() > 0 || reader.position.path.is_some();
+            |reader: &ThreadReader| reader.shared.untimed_step.get() > 0 || reader.position.path.is_some();
         self.readers.iter().any(|reader| now < reader.moved_at + SECOND && is_untimed(reader))
     }
 
@@ -118,18 +111,51 @@ impl Tracker {
             let wait = incidents::wait_of(reader, view!(self, now));
             let users = |id| self.timelines.values().filter(|it| it.stream.location.stream_id == id).count();
             let own = incidents::streams_of(reader, &self.timelines).map(|timeline| &timeline.stream);
-            streams
-                .extend(own.filter(|it| wait == Wait::InLoop && users(it.location.stream_id) == 1).cloned());
-            self.readers[index].is_position_judged = wait != Wait::InStep;
+            streams.extend(
+                own.filter(|it| wait == ThreadWait::InLoop && users(it.location.stream_id) == 1).cloned(),
+            );
+            self.readers[index].is_position_judged = wait != ThreadWait::InStep;
         }
         streams
+    }
+
+    /// The streams that have shown no sign of work for a while, and that the driver should be asked about now.
+    pub(super) fn suspected_streams(&mut self, now: u64) -> Vec<Arc<SharedStream>> {
+        let mut streams = Vec::new();
+        for timeline in self.timelines.values().filter(|timeline| now < timeline.moved_at + SECOND) {
+            if !self.outputs.checks.of(timeline.track.key(), now).wants_question(true, true, now) {
+                continue;
+            }
+            let Some(reader) = self.readers.iter().find(|it| Arc::ptr_eq(&it.thread, &timeline.thread))
+            else {
+                continue;
+            };
+            let is_in_step = incidents::wait_of(reader, view!(self, now)) == ThreadWait::InStep;
+            if self.outputs.checks.of(timeline.track.key(), now).wants_question(
+                is_in_step,
+                reader.moved_at >= now,
+                now,
+            ) {
+                streams.push(Arc::clone(&timeline.stream));
+            }
+        }
+        streams
+    }
+
+    pub(super) fn note_answer(&mut self, stream: &SharedStream, is_busy: bool) {
+        let (location, now) = (&stream.location, self.outputs.now);
+        self.outputs
+            .checks
+            .of((location.device.device.index(), location.stream_id), now)
+            .add_answer(is_busy, now);
     }
 
     /// Applies what the poller read, and fills the batch. Gives the exit time of the oldest entry still pending.
     pub(super) fn advance(
         &mut self,
         poller: &mut Poller,
-        busy_streams: &[u64],
+        busy_loops: &[u64],
+        urgency: Urgency,
         batch: &mut Batch,
     ) -> Option<u64> {
         // Streams that were closed before the next drain will get nothing more after it.
@@ -138,9 +164,9 @@ impl Tracker {
         self.drain();
         self.hand_over_events(poller);
         self.last_error = poller.error.take().or(self.last_error);
-        let now = clock::now();
+        let now = self.outputs.now;
 
-        // Report faults first: going on removes the unfinished entries that the report lists.
+        // Faults are reported first, since going on removes the unfinished entries that the report lists.
         self.watch.find_faults(&self.timelines, view!(self, now), &mut batch.incidents);
         for timeline in self.timelines.values_mut() {
             let polled = poller.stream(&timeline.stream);
@@ -149,63 +175,118 @@ impl Tracker {
             }
             let is_dead = self.watch.has_seen_failure(timeline);
             timeline.stuck_since =
-                timeline.stuck_since.or(Some(now)).filter(|_| polled.is_behind && !is_dead);
+                if polled.is_behind && !is_dead { timeline.stuck_since.or(Some(now)) } else { None };
             if is_dead || timeline.stream.failure.get().is_none() {
-                timeline.advance(polled.readings.drain(..), &mut self.outputs);
+                timeline.advance(polled.readings.drain(..), urgency, &mut self.outputs);
             }
             if is_dead {
                 timeline.fail(&mut self.outputs);
             }
         }
         let stalled =
-            self.watch.find_stalls(&self.timelines, busy_streams, view!(self, now), &mut batch.incidents);
+            self.watch.find_stalls(&self.timelines, busy_loops, view!(self, now), &mut batch.incidents);
         for timeline in self.timelines.values_mut() {
             timeline.is_stall_reported |= stalled.streams.contains(&timeline.stream.key);
         }
-        for index in stalled.threads {
-            self.readers[index].is_position_judged = true;
+        for (index, problem) in stalled.threads {
+            (self.readers[index].is_position_judged, self.readers[index].stall) = (true, Some(problem));
         }
         for stream in closed {
             if self.timelines.get(&stream.key).is_some_and(|timeline| timeline.ops.is_empty()) {
-                self.timelines.remove(&stream.key);
+                self.timelines
+                    .remove(&stream.key)
+                    .into_iter()
+                    .for_each(|mut timeline| timeline.estimate_open_interval(&mut self.outputs));
                 poller.retire(&stream);
             }
         }
-
-        self.update_recording();
-        self.fill(batch, now);
+        self.fill(batch, urgency, now);
         self.timelines
             .values()
             .filter_map(|timeline| timeline.exited().next())
-            .map(|exited| exited.host_ns)
+            .map(|exited| exited.exit.host_ns)
             .min()
     }
 
-    fn fill(&mut self, batch: &mut Batch, now: u64) {
-        self.readers.retain_mut(|reader| {
-            if reader.has_ended {
-                reader.collect_counts(&mut self.outputs, &mut batch.calls);
-                self.retired.add_thread(&reader.shared);
-            }
-            !reader.has_ended
-        });
-        for (site, count) in std::mem::take(&mut *lock(&self.shared.refused_calls)) {
-            let series =
-                Series { site: self.shared.sites.get(site).site, device: None, fields: Fields::default() };
-            batch.calls.push(Calls { series, count, work: None });
+    fn fill(&mut self, batch: &mut Batch, urgency: Urgency, now: u64) {
+        for reader in self.readers.extract_if(.., |reader| reader.has_ended) {
+            self.retired.add_thread(&reader.shared);
         }
-        self.outputs.sums.fill(batch, &self.outputs.paths, now);
-        let totals = self.totals();
-        batch.untimed = totals.untimed.since(&self.reported.untimed);
-        batch.cost_ns = totals.cost_ns - self.reported.cost_ns;
-        self.reported = totals;
+        for (site, count) in std::mem::take(&mut *lock(&self.shared.refused_calls)) {
+            let key = PathKey { parent: None, site, place: Placement::Bound(None) };
+            self.outputs.add_calls(&self.shared.paths.find(&self.shared.sites, key), &None, count, 0.0);
+        }
+        self.outputs.fill(batch, urgency);
+        let (totals, unsampled_ns) = (self.totals(), self.outputs.estimator.unsampled_ns() as u64);
+        if now >= self.planned.0 + PLAN_EVERY {
+            self.plan(totals, now);
+        }
+        let (before, unsampled_before_ns) = std::mem::replace(&mut self.reported, (totals, unsampled_ns));
+        batch.untimed = totals.untimed.since(&before.untimed);
+        batch.cost_ns = totals.cost_ns - before.cost_ns;
+        batch.unsampled_ns = unsampled_ns - unsampled_before_ns;
+        batch.split_error = self.split_error;
         batch.pending = self.pending();
         batch.oldest_pending = self.oldest_pending(now);
+        batch.problems = self.problems();
     }
 
-    pub(crate) fn totals(&self) -> Totals {
+    /// Gives the launching threads a new plan, if they have done anything since the last one.
+    fn plan(&mut self, totals: EntryTotals, now: u64) {
+        let (planned_at, before, mut event_ns) = self.planned;
+        if totals.events > before.events {
+            event_ns = (totals.cost_ns - before.cost_ns) as f64 / (totals.events - before.events) as f64;
+        }
+        self.planned = (now, totals, event_ns);
+        let outputs = &mut self.outputs;
+        self.shared
+            .sites
+            .ids()
+            .for_each(|site| self.shared.sites.renew_field_allowance(site, SPANS_WITH_FIELDS));
+        for site in outputs.step_sites.drain() {
+            self.shared.sites.renew_field_allowance(site, STEPS_WITH_FIELDS);
+        }
+        if totals.entered == before.entered {
+            return;
+        }
+        let spending = Spending {
+            elapsed_ns: (now - planned_at) as f64,
+            other_ns: (totals.other_cost_ns - before.other_cost_ns) as f64,
+            step_events: (totals.step_events - before.step_events) as f64,
+            event_ns,
+            now,
+            was_crowded: self.shared.was_crowded.swap(false, Relaxed),
+        };
+        let plan =
+            Arc::new(outputs.plan_maker.make(&mut outputs.estimator, spending, &self.shared.allowance));
+        // The old plan is freed once the lock has been released.
+        let _old = std::mem::replace(&mut *lock(&self.shared.plan), plan);
+        self.split_error = outputs.estimator.error();
+    }
+
+    /// What is wrong now, apart from the worker's own failures.
+    pub(crate) fn problems(&self) -> Vec<Problem> {
+        let (untimed, checks) = (self.totals().untimed, &self.outputs.checks);
+        let has_no_stream = |reason| !self.shared.is_bound.load(Relaxed) && untimed.get(reason) > 0;
+        let has_stall = |problem| self.readers.iter().any(|reader| reader.stall == Some(problem));
+        let is_stuck = self.timelines.values().any(|it| it.is_stall_reported && it.stuck_since.is_some());
+        let conditions = [
+            (Problem::WrongStream, checks.is_any_empty()),
+            (Problem::SharedStream, checks.is_much_unattributed()),
+            (Problem::Unbound, has_no_stream(Untimed::Unbound)),
+            (Problem::NoContext, has_no_stream(Untimed::NoContext)),
+            (Problem::NoDriver, has_no_stream(Untimed::NoDriver)),
+            (Problem::GpuStalled, is_stuck || has_stall(Problem::GpuStalled)),
+            (Problem::StepBlocked, has_stall(Problem::StepBlocked)),
+            (Problem::LabelLimit, self.outputs.tree.has_reached_limit()),
+            (Problem::PathLimit, self.shared.paths.is_full.load(Relaxed)),
+        ];
+        conditions.into_iter().filter(|&(_, holds)| holds).map(|(problem, _)| problem).collect()
+    }
+
+    pub(crate) fn totals(&self) -> EntryTotals {
         let refused = self.shared.refused.read();
-        let mut totals = Totals {
+        let mut totals = EntryTotals {
             timed: self.outputs.timed,
             entered: self.retired.entered + refused.total(),
             ..self.retired
@@ -213,9 +294,7 @@ impl Tracker {
         for (reason, count) in self.outputs.failed.iter().chain(refused.iter()) {
             totals.untimed.add(reason, count);
         }
-        for reader in &self.readers {
-            totals.add_thread(&reader.shared);
-        }
+        self.readers.iter().for_each(|reader| totals.add_thread(&reader.shared));
         totals
     }
 
@@ -232,8 +311,8 @@ impl Tracker {
 
     fn oldest_pending(&self, now: u64) -> Duration {
         let events = self.timelines.values().filter_map(activity::oldest_unfinished_event);
-        let is_blocked = |it: &&Reader| {
-            it.moved_at + SECOND < now && incidents::wait_of(it, view!(self, now)) == Wait::InStep
+        let is_blocked = |it: &&ThreadReader| {
+            it.moved_at + SECOND < now && incidents::wait_of(it, view!(self, now)) == ThreadWait::InStep
         };
         let threads = self.readers.iter().filter(is_blocked).map(|reader| reader.moved_at);
         clock::between(events.chain(threads).min().unwrap_or(now), now)
@@ -245,15 +324,19 @@ impl Tracker {
         timed.chain(self.readers.iter().filter_map(|reader| view.of_open_spans(reader))).collect()
     }
 
-    /// Whether no bound stream shows any sign of a kernel, after enough events to tell.
+    /// Whether no bound stream shows any sign of a kernel, although none has been proved empty.
     pub(crate) fn seem_streams_empty(&self) -> bool {
-        let evidence = || self.timelines.values().map(|timeline| &timeline.evidence);
-        evidence().any(|it| it.seems_empty()) && !evidence().any(|it| it.shows_work())
+        let (checks, evidence) =
+            (&self.outputs.checks, || self.timelines.values().map(|timeline| &timeline.evidence));
+        !checks.is_any_empty()
+            && !checks.is_any_working()
+            && evidence().any(|it| it.seems_empty())
+            && !evidence().any(|it| it.shows_work())
     }
 
     /// The share of recent time that may be under the wrong span, and all the time that was split with no sample.
     pub(crate) fn split_quality(&self) -> (f64, Duration) {
-        (self.outputs.sums.split_error(), Duration::from_nanos(self.outputs.sums.unsampled_ns()))
+        (self.split_error, Duration::from_nanos(self.reported.1))
     }
 
     pub(crate) fn last_error(&self) -> Option<DriverError> {
@@ -268,93 +351,74 @@ impl Tracker {
         self.outputs.flight.as_ref()
     }
 
-    pub(crate) fn start_collecting(&mut self, id: CollectorId, is_scheduled: bool) {
-        let (limit, entered) = (self.shared.settings.recording_limit, self.totals().entered);
-        self.outputs.collectors.push(Collector::new(id, is_scheduled, clock::now(), entered, limit));
-        self.update_recording();
-    }
-
-    /// Leaves out the entries that exit from now on.
-    pub(crate) fn stop_collecting(&mut self, id: CollectorId) {
-        let (open, entered) = (self.open_for(id), self.entered_for(id));
-        if let Some(collector) = self.outputs.collectors.iter_mut().find(|collector| collector.id == id) {
-            collector.stop(clock::now(), open, entered);
-        }
-        self.update_recording();
-    }
-
-    /// Tells launching threads whether anything wants their entries. A recording that is full does not.
-    fn update_recording(&self) {
-        let running = || self.outputs.collectors.iter().filter(|collector| collector.is_running());
-        self.shared.set_recording(running().any(|collector| !collector.is_scheduled && !collector.is_full()));
-        if running().any(|collector| collector.is_scheduled && collector.is_full()) {
-            self.shared.schedule.is_full.store(true, Relaxed);
-        }
-    }
-
-    fn collector(&self, id: CollectorId) -> Option<&Collector> {
-        self.outputs.collectors.iter().find(|collector| collector.id == id)
-    }
-
-    /// The count that a full recording's losses are worked out from.
-    fn entered_for(&self, id: CollectorId) -> u64 {
-        match self.collector(id) {
-            Some(collector) if collector.is_scheduled => self.shared.schedule.dropped.load(Relaxed),
-            _ => self.totals().entered,
-        }
-    }
-
-    /// Whether the recording is still waiting for the GPU to finish an entry.
-    pub(crate) fn is_waiting_for(&self, id: CollectorId) -> bool {
-        let mut exited = self.timelines.values().flat_map(Timeline::exited);
-        self.collector(id)
-            .is_some_and(|it| exited.any(|e| it.wants_exited(e.entry.kept, e.entry.host_ns, e.host_ns)))
-    }
-
-    #[cfg(feature = "cupti")]
-    pub(super) fn take_calls_by_path(&mut self) -> Vec<(crate::shared::PathId, u64)> {
+    pub(super) fn take_calls_by_path(&mut self) -> Vec<(PathId, u64)> {
         std::mem::take(&mut self.outputs.calls_by_path)
     }
 
-    /// Whether no entry of the scheduled recording is open.
-    #[cfg(feature = "cupti")]
-    pub(super) fn has_whole_schedule(&self) -> bool {
-        self.outputs
-            .collectors
+    /// Starts a recording, unless all slots are taken.
+    pub(crate) fn start_recording(&mut self, options: CollectorOptions) -> Option<RecordingMask> {
+        let started_at = clock::now();
+        let recording = self.shared.recordings.start(options.schedule, options.keeps_text)?;
+        self.outputs.collectors.push(Collector::new(recording, options, started_at));
+        self.shared.advance_epoch();
+        Some(recording)
+    }
+
+    /// Leaves out the entries that exit from now on.
+    pub(crate) fn stop_recording(&mut self, recording: RecordingMask) {
+        self.shared.recordings.stop(recording);
+        self.shared.advance_epoch();
+        if let Some(index) = self.collector_index(recording) {
+            let open = self.open_for(&self.outputs.collectors[index]);
+            self.outputs.collectors[index].stop(clock::now(), open);
+        }
+    }
+
+    fn collector_index(&self, recording: RecordingMask) -> Option<usize> {
+        self.outputs.collectors.iter().position(|collector| collector.recording() == recording)
+    }
+
+    fn open_for(&self, collector: &Collector) -> u64 {
+        self.readers
             .iter()
-            .any(|collector| collector.is_scheduled && self.open_for(collector.id) == 0)
+            .flat_map(|reader| &reader.open)
+            .filter(|(entry, _)| collector.wants(&entry.enter))
+            .count() as u64
     }
 
-    /// How many entries that the recording wants have not exited.
-    pub(crate) fn open_for(&self, id: CollectorId) -> u64 {
-        let open = self.readers.iter().flat_map(|reader| &reader.open);
-        self.collector(id)
-            .map_or(0, |it| open.filter(|(entry, _)| it.wants(entry.kept, entry.host_ns)).count() as u64)
+    /// Whether the recording is still waiting for the GPU to finish an entry.
+    pub(crate) fn is_waiting_for(&self, recording: RecordingMask) -> bool {
+        let Some(collector) = self.collector_index(recording).map(|index| &self.outputs.collectors[index])
+        else {
+            return false;
+        };
+        self.timelines
+            .values()
+            .flat_map(Timeline::exited)
+            .any(|it| collector.wants_exited(&it.entered.enter, it.exit.host_ns))
     }
 
-    /// What the recording has so far, with the entries that the GPU has not finished as pending.
-    pub(crate) fn snapshot(&self, id: CollectorId) -> Option<Collected> {
-        Some(self.complete(self.collector(id)?.clone()))
-    }
-
-    /// The same, and the recording keeps nothing more.
-    pub(crate) fn take_collected(&mut self, id: CollectorId) -> Option<Collected> {
-        self.stop_collecting(id);
-        let index = self.outputs.collectors.iter().position(|collector| collector.id == id)?;
-        let collector = self.outputs.collectors.swap_remove(index);
-        Some(self.complete(collector))
-    }
-
-    fn complete(&self, mut collector: Collector) -> Collected {
-        collector.stop(u64::MAX - 1, self.open_for(collector.id), self.entered_for(collector.id));
+    /// What the recording has so far, with the entries that the GPU has not finished as pending. If `is_last`, the
+    /// recording keeps nothing more, and its slot is freed.
+    pub(crate) fn collected(&mut self, recording: RecordingMask, is_last: bool) -> Option<Collected> {
+        let index = self.collector_index(recording)?;
+        let (collector, mut pending) = (&self.outputs.collectors[index], Vec::new());
         for timeline in self.timelines.values() {
-            for exited in timeline.exited() {
-                if collector.wants_exited(exited.entry.kept, exited.entry.host_ns, exited.host_ns) {
-                    let reason = exited.entry.untimed.unwrap_or(Untimed::Pending);
-                    collector.push(&self.outputs.entry(exited.clone(), &timeline.thread, Err(reason)));
-                }
+            for exited in
+                timeline.exited().filter(|it| collector.wants_exited(&it.entered.enter, it.exit.host_ns))
+            {
+                let site = &self.outputs.tree.paths()[exited.entered.enter.path as usize].public.0.site;
+                pending.push(exited.to_entry(site, &timeline.thread, Err(Untimed::Pending)));
             }
         }
-        collector.finish()
+        let open = self.open_for(collector);
+        let mut collected =
+            self.outputs.collectors[index].collected(is_last, pending, open, &self.shared.settings);
+        collected.over_limit += self.shared.recordings.dropped(recording);
+        if is_last {
+            self.outputs.collectors.swap_remove(index);
+            self.shared.recordings.free(recording);
+        }
+        Some(collected)
     }
 }

@@ -72,8 +72,10 @@ fn time_per_token_is_right_under_sampling() {
                 tracing::info_span!("decode", tokens).in_scope(|| device.spin(&stream, tokens * MS / 10));
             }
             gate.open();
-            sim.skip(200 * MS);
+            // The host does not see the GPU's clock skip, so it must skip no idle time. The kernels take 127 ms.
+            sim.skip(110 * MS);
         }
+        sim.skip(10_000 * MS);
         assert!(gpu.flush(PATIENCE));
 
         let page = prometheus.render();

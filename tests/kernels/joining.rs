@@ -246,7 +246,10 @@ fn a_scheduled_recording_has_only_the_kernels_of_its_steps() {
     Subprocess::new().run(|| {
         Rig::new(tracing_cuda::builder().kernels(simulated())).check(|rig| {
             let _bound = Stream::from(&rig.stream).bind();
-            let recording = rig.handle.record_on_schedule(Schedule::new(1, 1, 2)).unwrap();
+            let recording = rig
+                .handle
+                .record_with(tracing_cuda::RecordOptions::new().schedule(Schedule::new(1, 1, 2)))
+                .unwrap();
             [1, 2, 4, 8, 16].into_iter().for_each(|micros| info_span!("step").in_scope(|| rig.spin(micros)));
             let profile = recording.finish();
             assert_eq!(own_time(&profile, "step"), us(12));

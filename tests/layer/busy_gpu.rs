@@ -29,7 +29,6 @@ fn add(sums: &mut Sums, name: &str, amount: f64) {
 struct Stretch {
     truth: Sums,
     times: Sums,
-    scaled: Sums,
     true_work: f64,
     work: f64,
     /// The times that would go in histograms.
@@ -64,7 +63,6 @@ impl Load {
             stretch.work += batch.calls().iter().filter_map(|calls| calls.work()).sum::<f64>();
             for sample in batch.samples() {
                 let name = sample.entry().name();
-                add(&mut stretch.scaled, name, sample.scaled_self_time().as_secs_f64());
                 stretch.typical.entry(name.to_owned()).or_default().extend(sample.typical_time());
             }
         };
@@ -77,7 +75,7 @@ impl Load {
                 step(&load);
             }
             load.stream.synchronize().unwrap();
-            load.layer.flushed().samples.clear();
+            *load.layer.flushed() = Seen::default();
             stretches.push(std::mem::take(&mut *load.stretch.lock().unwrap()));
         }
         Outcome { stretches: stretches.split_off(1), status: load.layer.handle.status() }
@@ -247,12 +245,8 @@ fn assert_each_stretch_within(name: &str, share: f64) {
 #[test]
 fn a_prefill_whose_tree_does_not_fit_the_queue_is_within_5_percent() {
     assert_each_stretch_within("prefill", 0.05);
-    let Outcome { status, stretches } = &OUTCOMES["prefill"];
+    let Outcome { status, .. } = &OUTCOMES["prefill"];
     assert!(status.timed() < status.entered() / 2 && status.split_error() < 0.05, "{status}");
-    // A user's sink that adds up samples gets the same.
-    let (scaled, truth) =
-        (stretches.iter().map(|it| it.scaled.clone()), stretches.iter().map(|it| it.truth.clone()));
-    assert_within("prefill", &merged(scaled), &merged(truth), 0.05);
 }
 
 #[test]

@@ -99,14 +99,20 @@ fn a_recording_that_is_left_on_stops_at_its_limit_and_the_next_one_works() {
     assert_eq!(profile.entries().len() as u64 + profile.dropped(), 100_000);
     assert!(profile.to_string().contains("reached its memory limit"), "{profile}");
     drop(rig.flushed());
-    assert!(only(&rig.record(|| span.in_scope(|| ())), "work").gpu_time().is_some());
+    assert!(only(&rig.record(|| span.in_scope(|| rig.spin(ms(50)))), "work").gpu_time().is_some());
 }
 
 #[test]
 fn a_schedule_keeps_its_active_steps_whole() {
     let rig = Rig::new();
-    let recording = rig.handle.record_on_schedule(Schedule::new(2, 1, 2).repeat(2)).unwrap();
-    let refused = rig.handle.record_on_schedule(Schedule::new(0, 0, 1)).unwrap_err();
+    let recording = rig
+        .handle
+        .record_with(tracing_cuda::RecordOptions::new().schedule(Schedule::new(2, 1, 2).repeat(2)))
+        .unwrap();
+    let refused = rig
+        .handle
+        .record_with(tracing_cuda::RecordOptions::new().schedule(Schedule::new(0, 0, 1)))
+        .unwrap_err();
     assert!(refused.to_string().contains("another scheduled recording"));
     for n in 0..15 {
         assert_eq!(recording.is_complete(), n >= 10);
@@ -116,7 +122,10 @@ fn a_schedule_keeps_its_active_steps_whole() {
     assert_eq!(numbers(&profile), [3, 4, 8, 9]);
     assert_eq!(named(&profile, "inner").iter().filter(|entry| entry.gpu_time().is_some()).count(), 4);
 
-    let refused = rig.handle.record_on_schedule(Schedule::new(1, 1, 0)).unwrap_err();
+    let refused = rig
+        .handle
+        .record_with(tracing_cuda::RecordOptions::new().schedule(Schedule::new(1, 1, 0)))
+        .unwrap_err();
     assert!(refused.to_string().contains("at least one active step"));
 }
 
@@ -124,7 +133,8 @@ fn a_schedule_keeps_its_active_steps_whole() {
 fn spans_on_threads_that_launch_nothing_do_not_use_up_a_schedule() {
     let rig = Rig::new();
     step(&rig, 0, 1);
-    let recording = rig.handle.record_on_schedule(Schedule::new(1, 0, 2)).unwrap();
+    let recording =
+        rig.handle.record_with(tracing_cuda::RecordOptions::new().schedule(Schedule::new(1, 0, 2))).unwrap();
     let stream = &rig.stream;
     rig.on_threads(1, |_| {
         (0..100).for_each(|_| info_span!("poll").in_scope(|| ()));
@@ -178,8 +188,10 @@ fn a_recording_that_is_full_stops_timing_everything_and_still_counts_what_it_dro
     for schedule in [None, Some(Schedule::new(0, 0, 30_000))] {
         let rig = Rig::with(tracing_cuda::builder().recording_limit(10_000));
         rig.pass_start_up();
-        let recording =
-            schedule.map_or_else(|| rig.handle.record(), |it| rig.handle.record_on_schedule(it).unwrap());
+        let recording = schedule.map_or_else(
+            || rig.handle.record(),
+            |it| rig.handle.record_with(tracing_cuda::RecordOptions::new().schedule(it)).unwrap(),
+        );
         (0..200).for_each(|n| step(&rig, n, 0));
         drop(rig.flushed());
         let timed = rig.handle.status().timed();
@@ -195,7 +207,8 @@ fn a_recording_that_is_full_stops_timing_everything_and_still_counts_what_it_dro
 fn a_schedule_that_starts_inside_a_servers_loop_counts_the_loops_children() {
     let rig = Rig::new();
     let _serve = info_span!("serve").entered();
-    let recording = rig.handle.record_on_schedule(Schedule::new(1, 0, 2)).unwrap();
+    let recording =
+        rig.handle.record_with(tracing_cuda::RecordOptions::new().schedule(Schedule::new(1, 0, 2))).unwrap();
     eventually(|| {
         step(&rig, 0, 1);
         recording.is_complete()

@@ -1,12 +1,15 @@
 //! A layer on a simulated GPU, and the helpers that most tests need.
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use cudarc::driver::CudaStream;
 use sim::{Gpu, Sim};
 use tracing::dispatcher::{self, DefaultGuard, Dispatch};
-use tracing_cuda::{Batch, BindGuard, Builder, Entry, Handle, Incident, Profile, Sample, Stream, Untimed};
+use tracing_cuda::{
+    Batch, BindGuard, Builder, Entry, Handle, Incident, Problem, Profile, Sample, Step, Stream, Untimed,
+};
 use tracing_subscriber::prelude::*;
 
 /// Longer than anything that should end takes, even on a loaded machine.
@@ -25,7 +28,19 @@ pub fn us(micros: u64) -> Duration {
 pub struct Seen {
     pub samples: Vec<Sample>,
     pub calls: u64,
+    /// Self GPU time, by the name of the span.
+    pub times: BTreeMap<String, Duration>,
+    pub steps: Vec<Step>,
+    pub problems: Vec<Problem>,
+    pub unattributed: Duration,
     pub incidents: Vec<Incident>,
+}
+
+impl Seen {
+    /// The time of all spans together.
+    pub fn total_time(&self) -> Duration {
+        self.times.values().sum()
+    }
 }
 
 /// A layer that is this thread's subscriber.
@@ -44,6 +59,12 @@ impl Installed {
             let mut seen = for_sink.lock().unwrap();
             seen.samples.extend_from_slice(batch.samples());
             seen.calls += batch.calls().iter().map(|calls| calls.count()).sum::<u64>();
+            for time in batch.times() {
+                *seen.times.entry(time.name().to_owned()).or_default() += time.time();
+            }
+            seen.steps.extend_from_slice(batch.steps());
+            seen.problems = batch.problems().to_vec();
+            seen.unattributed += batch.unattributed_time();
             seen.incidents.extend_from_slice(batch.incidents());
         };
         let (layer, handle) = builder.sink(sink).build();

@@ -27,11 +27,6 @@ fn work(rig: &Rig, time: Duration) {
     rig.spin(time - Duration::from_nanos(1400));
 }
 
-fn scaled(samples: &[Sample], name: Option<&str>) -> Duration {
-    let wanted = samples.iter().filter(|sample| name.is_none_or(|name| sample.entry().name() == name));
-    wanted.map(Sample::scaled_self_time).sum()
-}
-
 /// What a sink is told of all spans together.
 #[derive(Default)]
 struct Sums {
@@ -63,7 +58,7 @@ fn a_short_program_is_timed_in_full() {
     });
     let seen = rig.flushed();
     assert_eq!(seen.samples.len(), 1000);
-    assert!(seen.samples.iter().all(|s| s.weight() == 1.0 && s.typical_time() == s.entry().gpu_time()));
+    assert!(seen.samples.iter().all(|s| s.typical_time() == s.entry().gpu_time()));
 }
 
 #[test]
@@ -92,8 +87,8 @@ fn after_the_allowance_the_cost_stays_within_the_budget_over_all_threads() {
 }
 
 #[test]
-fn scaled_times_are_true_when_two_kinds_of_step_alternate() {
-    let rig = Rig::with(with_budget(0.03));
+fn times_are_true_when_two_kinds_of_step_alternate() {
+    let rig = Rig::new();
     rig.sim.set_measured_costs(true);
     let [step, short, long] = [info_span!("step"), info_span!("short"), info_span!("long")];
     run(&rig, |n| {
@@ -102,15 +97,15 @@ fn scaled_times_are_true_when_two_kinds_of_step_alternate() {
     });
     let seen = rig.flushed();
     assert!(seen.samples.len() < 25_000, "it did not sample");
-    assert_within(scaled(&seen.samples, None), us(160) * STEPS, 0.05);
-    assert_within(scaled(&seen.samples, Some("long")), us(120) * STEPS, 0.05);
-    assert_within(scaled(&seen.samples, Some("short")), us(40) * STEPS, 0.05);
+    assert_within(seen.total_time(), us(160) * STEPS, 0.05);
+    assert_within(seen.times["long"], us(120) * STEPS, 0.05);
+    assert_within(seen.times["short"], us(40) * STEPS, 0.05);
     assert_eq!(seen.calls, u64::from(5 * STEPS));
 }
 
 #[test]
 fn it_needs_no_span_around_the_model() {
-    let rig = Rig::with(with_budget(0.03));
+    let rig = Rig::new();
     rig.sim.set_measured_costs(true);
     let [embed, block, linear] = [info_span!("embed"), info_span!("block"), info_span!("linear")];
     run(&rig, |_| {
@@ -119,35 +114,41 @@ fn it_needs_no_span_around_the_model() {
     });
     let seen = rig.flushed();
     assert!(seen.samples.len() < 25_000, "it did not sample");
-    assert_within(scaled(&seen.samples, Some("embed")), us(40) * STEPS, 0.05);
-    assert_within(scaled(&seen.samples, Some("linear")), us(120) * STEPS, 0.05);
+    assert_within(seen.times["embed"], us(40) * STEPS, 0.05);
+    assert_within(seen.times["linear"], us(120) * STEPS, 0.05);
 }
 
 #[test]
 fn a_span_around_sampled_steps_does_not_count_their_time_again() {
-    let rig = Rig::with(with_budget(0.05).steps(["decode"]));
+    let rig = Rig::with(tracing_cuda::builder().steps(["decode"]));
     rig.sim.set_measured_costs(true);
     let (request, decode) = (info_span!("request"), info_span!("decode"));
     run(&rig, |_| request.in_scope(|| decode.in_scope(|| work(&rig, us(100)))));
     let seen = rig.flushed();
     assert!(seen.samples.len() < 14_000, "it did not sample");
-    assert_within(scaled(&seen.samples, Some("decode")), us(100) * STEPS, 0.05);
-    assert_within(scaled(&seen.samples, None), us(100) * STEPS, 0.1);
+    assert_within(seen.times["decode"], us(100) * STEPS, 0.05);
+    assert_within(seen.total_time(), us(100) * STEPS, 0.1);
 }
 
 #[test]
 fn a_step_that_detailed_timing_slowed_stays_out_of_the_distribution() {
-    let rig = Rig::with(with_budget(0.1));
+    let rig = Rig::new();
     rig.sim.set_measured_costs(true);
     let (step, inner) = (info_span!("step"), info_span!("inner"));
-    // Even if every pair of boundaries shares an event, 20 events make this step of 50 us take 90.
-    run(&rig, |_| step.in_scope(|| (0..20).for_each(|_| inner.in_scope(|| work(&rig, us(5) / 2)))));
-    let seen = rig.flushed();
-    let late: Vec<_> = seen.samples.iter().skip(5000).filter(|sample| sample.entry().is_step()).collect();
-    assert!(late.iter().any(|step| step.entry().gpu_time().unwrap() > us(75)), "no step was slowed");
+    let mut late = Vec::new();
+    // How soon there are enough samples depends on what an event costs in this build.
+    eventually(|| {
+        run(&rig, |_| step.in_scope(|| (0..20).for_each(|_| inner.in_scope(|| work(&rig, us(5) / 2)))));
+        // The events that are free at start-up time the first steps in full, and those are given as read.
+        let is_late =
+            |step: &Sample| step.entry().is_step() && step.typical_time() != step.entry().gpu_time();
+        late.extend(rig.flushed().samples.drain(..).filter(is_late));
+        late.len() > 200
+    });
+    assert!(late.iter().any(|step| step.entry().gpu_time().unwrap() > us(55)), "no step was slowed");
 
     let typical: Vec<_> = late.iter().filter_map(|step| step.typical_time()).collect();
-    assert!(typical.len() > 100 && typical.iter().all(|&time| time < us(60)), "{:?}", typical.iter().max());
+    assert!(typical.len() > 100 && typical.iter().all(|&time| time < us(53)), "{:?}", typical.iter().max());
 }
 
 #[test]
@@ -155,20 +156,24 @@ fn events_with_nothing_between_them_take_no_time_from_their_step() {
     let rig = Rig::with(tracing_cuda::builder().share_events(false));
     rig.sim.set_measured_costs(true);
     let (step, empty) = (info_span!("step"), info_span!("empty"));
-    for _ in 0..2000 {
-        rig.gated(|| {
-            let _step = step.enter();
-            work(&rig, ms(1));
-            (0..20).for_each(|_| empty.in_scope(|| ()));
-        });
-        rig.stream.synchronize().unwrap();
-    }
-    let seen = rig.flushed();
-    // The events that are free at start-up time 2,048 entries, and those are given as read.
-    let slowed = seen.samples.iter().skip(2100).filter(|sample| sample.entry().gpu_time() > Some(us(1050)));
-    let typical: Vec<_> = slowed.filter_map(Sample::typical_time).collect();
-    assert!(typical.len() > 5, "{typical:?}");
-    typical.into_iter().for_each(|time| assert_within(time, ms(1), 0.005));
+    let mut typical = Vec::new();
+    eventually(|| {
+        for _ in 0..100 {
+            rig.gated(|| {
+                let _step = step.enter();
+                work(&rig, ms(1));
+                (0..20).for_each(|_| empty.in_scope(|| ()));
+            });
+            rig.stream.synchronize().unwrap();
+        }
+        // The events that are free at start-up time the first steps in full, and those are given as read.
+        let is_late = |sample: &Sample| sample.typical_time() != sample.entry().gpu_time();
+        let is_slowed = |sample: &Sample| sample.entry().gpu_time() > Some(us(1004)) && is_late(sample);
+        typical
+            .extend(rig.flushed().samples.drain(..).filter(is_slowed).filter_map(|step| step.typical_time()));
+        typical.len() > 5
+    });
+    typical.into_iter().for_each(|time| assert_within(time, ms(1), 0.002));
 }
 
 #[test]
@@ -200,8 +205,8 @@ fn steps_of_50_us_from_8_threads_have_exact_calls_and_work_and_keep_the_budget()
 }
 
 #[test]
-fn weights_add_up_to_the_calls_for_a_parent_that_is_never_whole_in_a_window() {
-    let rig = Rig::with(with_budget(0.03));
+fn a_parent_with_many_untimed_children_keeps_its_own_time() {
+    let rig = Rig::new();
     let [step, encoder, linear] = [info_span!("step"), info_span!("encoder"), info_span!("linear")];
     let run = || {
         let (_gate, _step, _encoder) = (rig.sim.gate(&rig.stream), step.enter(), encoder.enter());
@@ -213,26 +218,22 @@ fn weights_add_up_to_the_calls_for_a_parent_that_is_never_whole_in_a_window() {
     run();
     drop(rig.flushed());
     (1..499).for_each(|_| run());
-    // Entries after a span's last sample wait for its next one.
-    drop(rig.flushed());
     rig.record(run);
     let seen = rig.flushed();
     assert!(seen.samples.len() < 40_000, "it did not sample");
     for (name, calls, each) in [("encoder", 500, us(1000)), ("linear", 75_000, us(20))] {
-        let samples = || seen.samples.iter().filter(|sample| sample.entry().name() == name);
-        let weight: f64 = samples().map(Sample::weight).sum();
-        assert!((weight / f64::from(calls) - 1.0).abs() < 0.05, "{name}: {weight}");
-        assert_within(scaled(&seen.samples, Some(name)), each * calls, 0.05);
-        let weighted =
-            samples().map(|sample| sample.entry().self_gpu_time().unwrap().mul_f64(sample.weight()));
-        assert_within(weighted.sum(), each * calls, 0.05);
+        assert_within(seen.times[name], each * calls, 0.05);
+        let samples: Vec<_> = seen.samples.iter().filter(|sample| sample.entry().name() == name).collect();
+        let own: Duration = samples.iter().map(|sample| sample.entry().self_gpu_time().unwrap()).sum();
+        assert_within(own / samples.len() as u32, each, 0.05);
     }
 }
 
 #[test]
 fn after_a_busy_start_a_named_step_every_second_and_a_half_is_always_timed() {
     let rig = Rig::with(tracing_cuda::builder().steps(["decode"]));
-    let step = |n: i32| info_span!("request").in_scope(|| info_span!("decode", n).in_scope(|| ()));
+    let step =
+        |n: i32| info_span!("request").in_scope(|| info_span!("decode", n).in_scope(|| rig.spin(us(20))));
     (0..50_000).for_each(|_| step(0));
     for n in 1..=3 {
         std::thread::sleep(ms(1500));
@@ -249,7 +250,7 @@ fn a_span_that_stays_entered_reports_as_it_goes() {
     let rig = Rig::with(tracing_cuda::builder().sink(for_sink));
     let (_serve, batch, start) = (info_span!("serve").entered(), info_span!("batch"), Instant::now());
     eventually(|| {
-        batch.in_scope(|| ());
+        batch.in_scope(|| rig.spin(us(200)));
         sums.lock().unwrap().time > ms(1000)
     });
     assert!(sums.lock().unwrap().time <= start.elapsed());

@@ -219,7 +219,10 @@ fn a_debug_field_that_nobody_reads_is_not_formatted() {
     assert_eq!(formatted.load(Relaxed), 1);
 
     let waiting = Installed::new(tracing_cuda::builder());
-    let _recording = waiting.handle.record_on_schedule(tracing_cuda::Schedule::new(5, 0, 1)).unwrap();
+    let _recording = waiting
+        .handle
+        .record_with(tracing_cuda::RecordOptions::new().schedule(tracing_cuda::Schedule::new(5, 0, 1)))
+        .unwrap();
     info_span!("waits", tensor = ?Costly(&formatted)).in_scope(|| ());
 
     let hiding =

@@ -11,7 +11,7 @@ const MIN_WIDTH_FOR_BARS: usize = 90;
 const MIN_NAME_WIDTH: usize = 8;
 const UNKNOWN: &str = "-";
 /// The reasons for which entries go untimed when all is well.
-const NORMAL_REASONS: [&str; 4] = ["sampled_out", "slowed_by_timing", "unbound", "capturing"];
+const NORMAL_REASONS: [&str; 3] = ["sampled_out", "unbound", "capturing"];
 /// Work that has been unfinished for this many seconds is pointed out before the layer calls it a stall.
 const OLD_WORK: f64 = 5.0;
 

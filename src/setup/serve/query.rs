@@ -71,6 +71,7 @@ impl ProfileQuery {
 
     pub(super) fn start(&self, handle: &Handle) -> Result<Recording> {
         let mut options = RecordOptions::new();
+        options.is_served = true;
         if let Some(steps) = self.steps {
             options = options.schedule(Schedule::new(0, 0, steps));
         }

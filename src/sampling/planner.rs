@@ -1,0 +1,384 @@
+//! One thread's choice of the span boundaries that get an event.
+//!
+//! Steps are measured as often as the allowance permits. In every step, a few single segments are timed: the chances
+//! of a path's slots are laid end to end, and a slot is timed if one of the points `u`, `u + 1`, `u + 2`, ... falls in
+//! it. `u` is drawn anew for each step, so no pattern in a program can line up with the choice.
+
+use std::sync::Arc;
+
+use fastrand::Rng;
+
+use super::allowance::Allowance;
+use super::plan::{CERTAIN, Key, OUTSIDE, Plan};
+use super::stretch::{Pause, SlotRange};
+
+/// A step that comes this many intervals after the last one of its path is measured, however frequent those were.
+const LONG_GAP: f64 = 4.0;
+/// A path's first step counts as coming this long after the one before.
+const FIRST_GAP_NS: f64 = 1e9;
+/// A stream that passes boundaries gets an event at least this often, so that long steps report as they go.
+const LONGEST_INTERVAL_NS: u64 = 100_000_000;
+/// A step is unusual if a numeric field is this many times its running mean.
+const UNUSUAL_SIZE: f32 = 4.0;
+
+/// A call path's place in one planner.
+pub(crate) type CursorId = u32;
+
+/// How far a thread has got in one call path.
+#[derive(Debug, Default)]
+struct Cursor {
+    /// The segments that have begun in this step, which is the slot of the next one.
+    slot: u32,
+    timed_slot: u32,
+    /// How many entries are only counted before one is timed whole.
+    entries_to_skip: u32,
+    /// Whether the cursor is in the planner's list `unsent`, and in its list `in_step`.
+    is_unsent: bool,
+    is_in_step: bool,
+    key: Key,
+    /// The segments that the worker has not been told of are those in `carried`, and the slots from `sent_slots` on.
+    sent_slots: u32,
+    carried: SlotRange,
+    /// Where the next sample falls among the path's chances.
+    point: u64,
+}
+
+/// How often the steps of one path come, and how large they are.
+#[derive(Debug, Default)]
+struct StepPace {
+    entered_at: u64,
+    mean_gap_ns: f64,
+    gaps: u32,
+    mean_sizes: [f32; 4],
+}
+
+/// What happens at a span boundary.
+#[derive(Clone, Copy)]
+pub(crate) enum Boundary<'a> {
+    Enter,
+    /// The enter of an entry that may be measured as a step, with its numeric fields.
+    StepEnter(&'a [f32]),
+    Exit,
+}
+
+/// What an event is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    Step,
+    Sample,
+}
+
+/// What a boundary should get.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Decision {
+    pub(crate) event: Option<Purpose>,
+    /// The entry that begins here gets an event at its exit too.
+    pub(crate) times_entry: bool,
+    /// The entry was drawn with the same chance as all others of its name, so it may go in a histogram.
+    pub(crate) is_drawn: bool,
+    times_segment: bool,
+}
+
+#[derive(Debug)]
+pub(crate) struct Planner {
+    cursors: Vec<Cursor>,
+    /// Each cursor's pace, which the counted path does not need in its cache.
+    paces: Vec<StepPace>,
+    /// The cursors that have counted something since the worker was last told.
+    unsent: Vec<CursorId>,
+    /// The other cursors that have counted a segment in this step.
+    in_step: Vec<CursorId>,
+    /// The cursors of the last step, each with its number of segments.
+    last_step: Vec<(CursorId, u32)>,
+    plan: Arc<Plan>,
+    /// The segment that is under way began with an event, and is to end with one.
+    is_timing_segment: bool,
+    /// That segment has an event at its end only because it is expected to be unusual.
+    is_timing_extra: bool,
+    is_step_unusual: bool,
+    last_event_at: u64,
+    step_ended_at: u64,
+    /// The path that the host is in between steps, and how long it has spent there since the last event.
+    between_steps: (Key, u64),
+    rng: Rng,
+}
+
+impl Planner {
+    pub(crate) fn new(plan: Arc<Plan>, seed: u64) -> Self {
+        let (cursors, paces, unsent, in_step, last_step) = Default::default();
+        let rng = Rng::with_seed(seed);
+        let (is_timing_segment, last_event_at, step_ended_at) = (false, 0, u64::MAX);
+        Self {
+            cursors,
+            paces,
+            unsent,
+            in_step,
+            last_step,
+            plan,
+            is_timing_segment,
+            is_timing_extra: false,
+            is_step_unusual: false,
+            last_event_at,
+            step_ended_at,
+            between_steps: (OUTSIDE, 0),
+            rng,
+        }
+    }
+
+    /// Each path takes up the new plan at its next sample or step.
+    pub(crate) fn follow(&mut self, plan: &Arc<Plan>) {
+        if !Arc::ptr_eq(&self.plan, plan) {
+            self.plan = Arc::clone(plan);
+        }
+    }
+
+    /// How many paths have been added, which is also the id that the next one gets.
+    pub(crate) fn paths(&self) -> CursorId {
+        self.cursors.len() as CursorId
+    }
+
+    pub(crate) fn add_path(&mut self, key: Key) -> CursorId {
+        let id = self.cursors.len() as CursorId;
+        self.cursors.push(Cursor { key, ..Cursor::default() });
+        self.paces.push(StepPace::default());
+        // With this room, counting never allocates.
+        self.unsent.reserve(self.cursors.len());
+        self.in_step.reserve(self.cursors.len());
+        self.last_step.reserve(self.cursors.len());
+        self.start_step(id);
+        self.draw_entry(id);
+        id
+    }
+
+    /// Counts an enter that needs no event, and says whether it was one. If not, nothing has changed.
+    #[inline(always)]
+    pub(crate) fn count_enter(&mut self, id: CursorId) -> bool {
+        let Some(cursor) = self.cursors.get_mut(id as usize) else { return false };
+        if cursor.entries_to_skip == 0 || cursor.slot == cursor.timed_slot {
+            return false;
+        }
+        cursor.entries_to_skip -= 1;
+        cursor.count_segment(id, &mut self.unsent);
+        true
+    }
+
+    /// Counts an exit that needs no event, and says whether it was one. `parent` owns the segment that begins there.
+    #[inline(always)]
+    pub(crate) fn count_exit(&mut self, parent: CursorId) -> bool {
+        let Some(cursor) = self.cursors.get_mut(parent as usize) else { return false };
+        if cursor.slot == cursor.timed_slot {
+            return false;
+        }
+        cursor.count_segment(parent, &mut self.unsent);
+        true
+    }
+
+    /// Whether the next boundary has to come to [`Self::at_boundary`].
+    pub(crate) fn is_timing_segment(&self) -> bool {
+        self.is_timing_segment
+    }
+
+    pub(crate) fn is_timing_extra(&self) -> bool {
+        self.is_timing_extra
+    }
+
+    /// Decides what a boundary gets. `next` owns the segment that begins there. [`Self::pass_boundary`] must follow.
+    #[inline]
+    pub(crate) fn at_boundary(
+        &mut self,
+        boundary: Boundary<'_>,
+        next: CursorId,
+        now: u64,
+        event_ns: f64,
+        allowance: &Allowance,
+    ) -> Decision {
+        let can_sample = !allowance.is_overspent(now);
+        let (mut is_step, mut is_drawn) = (false, false);
+        if !matches!(boundary, Boundary::Exit) {
+            match self.cursors[next as usize].entries_to_skip.checked_sub(1) {
+                Some(left) => self.cursors[next as usize].entries_to_skip = left,
+                None => {
+                    is_drawn = can_sample;
+                    self.draw_entry(next);
+                }
+            }
+        }
+        if let Boundary::StepEnter(sizes) = boundary {
+            let pace = &mut self.paces[next as usize];
+            let extra_ns = 2.0 * event_ns * (self.last_step.len() + 1) as f64;
+            let is_unusual = pace.is_unusual(sizes) && allowance.take_extra(extra_ns, now);
+            let interval_ns = allowance.step_interval_ns(2.0 * event_ns, now);
+            let idle_ns = now.saturating_sub(std::mem::replace(&mut self.step_ended_at, u64::MAX));
+            self.between_steps.1 += idle_ns;
+            let is_chosen = self.rng.f64() < pace.chance(now, interval_ns);
+            // The end of a long gap gets an event, so that the gap is not in a run with many steps.
+            self.is_timing_extra |= !is_chosen && idle_ns as f64 > interval_ns;
+            is_step = is_chosen || is_unusual || idle_ns as f64 > interval_ns;
+            if is_unusual {
+                self.is_step_unusual = true;
+                self.sample_every_path();
+            }
+        }
+        let cursor = &self.cursors[next as usize];
+        let times_segment = cursor.slot == cursor.timed_slot && (can_sample || self.is_step_unusual);
+        let is_overdue = now > self.last_event_at + LONGEST_INTERVAL_NS && can_sample;
+        let event = if is_step {
+            Some(Purpose::Step)
+        } else if is_drawn || times_segment || self.is_timing_segment || is_overdue {
+            Some(Purpose::Sample)
+        } else {
+            None
+        };
+        Decision { event, times_entry: is_step || is_drawn, is_drawn, times_segment }
+    }
+
+    /// Charges the allowance for an event that sampling asked for.
+    pub(crate) fn pay(&mut self, purpose: Purpose, cost_ns: f64, now: u64, allowance: &Allowance) {
+        allowance.spend(cost_ns, purpose == Purpose::Step, now);
+        self.last_event_at = now;
+    }
+
+    /// Counts the segment of `next` that begins at a boundary. The counts before it must have been taken, if it has an event.
+    #[inline]
+    pub(crate) fn pass_boundary(&mut self, decision: Decision, next: CursorId, has_event: bool) {
+        self.is_timing_segment = decision.times_segment && has_event;
+        let cursor = &mut self.cursors[next as usize];
+        let was_due = cursor.slot == cursor.timed_slot;
+        cursor.count_segment(next, &mut self.unsent);
+        self.is_timing_extra = false;
+        if was_due {
+            let chances = self.plan.of(cursor.key);
+            self.is_timing_extra = self.is_step_unusual && cursor.point >= chances.before(cursor.slot);
+            let behind = chances.before(cursor.slot).saturating_sub(cursor.point);
+            cursor.point += behind.next_multiple_of(CERTAIN.into());
+            cursor.timed_slot = chances.slot_at(cursor.point);
+        }
+    }
+
+    /// Makes every path's slots count from zero again. Call after the boundary at which a step has exited to `next`.
+    pub(crate) fn end_step(&mut self, next: CursorId, now: u64) {
+        (self.step_ended_at, self.between_steps.0, self.is_step_unusual) =
+            (now, self.cursors[next as usize].key, false);
+        self.last_step.clear();
+        for &id in self.in_step.iter().chain(&self.unsent) {
+            let cursor = &mut self.cursors[id as usize];
+            cursor.is_in_step = false;
+            if cursor.slot > 0 {
+                cursor.carry();
+                self.last_step.push((id, cursor.slot));
+                (cursor.slot, cursor.sent_slots) = (0, 0);
+            }
+        }
+        self.in_step.clear();
+        for index in 0..self.last_step.len() {
+            self.start_step(self.last_step[index].0);
+        }
+    }
+
+    /// The host's time between steps since the last call, if there was any.
+    pub(crate) fn take_time_between_steps(&mut self) -> Option<Pause> {
+        let ns = std::mem::take(&mut self.between_steps.1);
+        (ns > 0).then_some(Pause { key: self.between_steps.0, ns: ns as f64 })
+    }
+
+    /// Has the path in the next [`Self::take_counts`], even if it begins no segment until then.
+    #[inline]
+    pub(crate) fn mark_unsent(&mut self, id: CursorId) {
+        self.cursors[id as usize].mark_unsent(id, &mut self.unsent);
+    }
+
+    /// How many times [`Self::take_counts`] would call back.
+    pub(crate) fn unsent_paths(&self) -> usize {
+        self.unsent.len()
+    }
+
+    /// Gives each path's segments since the last call.
+    #[inline]
+    pub(crate) fn take_counts(&mut self, mut take: impl FnMut(CursorId, SlotRange)) {
+        for id in self.unsent.drain(..) {
+            let cursor = &mut self.cursors[id as usize];
+            cursor.carry();
+            cursor.is_unsent = false;
+            if !std::mem::replace(&mut cursor.is_in_step, true) {
+                self.in_step.push(id);
+            }
+            take(id, std::mem::take(&mut cursor.carried));
+        }
+    }
+
+    fn start_step(&mut self, id: CursorId) {
+        let cursor = &mut self.cursors[id as usize];
+        cursor.point = self.rng.u32(..CERTAIN).into();
+        cursor.timed_slot = self.plan.of(cursor.key).slot_at(cursor.point);
+    }
+
+    fn draw_entry(&mut self, id: CursorId) {
+        let cursor = &mut self.cursors[id as usize];
+        // The least chance keeps a path that was once very frequent from waiting too long for its next draw.
+        let chance = f64::from(self.plan.of(cursor.key).entry).max(1e-5);
+        cursor.entries_to_skip = ((1.0 - self.rng.f64()).ln() / (1.0 - chance).ln()) as u32;
+    }
+
+    /// Gives each sizeable path a sample in this step, so that the split can show which of them an unusual step slows.
+    #[cold]
+    fn sample_every_path(&mut self) {
+        let sum = |&(id, slots): &(CursorId, u32)| self.plan.of(self.cursors[id as usize].key).before(slots);
+        let least = self.last_step.iter().map(sum).sum::<u64>() / 50;
+        for &(id, slots) in &self.last_step {
+            let cursor = &mut self.cursors[id as usize];
+            let chances = self.plan.of(cursor.key);
+            if cursor.slot == 0 && cursor.timed_slot >= slots && chances.before(slots) > least {
+                cursor.timed_slot = chances.slot_at(self.rng.u64(..chances.before(slots)));
+            }
+        }
+    }
+}
+
+impl Cursor {
+    #[inline(always)]
+    fn count_segment(&mut self, id: CursorId, unsent: &mut Vec<CursorId>) {
+        self.slot = self.slot.wrapping_add(1);
+        self.mark_unsent(id, unsent);
+    }
+
+    #[inline(always)]
+    fn mark_unsent(&mut self, id: CursorId, unsent: &mut Vec<CursorId>) {
+        if !self.is_unsent {
+            self.is_unsent = true;
+            unsent.push(id);
+        }
+    }
+
+    /// Moves the slots that the worker has not been told of into `carried`.
+    #[inline]
+    fn carry(&mut self) {
+        let first = std::mem::replace(&mut self.sent_slots, self.slot);
+        self.carried.extend(SlotRange { first: Some(first), count: self.slot.wrapping_sub(first) });
+    }
+}
+
+impl StepPace {
+    /// The chance of measuring the step that begins `now`, if one step in each `interval_ns` can be afforded.
+    fn chance(&mut self, now: u64, interval_ns: f64) -> f64 {
+        let before = std::mem::replace(&mut self.entered_at, now);
+        if before == 0 {
+            return FIRST_GAP_NS / interval_ns;
+        }
+        let gap_ns = (now.saturating_sub(before) as f64).min(FIRST_GAP_NS);
+        // Without this cap, a program that works in bursts would spend the allowance of its pauses on its steps.
+        let longest_ns = if self.gaps == 0 { FIRST_GAP_NS } else { 8.0 * self.mean_gap_ns.max(1.0) };
+        self.gaps = (self.gaps + 1).min(256);
+        self.mean_gap_ns += (gap_ns.min(longest_ns) - self.mean_gap_ns) / f64::from(self.gaps);
+        if gap_ns >= LONG_GAP * interval_ns { 1.0 } else { self.mean_gap_ns / interval_ns }
+    }
+
+    fn is_unusual(&mut self, sizes: &[f32]) -> bool {
+        let mut is_unusual = false;
+        for (&size, mean) in sizes.iter().zip(&mut self.mean_sizes) {
+            is_unusual |= self.gaps > 0 && size > UNUSUAL_SIZE * mean.max(1.0);
+            // One huge step must not make the next huge one look usual.
+            *mean += (size.min(UNUSUAL_SIZE * mean.max(1.0)) - *mean) / (self.gaps + 1).min(32) as f32;
+        }
+        is_unusual
+    }
+}

@@ -1,0 +1,78 @@
+//! The one hook by which optional parts, such as kernel records and distributed traces, follow span boundaries.
+
+use std::sync::Arc;
+
+use tracing::span;
+
+use super::paths::PathId;
+use super::thread::SharedThread;
+use crate::model::{Batch, EntryId};
+
+/// Is told of each boundary that takes the general path, on the launching thread, once the layer has handled it.
+///
+/// Steps and timed entries always take that path. An observer gets others by what it returns: the number of boundaries
+/// that may pass before it is told again. [`note_barrier`](crate::cuda::note_barrier) also gets it the next one.
+pub(crate) trait Observer: Send + Sync {
+    /// Called on a launching thread before its first entry.
+    fn add_thread(&self, _thread: &Arc<SharedThread>) {}
+
+    fn on_boundary(&self, boundary: &ObservedBoundary<'_>) -> u32;
+
+    /// Called on each pass of the worker, with no lock held, before the batch goes to the sinks. Says whether the next
+    /// pass should come soon.
+    fn on_pass(&self, _pass: &WorkerPass<'_>, _batch: &mut Batch) -> bool {
+        false
+    }
+
+    /// Called on the worker's thread when it ends.
+    fn stop(&self) {}
+
+    /// Whether spans that the builder's filter hides have to be among the open entries.
+    fn needs_hidden_spans(&self) -> bool {
+        false
+    }
+}
+
+/// What the worker knows on one of its passes.
+#[derive(Clone, Copy)]
+pub(crate) struct WorkerPass<'a> {
+    pub(crate) is_on: bool,
+    /// Somebody is waiting for the worker.
+    pub(crate) is_hurried: bool,
+    /// The exact calls of each path since the last pass, and when they were read.
+    pub(crate) calls: &'a [(PathId, u64)],
+    pub(crate) counted_at: u64,
+}
+
+pub(crate) struct ObservedBoundary<'a> {
+    pub(crate) is_enter: bool,
+    /// The entry that has begun or ended.
+    pub(crate) entry: OpenEntry,
+    /// The thread's open entries after the boundary.
+    pub(crate) open: &'a dyn OpenEntries,
+    /// How many span boundaries the thread has passed. It wraps.
+    pub(crate) boundaries: u32,
+}
+
+pub(crate) trait OpenEntries {
+    /// The entry at this depth, counting from the outermost.
+    fn get(&self, depth: usize) -> Option<OpenEntry>;
+
+    /// The innermost entry that is not hidden.
+    fn innermost(&self) -> Option<OpenEntry>;
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct OpenEntry {
+    pub(crate) span: span::Id,
+    /// The thread's count of boundaries at the enter, which tells entries of one span apart.
+    pub(crate) entered_at: u32,
+    pub(crate) path: PathId,
+    /// Set if the worker knows of the entry.
+    pub(crate) id: Option<EntryId>,
+    pub(crate) is_timed: bool,
+    /// The entry is a step, is outermost, or is directly in a loop.
+    pub(crate) is_outermost: bool,
+    /// The entry's stream is alive, or was being captured into a graph.
+    pub(crate) has_stream: bool,
+}

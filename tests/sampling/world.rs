@@ -1,0 +1,211 @@
+//! One thread and one stream, whose events cost what they do on an H100.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use fastrand::Rng;
+
+use crate::sampling::*;
+
+const EVENT_NS: f64 = 2000.0;
+const COUNTING_NS: f64 = 100.0;
+const TICK_NS: f64 = 10e6;
+const PLAN_EVERY_NS: f64 = 100e6;
+
+/// Nanoseconds by the name of the span.
+pub(super) type Sums = BTreeMap<&'static str, f64>;
+
+/// What happened in one second.
+#[derive(Clone, Default)]
+pub(super) struct Second {
+    pub(super) truth: Sums,
+    pub(super) reported: Sums,
+    pub(super) error: f64,
+    pub(super) cost_ns: f64,
+    pub(super) drawn: BTreeMap<&'static str, u32>,
+}
+
+struct Open {
+    key: Key,
+    is_timed: bool,
+}
+
+pub(super) struct World {
+    pub(super) rng: Rng,
+    pub(super) now: f64,
+    /// The numeric field of the next step.
+    pub(super) size: f32,
+    pub(super) seconds: Vec<Second>,
+    planner: Planner,
+    allowance: Allowance,
+    estimator: Estimator,
+    plan_maker: PlanMaker,
+    spending: Spending,
+    planned_at: f64,
+    stretch: Stretch<()>,
+    /// By key: the name, its number, and the keys of the children.
+    paths: Vec<(&'static str, u32, Vec<Key>)>,
+    open: Vec<Open>,
+    interval_ns: f64,
+    pause: Option<Pause>,
+    /// The true time of each path that the estimator has yet to report.
+    unreported: Vec<f64>,
+}
+
+impl World {
+    pub(super) fn new(seed: u64) -> Self {
+        let mut planner = Planner::new(Arc::default(), seed);
+        planner.add_path(OUTSIDE);
+        Self {
+            rng: Rng::with_seed(seed + 1),
+            now: 1.0,
+            size: 0.0,
+            seconds: Vec::new(),
+            planner,
+            allowance: Allowance::new(tracing_cuda::Budget::default().share()),
+            estimator: Estimator::default(),
+            plan_maker: PlanMaker::default(),
+            spending: Spending::default(),
+            planned_at: 0.0,
+            stretch: Stretch::default(),
+            paths: vec![("", 0, Vec::new())],
+            open: Vec::new(),
+            interval_ns: 0.0,
+            pause: None,
+            unreported: vec![0.0],
+        }
+    }
+
+    fn innermost(&self) -> Key {
+        self.open.last().map_or(OUTSIDE, |open| open.key)
+    }
+
+    fn second(&mut self) -> &mut Second {
+        let index = (self.now / 1e9) as usize;
+        self.seconds.resize(self.seconds.len().max(index + 1), Second::default());
+        &mut self.seconds[index]
+    }
+
+    /// Lets this many microseconds pass on the stream, in the innermost span.
+    pub(super) fn work(&mut self, micros: f64) {
+        let key = self.innermost();
+        self.unreported[key as usize] += micros * 1e3;
+        self.interval_ns += micros * 1e3;
+        self.now += micros * 1e3;
+    }
+
+    /// Blocks the host for this many microseconds, with nothing queued on the stream.
+    pub(super) fn block(&mut self, micros: f64) {
+        self.work(micros);
+        if micros * 1e3 >= 2.0 * TICK_NS {
+            self.pause = Some(Pause { key: self.innermost(), ns: micros * 1e3 });
+        }
+    }
+
+    pub(super) fn span(&mut self, name: &'static str, body: impl FnOnce(&mut Self)) {
+        self.enter(name);
+        body(self);
+        self.exit();
+    }
+
+    pub(super) fn kernel(&mut self, name: &'static str, micros: f64) {
+        self.span(name, |world| world.work(micros));
+    }
+
+    pub(super) fn enter(&mut self, name: &'static str) {
+        let parent = self.innermost() as usize;
+        let known = self.paths[parent].2.iter().copied().find(|&key| self.paths[key as usize].0 == name);
+        let key = known.unwrap_or_else(|| {
+            let key = self.planner.add_path(self.paths.len() as Key);
+            let number = self.paths.iter().find(|path| path.0 == name).map_or(key, |path| path.1);
+            self.paths.push((name, number, Vec::new()));
+            self.paths[parent].2.push(key);
+            self.unreported.push(0.0);
+            key
+        });
+        self.spending.other_ns += COUNTING_NS;
+        self.plan_maker.count_calls(key, self.paths[key as usize].1, 1);
+        let is_step = self.open.is_empty();
+        let mut is_timed = false;
+        if is_step || !self.may_count() || !self.planner.count_enter(key) {
+            let sizes = [self.size];
+            let boundary = if is_step { Boundary::StepEnter(&sizes) } else { Boundary::Enter };
+            let decision = self.pass(boundary, key, None, is_step);
+            is_timed = decision.times_entry;
+            *self.second().drawn.entry(name).or_default() += u32::from(decision.is_drawn);
+        }
+        self.open.push(Open { key, is_timed });
+    }
+
+    pub(super) fn exit(&mut self) {
+        let Open { is_timed, .. } = self.open.pop().expect("a span is open");
+        let (parent, is_step) = (self.innermost(), self.open.is_empty());
+        if is_step || is_timed || !self.may_count() || !self.planner.count_exit(parent) {
+            let own = is_timed.then_some(if is_step { Purpose::Step } else { Purpose::Sample });
+            self.pass(Boundary::Exit, parent, own, is_step);
+        }
+        if is_step {
+            self.planner.end_step(parent, self.now as u64);
+        }
+    }
+
+    fn may_count(&self) -> bool {
+        !self.planner.is_timing_segment() && self.pause.is_none() && !self.allowance.has_free_events()
+    }
+
+    fn pass(&mut self, boundary: Boundary, next: Key, own: Option<Purpose>, is_step: bool) -> Decision {
+        let now = self.now as u64;
+        let decision = self.planner.at_boundary(boundary, next, now, EVENT_NS, &self.allowance);
+        let is_free = self.allowance.has_free_events();
+        let purpose = own.or(decision.event).or((is_free || self.pause.is_some()).then_some(Purpose::Sample));
+        if let Some(purpose) = purpose {
+            if is_free {
+                self.allowance.use_free_event();
+            } else {
+                self.planner.pay(purpose, EVENT_NS, now, &self.allowance);
+                self.spending.step_events += f64::from(purpose == Purpose::Step);
+                self.second().cost_ns += EVENT_NS;
+            }
+            self.planner.take_counts(|key, slots| {
+                if slots.count() > 0 {
+                    self.stretch.add(key, slots, ());
+                }
+            });
+            // An event's cost is taken off only to within some hundreds of nanoseconds.
+            let ns = std::mem::take(&mut self.interval_ns) + 600.0 * (self.rng.f64() - 0.5);
+            let between_steps = self.planner.take_time_between_steps();
+            let is_extra = self.planner.is_timing_extra() || self.pause.is_some();
+            self.stretch.end_interval(Some(ns), self.pause.take().or(between_steps), is_extra);
+            if is_step || self.stretch.is_full() {
+                self.report();
+            }
+        }
+        self.planner.pass_boundary(decision, next, purpose.is_some());
+        decision
+    }
+
+    fn report(&mut self) {
+        self.estimator.split(&mut self.stretch);
+        let mut second = std::mem::take(self.second());
+        for part in self.stretch.take_parts().filter(|part| part.key != OUTSIDE) {
+            *second.reported.entry(self.paths[part.key as usize].0).or_default() += part.ns;
+        }
+        for (path, ns) in self.paths.iter().zip(&mut self.unreported).skip(1) {
+            *second.truth.entry(path.0).or_default() += std::mem::take(ns);
+        }
+        if self.now - self.planned_at >= PLAN_EVERY_NS {
+            let elapsed_ns = self.now - std::mem::replace(&mut self.planned_at, self.now);
+            let spending = Spending {
+                now: self.now as u64,
+                elapsed_ns,
+                event_ns: EVENT_NS,
+                ..std::mem::take(&mut self.spending)
+            };
+            second.cost_ns += spending.other_ns;
+            let plan = self.plan_maker.make(&mut self.estimator, spending, &self.allowance);
+            self.planner.follow(&Arc::new(plan));
+            second.error = self.estimator.error();
+        }
+        *self.second() = second;
+    }
+}
