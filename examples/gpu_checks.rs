@@ -1,4 +1,4 @@
-//! The loads of `scripts/check-gpu`, at the default settings. A kernel runs for a known time, so each load knows the
+//! The loads of `tests/gpu/check-gpu`, at the default settings. A kernel runs for a known time, so each load knows the
 //! truth on a real GPU too, and fails if the layer's figure is over 5% off.
 //!
 //! | Argument | Checks |

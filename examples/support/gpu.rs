@@ -137,7 +137,7 @@ fn real_gpu_present() -> bool {
 }
 
 /// Cargo builds it, as a dependency, in the `deps` folder beside `examples` or beside a package's programs, and
-/// `scripts/check-gpu` copies it beside the program. Once it is loaded, cudarc finds it by its soname, `libcuda.so`.
+/// `tests/gpu/check-gpu` copies it beside the program. Once it is loaded, cudarc finds it by its soname, `libcuda.so`.
 fn load_simulated_driver() -> Option<()> {
     let program = std::env::current_exe().ok()?;
     let built = program.ancestors().take(3).map(|folder| folder.join("deps").join(SIMULATED_DRIVER));

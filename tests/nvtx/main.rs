@@ -1,4 +1,4 @@
-//! What an NVTX tool hears. Each test runs again in a process of its own, under the tool in `nvtx-tool/`.
+//! What an NVTX tool hears. Each test runs again in a process of its own, under the tool in `tests/sim/nvtx-tool/`.
 
 mod calls;
 #[cfg(feature = "nvtx-domains")]

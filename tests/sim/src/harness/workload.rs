@@ -91,8 +91,8 @@ macro_rules! recording {
         Workload::parse(
             $name,
             Duration::from_micros($step_micros),
-            include_str!(concat!("../../../tests/data/recordings/", $name, ".tsv")),
-            include_str!(concat!("../../../tests/data/recordings/", $name, ".totals.tsv")),
+            include_str!(concat!("../../../data/recordings/", $name, ".tsv")),
+            include_str!(concat!("../../../data/recordings/", $name, ".totals.tsv")),
         )
     };
 }

@@ -9,8 +9,8 @@ use super::gpu::{CaptureMode, Gpu, Kernel};
 use super::graph::Graph;
 use super::library;
 
-const ROWS: &str = include_str!("../../../tests/data/recordings/llama-graph.tsv");
-const TOTALS: &str = include_str!("../../../tests/data/recordings/llama-graph.totals.tsv");
+const ROWS: &str = include_str!("../../../data/recordings/llama-graph.tsv");
+const TOTALS: &str = include_str!("../../../data/recordings/llama-graph.totals.tsv");
 
 #[derive(Clone, Copy)]
 enum Op {

@@ -9,7 +9,7 @@ use cudarc::driver::{CudaContext, CudaStream, DriverError, result};
 
 use super::graph::Graph;
 
-pub const KERNELS: &str = include_str!("../../../examples/support/kernels.ptx");
+pub const KERNELS: &str = include_str!("../../../../examples/support/kernels.ptx");
 const FAULTS: &str = include_str!("faults.ptx");
 
 pub fn nanos(time: Duration) -> u64 {
