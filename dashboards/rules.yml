@@ -33,9 +33,44 @@ groups:
           sum by (job, span_name) (instance_span:gpu_time:rate5m)
           / on (job) group_left () sum by (job) (instance_span:gpu_time:rate5m)
 
+      # The next four rules keep the labels that come from span fields, such as `model`. A rule cannot list those, so
+      # it drops the labels that tell processes apart instead. Add any others that your scrape configuration sets.
+      - record: job_labels:gpu_time:rate5m
+        expr: |
+          sum without (instance, hw_id, service_instance_id, host_name, pod, node) (
+            rate(gpu_span_time_seconds_total[5m])
+          ) > 0
+
+      # The work that was counted under the same labels or, if there is none, calls of the span.
+      - record: job_labels:gpu_units:rate5m
+        expr: |
+          (
+            job_labels:gpu_time:rate5m * 0
+            + ignoring (span_name) group_left () (
+              sum without (span_name, instance, hw_id, service_instance_id, host_name, pod, node) (
+                rate(gpu_span_work_total[5m])
+              ) > 0
+            )
+          )
+          or sum without (instance, hw_id, service_instance_id, host_name, pod, node) (
+            rate(gpu_span_calls_total[5m]) and rate(gpu_span_time_seconds_total[5m]) > 0
+          ) > 0
+
+      - record: job_labels:gpu_time_per_unit:rate5m
+        expr: job_labels:gpu_time:rate5m / job_labels:gpu_units:rate5m
+
+      # The time that today's traffic would have taken at each model's earlier cost.
+      - record: job_labels:expected_gpu_time:rate5m
+        expr: job_labels:gpu_units:rate5m * avg_over_time(job_labels:gpu_time_per_unit:rate5m[6h] offset 1h)
+
+      # If none of a span's sets of labels has a past, as when a label has just been added, its overall cost is compared.
       - alert: GpuSpanRegression
         expr: |
-          job_span:gpu_time_per_unit:rate5m / avg_over_time(job_span:gpu_time_per_unit:rate5m[6h] offset 1h) > 1.2
+          (
+            sum by (job, span_name) (job_labels:gpu_time:rate5m and job_labels:expected_gpu_time:rate5m)
+            / sum by (job, span_name) (job_labels:expected_gpu_time:rate5m)
+            or job_span:gpu_time_per_unit:rate5m / avg_over_time(job_span:gpu_time_per_unit:rate5m[6h] offset 1h)
+          ) > 1.2
           and job_span:gpu_time:share5m > 0.05
         for: 15m
         labels: {severity: warning}
@@ -54,14 +89,35 @@ groups:
         annotations:
           summary: '{{ $labels.span_name }} on {{ $labels.instance }} ({{ $labels.hw_id }}) takes {{ $value | printf "%.2f" }} times the median GPU time'
 
-      # The age lasts as long as the stall does. The counter shows one that ended between two scrapes.
       - alert: GpuStall
-        expr: |
-          max by (job, instance) (gpu_layer_pending_age_seconds) > 60
-          or sum by (job, instance) (increase(gpu_layer_incidents_total{kind="stall"}[5m])) > 0
+        expr: max by (job, instance) (gpu_layer_problems{kind="gpu_stalled"}) > 0
         labels: {severity: critical}
         annotations:
           summary: 'GPU work on {{ $labels.instance }} has stalled: its log names the spans in flight'
+
+      # The thread may only be waiting for a queue or a lock, so this wakes nobody.
+      - alert: GpuStepBlocked
+        expr: max by (job, instance) (gpu_layer_problems{kind="step_blocked"}) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: 'A step on {{ $labels.instance }} makes no progress: its log names the open spans'
+
+      # The counter shows a stall that began and ended between two scrapes.
+      - alert: GpuBriefStall
+        expr: |
+          sum by (job, instance) (increase(gpu_layer_incidents_total{kind="stall"}[5m])) > 0
+          unless max by (job, instance) (max_over_time(gpu_layer_problems{kind=~"gpu_stalled|step_blocked"}[5m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: '{{ $labels.instance }} stalled and recovered: its log names the spans that were in flight'
+
+      # Every other kind means that numbers are missing, merged or out of date.
+      - alert: GpuLayerProblem
+        expr: max by (job, instance, kind) (gpu_layer_problems{kind!~"gpu_stalled|step_blocked"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: '{{ $labels.instance }} has the problem {{ $labels.kind }}: `tracing-cuda top` says what to do'
 
       # A fault lasts until the process restarts, which also resets the counter.
       - alert: GpuFault

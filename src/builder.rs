@@ -52,8 +52,8 @@ impl Builder {
         self
     }
 
-    /// Makes these span fields attributes of the metrics. Each keeps its first 64 values; later ones become
-    /// `(other)`. A field belongs to its own span: children do not inherit it. One whose label is taken,
+    /// Makes these span fields attributes of the metrics. Every span inside the one that has a field inherits it.
+    /// Each field keeps its first 1,000 values, and later ones become `(other)`. A field whose label is taken,
     /// such as `span.name` or `le`, is left out, and one that would replace the process's identity, such as `job`
     /// or `instance`, gets `exported_` before its name.
     pub fn attributes(mut self, fields: impl IntoIterator<Item = impl Into<String>>) -> Self {

@@ -19,7 +19,9 @@ DASHBOARDS = Path("dashboards").resolve()
 DASHBOARD = json.loads((DASHBOARDS / "grafana.json").read_text())
 WINDOW = 10  # Seconds that stand for the five minutes of the rules.
 TOKEN_MICROS = 1000
-CHOSEN = {"job": ".*", "instance": ".*", "span": "mlp", "__rate_interval": f"{WINDOW}s", "__range": f"{WINDOW}s"}
+# Every series has the label `span_name`, whichever fields the server lists.
+CHOSEN = {"job": ".*", "instance": ".*", "span": "mlp", "label": "span_name", "value": ".*"}
+CHOSEN |= {"__rate_interval": f"{WINDOW}s", "__range": f"{WINDOW}s"}
 RELEASE = "f2fd8d0"
 failures, passes = [], 0
 
@@ -58,8 +60,8 @@ def check_dashboard(database, at, answers):
     for panel in DASHBOARD["panels"]:
         for target, answer in zip(panel.get("targets", []), answers.get(panel["title"], []), strict=True):
             compare(database, panel["title"], fill(target["expr"]), at, answer)
-    counts = {"job": 3, "instance": 6, "span": 6}
-    for variable in DASHBOARD["templating"]["list"][1:]:
+    counts = {"job": 3, "instance": 6, "span": 6, "value": 6}
+    for variable in (it for it in DASHBOARD["templating"]["list"] if it["type"] == "query"):
         selector, label = re.fullmatch(r"label_values\((.*), (\w+)\)", fill(variable["query"])).groups()
         values = {series[label] for series in database.api("series", **{"match[]": selector})}
         check(f"{database.name}, ${variable['name']}", len(values) == counts[variable["name"]], values)
@@ -79,7 +81,11 @@ def rule_expressions(prometheus, baseline_age):
 def check_rules(database, prometheus, before, after, answers):
     for name, expression in rule_expressions(prometheus, after - before).items():
         check_selectors(database, expression, after)
-        compare(database, name, expression, after, answers[name])
+        # These have a series for each set of the server's labels. The value of GpuSpanRegression checks them.
+        if name.startswith("job_labels:"):
+            check(f"{database.name}, {name}", database.query(expression, after), "no series")
+        else:
+            compare(database, name, expression, after, answers[name])
     # On a busy machine, gaps can really slow the other spans.
     is_steady = lambda key: not key.endswith(("norm", *expected.GAPS))
     for name, expression in rule_expressions(prometheus, 3).items():

@@ -76,6 +76,9 @@ def panels(ranks, with_kernels, window, stalled_for):
         "Share of GPU time": [shares()],
         "GPU time per unit of work": [by_span(busy / tokens)],
         "Work per second": [{"": near(tokens)}],
+        "GPU time by label": [by_span(busy)],
+        # Only the span `batch` has work, and it has no kernels of its own.
+        "GPU time per unit of work by label": [{"batch": (0, 0.2 * busy / tokens)}],
         "GPU time quantiles": [{"mlp": near(fast, 0.15, 0.15)}, {"mlp": near(slow, 0.15, 0.15)}],
         "GPU time heat map": [{"+Inf": heat(1), None: lambda bound: heat(float(bound))}],
         "Calls per second": [{"mlp": near(batches * LAYERS)}],
@@ -100,6 +103,7 @@ def panels(ranks, with_kernels, window, stalled_for):
         "Pending entries": [each(lambda r: (0, CALLS_PER_BATCH)) | {"stalled": (LAYERS * 4, LAYERS * 4)}],
         "Oldest unfinished work": [each(lambda r: (0, 1)) | {"stalled": (stalled_for - 4, stalled_for)}],
         "Faults and stalls": [{"fault": (0, 0), "stall": (1, 1)}],
+        "Problems": [{"gpu_stalled": (1, 1), "step_blocked": (0, 1), None: (0, 0)}],
     }
 
 
@@ -137,7 +141,11 @@ def rules(ranks, earlier):
         "job_span:gpu_time:share5m": shares(),
         "GpuSpanRegression": dict.fromkeys(["mlp", "attention"], near(cost(ranks) / cost(earlier))) | gaps_too,
         "GpuStraggler": {f"{slowest} {span}": near(slowness) for span in ["mlp", "attention"]} | gaps_too,
-        "GpuStall": {"stalled": near(1, above=0.5)},
+        "GpuStall": {"stalled": (1, 1)},
+        # The stalled server's thread is blocked too, in its readback.
+        "GpuStepBlocked": {None: {"stalled": (1, 1)}.get},
+        "GpuBriefStall": {},
+        "GpuLayerProblem": {},
         "GpuFault": {},
         "GpuSamplesMissing": {},
         "GpuMetricsMissing": {"": (1, 1)},

@@ -16,7 +16,7 @@ def default_queries(dashboard):
     for panel in dashboard["panels"]:
         for target in panel.get("targets", []):
             step = 60 * int(target["interval"].removesuffix("m")) if "interval" in target else SCRAPE_INTERVAL
-            variables = dict.fromkeys(["job", "instance", "span"], ".*")
+            variables = dict.fromkeys(["job", "instance", "span", "value"], ".*") | {"label": "model"}
             # Grafana takes the larger of step + interval and 4 * interval, and over an hour the step is the interval.
             variables |= {"__rate_interval": f"{4 * step}s", "__range": f"{RANGE}s"}
             yield panel["title"], fill(target["expr"], variables), step

@@ -3,17 +3,22 @@
 //! Series are looked up at each use. A kept handle would be dead for good if the recorder was installed late, or
 //! had dropped the series for being idle.
 
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
+
 use metrics::{Key, Label, Level, Metadata, Recorder, with_recorder};
 
-use super::Delivery;
+use super::backend::Backend;
+use super::delivery::Delivery;
+use super::gauges::Gauges;
 use super::instruments::{self as names, Instrument, Kind};
-use super::meters::{Backend, Gauges};
 use super::series::{Labels, prometheus_label};
+use crate::shared::lock;
 
 static SOURCE: Metadata = Metadata::new("tracing_cuda", Level::INFO, Some(module_path!()));
 
 pub(crate) struct Facade {
-    gauges: Vec<Series>,
+    gauges: Arc<Mutex<Gauges>>,
     pub(crate) delivery: Delivery,
 }
 
@@ -26,10 +31,30 @@ impl Facade {
     pub(crate) fn new() -> Self {
         let advice = "none is installed, or the program uses another version of that crate (see `cargo tree -d`). \
                       Builder::prometheus works beside any version";
-        let gauges = names::ALL.iter().filter(|instrument| matches!(instrument.kind, Kind::Gauge));
-        Self {
-            gauges: gauges.map(|instrument| Series::new(instrument, &Labels::new())).collect(),
-            delivery: Delivery::new("a recorder of `metrics` 0.25", advice),
+        let gauges = Arc::default();
+        let watched = Arc::downgrade(&gauges);
+        // If no thread can be started, the worker could not start either, and the status says so.
+        drop(std::thread::Builder::new().name("tracing-cuda-gauges".into()).spawn(move || watch(&watched)));
+        Self { gauges, delivery: Delivery::new("a recorder of `metrics` 0.25", advice) }
+    }
+}
+
+/// A recorder never asks for values, so while the worker is blocked only another thread can tell it of that.
+fn watch(gauges: &Weak<Mutex<Gauges>>) {
+    loop {
+        std::thread::sleep(Duration::from_secs(1));
+        let Some(gauges) = gauges.upgrade() else { return };
+        let gauges = lock(&gauges);
+        if gauges.overdue_age().is_some() {
+            publish(&gauges);
+        }
+    }
+}
+
+fn publish(gauges: &Gauges) {
+    for instrument in names::gauges() {
+        for (labels, value) in gauges.read(instrument) {
+            Facade::record(&Series::new(instrument, labels), value);
         }
     }
 }
@@ -67,11 +92,10 @@ impl Backend for Facade {
     }
 
     fn set_gauges(&self, gauges: Gauges) {
-        for series in &self.gauges {
-            if let Some(value) = gauges.read(series.instrument) {
-                Self::record(series, value);
-            }
-        }
+        // Both threads publish under the lock, so that old values cannot replace new ones.
+        let mut latest = lock(&self.gauges);
+        *latest = gauges;
+        publish(&latest);
         if with_recorder(is_installed) {
             self.delivery.received();
         }

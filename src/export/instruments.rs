@@ -61,12 +61,21 @@ instruments! {
         "Calibrated cost of the layer, on the host or the stream.";
     UNSAMPLED_TIME: "gpu.layer.unsampled_time", Kind::Sum, "s",
         "The part of gpu.span.time that was split among spans with no sample from that kind of step.";
+    UNATTRIBUTED_TIME: "gpu.layer.unattributed_time", Kind::Sum, "s",
+        "Time on streams that several threads launched on at once, which is under no span.";
+    PROBLEMS: "gpu.layer.problems", Kind::Gauge, "{problem}",
+        "1 while a kind of problem holds, and otherwise 0.";
     PENDING: "gpu.layer.pending", Kind::Gauge, "{entry}",
         "Span entries that the host has exited and the GPU has not.";
     PENDING_AGE: "gpu.layer.pending_age", Kind::Gauge, "s",
         "Age of the oldest unfinished event or open step.";
     SPLIT_ERROR: "gpu.layer.split_error", Kind::Gauge, "{share}",
         "Estimated share of gpu.span.time that sampling puts under the wrong span, from 0 to 1.";
+}
+
+#[cfg(any(feature = "opentelemetry", feature = "metrics"))]
+pub(super) fn gauges() -> impl Iterator<Item = &'static Instrument> {
+    ALL.iter().copied().filter(|instrument| matches!(instrument.kind, Kind::Gauge))
 }
 
 /// Bucket bounds from `10^first` seconds up to but not including `10^last`, with `steps` hundredths in each decade.

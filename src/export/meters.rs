@@ -1,59 +1,15 @@
 //! Decides which series get what from a batch, the same way for every backend.
 
-use std::time::{Duration, Instant};
-
+use super::backend::Backend;
+use super::gauges::Gauges;
 use super::instruments::{self as names, Instrument};
-use super::series::{Labels, SeriesTable};
+use super::series::{Labels, SeriesKey, SeriesTable, text_label};
 use crate::model::{Batch, IncidentKind, Sample, Sink, Untimed, Value, Verdict};
 
-/// A metrics library.
-pub(crate) trait Backend: Send + 'static {
-    /// One counter or histogram with one set of labels.
-    type Series: Send;
-
-    fn series(&self, instrument: &'static Instrument, labels: &Labels) -> Self::Series;
-    /// Adds to a counter, or puts a value in a histogram.
-    fn record(series: &Self::Series, value: f64);
-    /// Called last for each batch.
-    fn set_gauges(&self, gauges: Gauges);
-}
-
-/// The gauges, as of one batch.
-#[derive(Clone, Copy)]
-pub(crate) struct Gauges {
-    at: Instant,
-    pending: u64,
-    pending_age: Duration,
-    split_error: f64,
-}
-
-impl Default for Gauges {
-    fn default() -> Self {
-        Self { at: Instant::now(), pending: 0, pending_age: Duration::ZERO, split_error: 0.0 }
-    }
-}
-
-impl Gauges {
-    /// Batches come at least this often, unless the worker is stuck.
-    const FRESH_FOR: Duration = Duration::from_secs(2);
-
-    /// `None` if `instrument` is no gauge.
-    pub(super) fn read(&self, instrument: &Instrument) -> Option<f64> {
-        match instrument.name {
-            name if name == names::PENDING.name => Some(self.pending as f64),
-            name if name == names::PENDING_AGE.name => Some(self.pending_age().as_secs_f64()),
-            name if name == names::SPLIT_ERROR.name => Some(self.split_error),
-            _ => None,
-        }
-    }
-
-    /// A hung GPU can block the worker inside the driver, and the age must go on rising for an alert to fire.
-    fn pending_age(&self) -> Duration {
-        let since = self.at.elapsed();
-        let is_stuck = since > Self::FRESH_FOR && !self.pending_age.is_zero();
-        if is_stuck { self.pending_age + since } else { self.pending_age }
-    }
-}
+/// A histogram is about a hundred Prometheus series, so histograms lose their labels long before counters do.
+const MAX_HISTOGRAMS_WITH_FIELDS: usize = 500;
+const MAX_HISTOGRAMS: usize = 2000;
+const VERDICT_LABELS: [&str; 3] = ["host_bound", "gpu_bound", "cannot_tell"];
 
 /// The series that share a set of labels, each made when it first has a value.
 struct Labelled<B: Backend> {
@@ -76,7 +32,7 @@ impl<B: Backend> Labelled<B> {
     }
 }
 
-/// A counter with one label, whose values are known at the start.
+/// The series of a counter that differ in one label, whose values are known at the start.
 struct Tally<B: Backend>(Vec<(&'static str, B::Series)>);
 
 impl<B: Backend> Tally<B> {
@@ -84,15 +40,18 @@ impl<B: Backend> Tally<B> {
     fn new(
         backend: &B,
         instrument: &'static Instrument,
+        shared_labels: &Labels,
         label: &str,
-        values: impl Iterator<Item = &'static str>,
+        values: impl IntoIterator<Item = &'static str>,
     ) -> Self {
         let start = |value: &'static str| {
-            let series = backend.series(instrument, &vec![(label.to_owned(), Value::Text(value.into()))]);
+            let mut labels = shared_labels.clone();
+            labels.push(text_label(label, value));
+            let series = backend.series(instrument, &labels);
             B::record(&series, 0.0);
             (value, series)
         };
-        Self(values.map(start).collect())
+        Self(values.into_iter().map(start).collect())
     }
 
     fn add(&self, value: &str, amount: u64) {
@@ -104,29 +63,34 @@ impl<B: Backend> Tally<B> {
 
 pub(crate) struct Meters<B: Backend> {
     backend: B,
-    spans: SeriesTable<Labelled<B>>,
+    counters: SeriesTable<Labelled<B>>,
+    histograms: SeriesTable<Labelled<B>>,
     kernels: SeriesTable<Labelled<B>>,
-    verdicts: SeriesTable<Labelled<B>>,
+    verdicts: SeriesTable<Tally<B>>,
     untimed: Tally<B>,
     incidents: Tally<B>,
     layer: Labelled<B>,
+    /// The gauges of the last batch. `None` during a batch, and so after a panic in the backend.
+    last_gauges: Option<Gauges>,
 }
 
 impl<B: Backend> Meters<B> {
-    /// `attributes` are the span fields that become labels.
-    pub(crate) fn new(backend: B, attributes: &[String]) -> Self {
+    pub(crate) fn new(backend: B) -> Self {
         // These reasons occur only in profiles.
         let never_live = [Untimed::Pending, Untimed::InGraph, Untimed::Imported, Untimed::Unknown];
         let reasons =
             Untimed::ALL.iter().filter(|reason| !never_live.contains(reason)).map(|reason| reason.label());
         let kinds = IncidentKind::ALL.iter().map(|kind| kind.label());
+        let max_series = backend.max_series();
         Self {
-            spans: SeriesTable::new(attributes),
-            kernels: SeriesTable::new(&["kernel.name".into()]),
-            verdicts: SeriesTable::new(&["verdict".into()]),
-            untimed: Tally::new(&backend, names::UNTIMED, "reason", reasons),
-            incidents: Tally::new(&backend, names::INCIDENTS, "kind", kinds),
+            counters: SeriesTable::new(max_series),
+            histograms: SeriesTable::new(MAX_HISTOGRAMS).with_fields_up_to(MAX_HISTOGRAMS_WITH_FIELDS),
+            kernels: SeriesTable::new(max_series),
+            verdicts: SeriesTable::new(max_series / VERDICT_LABELS.len()),
+            untimed: Tally::new(&backend, names::UNTIMED, &Labels::new(), "reason", reasons),
+            incidents: Tally::new(&backend, names::INCIDENTS, &Labels::new(), "kind", kinds),
             layer: Labelled::new(Labels::new()),
+            last_gauges: None,
             backend,
         }
     }
@@ -134,13 +98,12 @@ impl<B: Backend> Meters<B> {
     fn add_sample(&mut self, sample: &Sample) {
         let (backend, entry) = (&self.backend, sample.entry());
         if let Some(verdict) = sample.verdict() {
-            let label = Value::Text(verdict_label(verdict).into());
-            let series = self.verdicts.find(entry.name(), entry.device_id(), |_| Some(&label), Labelled::new);
-            series.record(backend, names::VERDICTS, 1.0);
+            let create = |labels| Tally::new(backend, names::VERDICTS, &labels, "verdict", VERDICT_LABELS);
+            let key = SeriesKey::of(sample.node()).without("verdict");
+            self.verdicts.of_key(key, create).add(verdict_label(verdict), 1);
         }
         let Some(time) = sample.typical_time() else { return };
-        let series =
-            self.spans.find(entry.name(), entry.device_id(), |name| sample.node().label(name), Labelled::new);
+        let series = self.histograms.of_node(sample.node(), Labelled::new);
         series.record(backend, names::DURATION, time.as_secs_f64());
         if entry.is_step() {
             series.record(backend, names::HOST_DURATION, entry.host_time().as_secs_f64());
@@ -153,25 +116,31 @@ impl<B: Backend> Meters<B> {
     fn add_totals(&mut self, batch: &Batch) {
         let backend = &self.backend;
         for calls in batch.calls() {
-            let series =
-                self.spans.find(calls.name(), calls.device_id(), |name| calls.field(name), Labelled::new);
+            let series = self.counters.of_node(calls.node(), Labelled::new);
             series.record(backend, names::CALLS, calls.count() as f64);
             if let Some(work) = calls.work() {
                 series.record(backend, names::WORK, work);
             }
         }
         for time in batch.times() {
-            let series =
-                self.spans.find(time.name(), time.device_id(), |name| time.field(name), Labelled::new);
+            let series = self.counters.of_node(time.node(), Labelled::new);
             series.record(backend, names::TIME, time.time().as_secs_f64());
         }
         for time in batch.kernel_times() {
             let kernel = time.kernel().map(|name| Value::Text(name.into()));
-            let series = self.kernels.find(time.name(), time.device_id(), |_| kernel.as_ref(), Labelled::new);
+            let mut key = SeriesKey { name: time.name(), device_id: time.device_id(), fields: Vec::new() };
+            key.fields.extend(kernel.as_ref().map(|name| ("kernel.name", name)));
+            let series = self.kernels.of_key(key, Labelled::new);
             series.record(backend, names::KERNEL_TIME, time.time().as_secs_f64());
         }
         self.layer.record(backend, names::OVERHEAD, batch.overhead().as_secs_f64());
         self.layer.record(backend, names::UNSAMPLED_TIME, batch.unsampled_time().as_secs_f64());
+        self.layer.record(backend, names::UNATTRIBUTED_TIME, batch.unattributed_time().as_secs_f64());
+    }
+
+    fn has_lost_labels(&self) -> bool {
+        [&self.counters, &self.histograms, &self.kernels].iter().any(|table| table.has_reached_limit())
+            || self.verdicts.has_reached_limit()
     }
 }
 
@@ -185,6 +154,7 @@ fn verdict_label(verdict: Verdict) -> &'static str {
 
 impl<B: Backend> Sink for Meters<B> {
     fn consume(&mut self, batch: &Batch) {
+        self.last_gauges = None;
         let mut left_out = 0;
         for sample in batch.samples() {
             self.add_sample(sample);
@@ -199,11 +169,17 @@ impl<B: Backend> Sink for Meters<B> {
             let count = batch.incidents().iter().filter(|incident| incident.kind() == *kind).count();
             self.incidents.add(kind.label(), count as u64);
         }
-        self.backend.set_gauges(Gauges {
-            at: Instant::now(),
-            pending: batch.pending(),
-            pending_age: batch.oldest_pending(),
-            split_error: batch.split_error(),
-        });
+        let gauges = Gauges::of(batch, self.has_lost_labels());
+        self.backend.set_gauges(gauges.clone());
+        self.last_gauges = Some(gauges);
+    }
+}
+
+/// A page can outlive its layer, and a worker that has ended is not stuck.
+impl<B: Backend> Drop for Meters<B> {
+    fn drop(&mut self) {
+        if let Some(gauges) = self.last_gauges.take() {
+            self.backend.set_gauges(gauges.into_final());
+        }
     }
 }

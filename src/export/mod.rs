@@ -3,9 +3,11 @@
 //! This module uses only what `Batch` makes public, so a user's sink can do all that it does. The tests compile it
 //! outside the crate to keep that true.
 
+mod backend;
 mod delivery;
 #[cfg(feature = "metrics")]
 mod facade;
+mod gauges;
 mod instruments;
 mod meters;
 #[cfg(feature = "opentelemetry")]
@@ -13,11 +15,12 @@ mod otel;
 mod prometheus;
 mod series;
 
+pub(crate) use self::backend::Backend;
 pub(crate) use self::delivery::Delivery;
 #[cfg(feature = "metrics")]
 pub(crate) use self::facade::Facade;
 pub use self::instruments::duration_buckets;
-pub(crate) use self::meters::{Backend, Meters};
+pub(crate) use self::meters::Meters;
 #[cfg(feature = "opentelemetry")]
 pub(crate) use self::otel::Otel;
 #[cfg(feature = "otel-spans")]

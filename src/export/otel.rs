@@ -6,8 +6,9 @@ use std::sync::{Arc, Mutex};
 use opentelemetry::KeyValue;
 use opentelemetry::metrics::{Counter, Histogram, Meter};
 
+use super::backend::Backend;
+use super::gauges::Gauges;
 use super::instruments::{self as names, Instrument, Kind};
-use super::meters::{Backend, Gauges};
 use super::series::Labels;
 use crate::model::Value;
 use crate::shared::lock;
@@ -17,6 +18,7 @@ pub(crate) struct Otel {
     /// collection waits for the worker.
     recorders: HashMap<&'static str, Recorder>,
     gauges: Arc<Mutex<Gauges>>,
+    max_series: usize,
 }
 
 #[derive(Clone)]
@@ -38,30 +40,41 @@ macro_rules! describe {
 }
 
 impl Otel {
-    /// `before_collection` is called on the reader's thread.
-    pub(crate) fn new(meter: &Meter, before_collection: impl Fn() + Send + Sync + 'static) -> Self {
+    /// The SDK's default limit on the series of one instrument. It merges later ones into one with no attributes at
+    /// all, and a meter does not tell whether its provider has another limit.
+    pub(crate) const DEFAULT_MAX_SERIES: usize = 2000;
+
+    /// `max_series` is the provider's limit for counters. `before_collection` is called on the reader's thread.
+    pub(crate) fn new(
+        meter: &Meter,
+        max_series: usize,
+        before_collection: impl Fn() + Send + Sync + 'static,
+    ) -> Self {
         let gauges = Arc::new(Mutex::new(Gauges::default()));
         // The gauges end with the layer, though the meter keeps their callbacks.
         let reader = |instrument: &'static Instrument| {
             let gauges = Arc::downgrade(&gauges);
-            move || lock(&*gauges.upgrade()?).read(instrument)
+            move || -> Vec<(f64, Vec<KeyValue>)> {
+                let Some(gauges) = gauges.upgrade() else { return Vec::new() };
+                lock(&gauges).read(instrument).map(|(labels, value)| (value, attributes(labels))).collect()
+            }
         };
         // The SDK calls callbacks in the order in which they were made, and then reads the other instruments.
         let pending = reader(names::PENDING);
         describe!(meter.u64_observable_gauge(names::PENDING))
             .with_callback(move |gauge| {
                 before_collection();
-                if let Some(count) = pending() {
-                    gauge.observe(count as u64, &[]);
+                for (count, attributes) in pending() {
+                    gauge.observe(count as u64, &attributes);
                 }
             })
             .build();
-        for instrument in [names::PENDING_AGE, names::SPLIT_ERROR] {
+        for instrument in names::gauges().filter(|gauge| gauge.name != names::PENDING.name) {
             let read = reader(instrument);
             describe!(meter.f64_observable_gauge(instrument))
                 .with_callback(move |gauge| {
-                    if let Some(value) = read() {
-                        gauge.observe(value, &[]);
+                    for (value, attributes) in read() {
+                        gauge.observe(value, &attributes);
                     }
                 })
                 .build();
@@ -79,8 +92,12 @@ impl Otel {
             };
             recorders.insert(instrument.name, recorder);
         }
-        Self { recorders, gauges }
+        Self { recorders, gauges, max_series }
     }
+}
+
+fn attributes(labels: &Labels) -> Vec<KeyValue> {
+    labels.iter().map(|(key, value)| attribute(key, value)).collect()
 }
 
 pub(crate) fn attribute(key: &str, value: &Value) -> KeyValue {
@@ -98,9 +115,12 @@ pub(crate) fn attribute(key: &str, value: &Value) -> KeyValue {
 impl Backend for Otel {
     type Series = Series;
 
+    fn max_series(&self) -> usize {
+        self.max_series
+    }
+
     fn series(&self, instrument: &Instrument, labels: &Labels) -> Series {
-        let attributes = labels.iter().map(|(key, value)| attribute(key, value)).collect();
-        Series { recorder: self.recorders[instrument.name].clone(), attributes }
+        Series { recorder: self.recorders[instrument.name].clone(), attributes: attributes(labels) }
     }
 
     fn record(Series { recorder, attributes }: &Series, value: f64) {

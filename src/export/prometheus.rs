@@ -6,8 +6,9 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
+use super::backend::Backend;
+use super::gauges::Gauges;
 use super::instruments::{self as names, Instrument, Kind};
-use super::meters::{Backend, Gauges};
 use super::series::{Labels, prometheus_label};
 use crate::shared::lock;
 
@@ -98,18 +99,19 @@ fn label_list(labels: &Labels) -> String {
 
 impl fmt::Display for Page {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let gauges = *lock(&self.0.gauges);
+        let gauges = lock(&self.0.gauges).clone();
         for family in self.0.families.values() {
-            family.write(f, gauges.read(family.instrument))?;
+            family.write(f, &gauges)?;
         }
         Ok(())
     }
 }
 
 impl Family {
-    fn write(&self, f: &mut fmt::Formatter<'_>, gauge: Option<f64>) -> fmt::Result {
+    fn write(&self, f: &mut fmt::Formatter<'_>, gauges: &Gauges) -> fmt::Result {
         let all: Vec<_> = lock(&self.series).values().cloned().collect();
-        if all.is_empty() && gauge.is_none() {
+        let gauges: Vec<_> = gauges.read(self.instrument).collect();
+        if all.is_empty() && gauges.is_empty() {
             return Ok(());
         }
         let kind = match self.instrument.kind {
@@ -119,8 +121,11 @@ impl Family {
         };
         let name = &self.name;
         writeln!(f, "# HELP {name} {}\n# TYPE {name} {kind}", self.instrument.description)?;
-        if let Some(value) = gauge {
-            writeln!(f, "{name} {value}")?;
+        for (labels, value) in gauges {
+            match &*label_list(labels) {
+                "" => writeln!(f, "{name} {value}")?,
+                list => writeln!(f, "{name}{{{list}}} {value}")?,
+            }
         }
         let bounds: Vec<_> = self.bounds.iter().map(f64::to_string).chain(["+Inf".into()]).collect();
         let mut lines = String::new();

@@ -1,25 +1,26 @@
-//! Maps entries to a bounded set of metric series, whose labels every backend accepts.
+//! Maps nodes of the call tree to metric series, whose labels every backend accepts.
+//!
+//! A series has a span's name and not its path, so several nodes can share one. The call tree has already limited the
+//! values of each field. The only limit here is on the number of series.
 
 use std::hash::{BuildHasher, Hash, Hasher};
 
 use foldhash::{HashMap, HashSet};
 
-use crate::model::Value;
+use crate::model::{Node, Value};
 
 /// What stands for names and values beyond a limit.
 const OTHER: &str = "(other)";
-/// Later values of a field become [`OTHER`].
-const MAX_VALUES: usize = 64;
-/// Later series lose their fields, and beyond the second limit their name.
-/// The OpenTelemetry SDK would otherwise merge them, at 2,000, into one with no attributes at all.
-const MAX_SERIES_WITH_FIELDS: usize = 1200;
-const MAX_NAMED_SERIES: usize = 1700;
 
 /// The labels that tell processes apart, in Prometheus's spelling.
 const IDENTITY: [&str; 6] =
     ["job", "instance", "service_name", "service_namespace", "service_instance_id", "host_name"];
 
 pub(crate) type Labels = Vec<(String, Value)>;
+
+pub(super) fn text_label(name: &str, value: &str) -> (String, Value) {
+    (name.to_owned(), Value::Text(value.into()))
+}
 
 /// A label's name in the characters that every version of Prometheus takes.
 pub(super) fn prometheus_label(name: &str) -> String {
@@ -40,98 +41,111 @@ pub(crate) fn usable_attributes(fields: impl Iterator<Item = String>) -> Vec<Str
     fields.filter(|field| taken.insert(prometheus_label(&label_of(field)))).collect()
 }
 
-/// `T` is whatever a backend keeps for one series.
+/// What sets a series apart.
+pub(super) struct SeriesKey<'a> {
+    pub(super) name: &'a str,
+    pub(super) device_id: Option<&'a str>,
+    pub(super) fields: Vec<(&'a str, &'a Value)>,
+}
+
+impl<'a> SeriesKey<'a> {
+    pub(super) fn of(node: &'a Node) -> Self {
+        Self { name: node.path().name(), device_id: node.path().device_id(), fields: node.labels().collect() }
+    }
+
+    /// Leaves out a field whose label the instrument needs for itself.
+    pub(super) fn without(mut self, label: &str) -> Self {
+        self.fields.retain(|(field, _)| field.len() != label.len() || prometheus_label(field) != label);
+        self
+    }
+
+    fn labels(&self) -> Labels {
+        let mut labels = vec![text_label("span.name", self.name)];
+        labels.extend(self.device_id.map(|id| text_label("hw.id", id)));
+        labels.extend(self.fields.iter().map(|&(field, value)| (label_of(field), value.clone())));
+        labels
+    }
+}
+
+/// A bounded set of rows, one for each set of labels. `T` is whatever a backend keeps for one.
 pub(super) struct SeriesTable<T> {
-    attributes: Vec<Attribute>,
-    /// By a 64-bit hash of the labels, so that finding a series allocates nothing.
+    rows: Vec<T>,
+    /// By a 64-bit hash of the key.
     index: HashMap<u64, usize>,
-    series: Vec<T>,
+    /// By the node's id, so that a node's labels are read only once.
+    row_of_node: Vec<Option<usize>>,
+    /// With this many rows, a new key has [`OTHER`] for the value of each field.
+    max_with_fields: usize,
+    /// With this many rows, a new key loses its name and its fields.
+    max_named: usize,
+    has_reached_limit: bool,
     hasher: foldhash::quality::RandomState,
 }
 
-struct Attribute {
-    field: String,
-    /// The hashes of the values that it may have.
-    allowed: HashSet<u64>,
-}
-
-/// What one series has for an [`Attribute`].
-#[derive(Hash)]
-enum Shown<'a> {
-    Absent,
-    Value(Hashed<'a>),
-    Other,
-}
-
-/// How much of its identity a series keeps.
-#[derive(Clone, Copy, PartialEq)]
-enum Detail {
-    NameAndFields,
-    Name,
-    Neither,
-}
-
 impl<T> SeriesTable<T> {
-    pub(super) fn new(fields: &[String]) -> Self {
-        let attribute = |field: &String| Attribute { field: field.clone(), allowed: HashSet::default() };
-        let attributes = fields.iter().map(attribute).collect();
-        Self { attributes, index: HashMap::default(), series: Vec::new(), hasher: Default::default() }
+    /// The table stays under `max_rows`, and keeps the last quarter of them for keys that have lost their fields.
+    pub(super) fn new(max_rows: usize) -> Self {
+        Self {
+            rows: Vec::new(),
+            index: HashMap::default(),
+            row_of_node: Vec::new(),
+            max_with_fields: max_rows - max_rows / 4,
+            // What remains is for one nameless row on each device.
+            max_named: max_rows - max_rows / 20,
+            has_reached_limit: false,
+            hasher: Default::default(),
+        }
     }
 
-    /// `field` gives the value of a listed field.
-    pub(super) fn find<'a>(
-        &mut self,
-        name: &str,
-        device_id: Option<&str>,
-        field: impl Fn(&str) -> Option<&'a Value>,
-        create: impl FnOnce(Labels) -> T,
-    ) -> &mut T {
-        for attribute in self.attributes.iter_mut().filter(|attribute| attribute.allowed.len() < MAX_VALUES) {
-            attribute
-                .allowed
-                .extend(field(&attribute.field).map(|value| self.hasher.hash_one(Hashed(value))));
-        }
-        let name_for = |detail| if detail == Detail::Neither { OTHER } else { name };
-        let show = |attribute: &Attribute, detail| match field(&attribute.field).map(Hashed) {
-            _ if detail != Detail::NameAndFields => Shown::Other,
-            None => Shown::Absent,
-            Some(value) if attribute.allowed.contains(&self.hasher.hash_one(&value)) => Shown::Value(value),
-            Some(_) => Shown::Other,
-        };
-        let key_for = |detail| {
-            let mut hasher = self.hasher.build_hasher();
-            (name_for(detail), device_id).hash(&mut hasher);
-            for attribute in &self.attributes {
-                show(attribute, detail).hash(&mut hasher);
-            }
-            hasher.finish()
-        };
-        let (detail, key) =
-            [(Detail::NameAndFields, MAX_SERIES_WITH_FIELDS), (Detail::Name, MAX_NAMED_SERIES)]
-                .into_iter()
-                .find_map(|(detail, limit)| {
-                    let key = key_for(detail);
-                    (self.series.len() < limit || self.index.contains_key(&key)).then_some((detail, key))
-                })
-                .unwrap_or_else(|| (Detail::Neither, key_for(Detail::Neither)));
-        if let Some(&found) = self.index.get(&key) {
-            return &mut self.series[found];
-        }
+    /// Makes keys lose their fields sooner.
+    pub(super) fn with_fields_up_to(self, rows: usize) -> Self {
+        Self { max_with_fields: self.max_with_fields.min(rows), ..self }
+    }
 
-        let text = |text: &str| Value::Text(text.into());
-        let mut labels = vec![("span.name".to_owned(), text(name_for(detail)))];
-        labels.extend(device_id.map(|id| ("hw.id".to_owned(), text(id))));
-        for attribute in &self.attributes {
-            match show(attribute, detail) {
-                Shown::Absent => {}
-                Shown::Value(Hashed(value)) => labels.push((label_of(&attribute.field), value.clone())),
-                Shown::Other => labels.push((label_of(&attribute.field), text(OTHER))),
-            }
+    pub(super) fn has_reached_limit(&self) -> bool {
+        self.has_reached_limit
+    }
+
+    pub(super) fn of_node(&mut self, node: &Node, create: impl FnOnce(Labels) -> T) -> &mut T {
+        if self.row_of_node.len() <= node.id() {
+            self.row_of_node.resize(node.id() + 1, None);
         }
-        let new = self.series.len();
-        self.index.insert(key, new);
-        self.series.push(create(labels));
-        &mut self.series[new]
+        let row = self.row_of_node[node.id()].unwrap_or_else(|| self.place(SeriesKey::of(node), create));
+        self.row_of_node[node.id()] = Some(row);
+        &mut self.rows[row]
+    }
+
+    pub(super) fn of_key(&mut self, key: SeriesKey<'_>, create: impl FnOnce(Labels) -> T) -> &mut T {
+        let row = self.place(key, create);
+        &mut self.rows[row]
+    }
+
+    fn place(&mut self, key: SeriesKey<'_>, create: impl FnOnce(Labels) -> T) -> usize {
+        if let Some(&row) = self.index.get(&self.hash(&key)) {
+            return row;
+        }
+        let other = Value::Text(OTHER.into());
+        let mut key = key;
+        if self.rows.len() >= self.max_with_fields && !key.fields.is_empty() {
+            key.fields = key.fields.iter().map(|&(field, _)| (field, &other)).collect();
+            self.has_reached_limit = true;
+        }
+        if self.rows.len() >= self.max_named && !self.index.contains_key(&self.hash(&key)) {
+            (key.name, key.fields, self.has_reached_limit) = (OTHER, Vec::new(), true);
+        }
+        *self.index.entry(self.hash(&key)).or_insert_with(|| {
+            self.rows.push(create(key.labels()));
+            self.rows.len() - 1
+        })
+    }
+
+    fn hash(&self, key: &SeriesKey<'_>) -> u64 {
+        let mut hasher = self.hasher.build_hasher();
+        (key.name, key.device_id).hash(&mut hasher);
+        for &(field, value) in &key.fields {
+            (field, Hashed(value)).hash(&mut hasher);
+        }
+        hasher.finish()
     }
 }
 

@@ -48,5 +48,7 @@ problems! {
     PathLimit "path_limit" "There are more call paths than the limit, so later ones are counted without the spans \
         around them: hide some spans with `Builder::filter`.",
     SinkFailed "sink_failed" "A sink panicked, and gets no more samples.",
+    WorkerStuck "worker_stuck" "The worker thread has reported nothing for 5 seconds, so the figures are out of date: \
+        it is blocked in the CUDA driver or in a sink.",
     WorkerFailed "worker_failed" "The worker thread panicked or could not be started, so nothing more is timed.",
 }

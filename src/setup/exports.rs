@@ -73,13 +73,15 @@ impl Exports {
         let advice = "its provider needs a reader, which collects once a minute by default, and a meter that was \
                       taken from the global provider before that was set has none";
         let delivery = Delivery::new("the meter's reader", advice);
-        self.export_to_meter(meter, delivery.clone(), move || delivery.received());
+        let max_series = crate::export::Otel::DEFAULT_MAX_SERIES;
+        self.export_to_meter(meter, max_series, delivery.clone(), move || delivery.received());
     }
 
     #[cfg(feature = "opentelemetry")]
     pub(super) fn export_to_meter(
         &self,
         meter: &opentelemetry::metrics::Meter,
+        max_series: usize,
         delivery: Delivery,
         on_collection: impl Fn() + Send + Sync + 'static,
     ) {
@@ -95,11 +97,11 @@ impl Exports {
                 worker.wait(SETTLE, |progress| progress.passed_at > now);
             }
         };
-        self.export_to(crate::export::Otel::new(meter, before_collection), delivery);
+        self.export_to(crate::export::Otel::new(meter, max_series, before_collection), delivery);
     }
 
     fn export_to(&self, backend: impl Backend, delivery: Delivery) {
-        self.worker.add_sink(Box::new(Meters::new(backend, &self.worker.shared.settings.attributes)));
+        self.worker.add_sink(Box::new(Meters::new(backend)));
         lock(&self.deliveries).push(delivery);
     }
 

@@ -5,7 +5,8 @@ use sim::{Sim, Subprocess};
 use tracing_cuda::{Budget, Builder, Handle, Stream, builder, duration_buckets};
 use tracing_subscriber::prelude::*;
 
-use crate::{MS, PATIENCE, decode, value};
+use crate::problems::{problems, with_blocking_sink};
+use crate::{MS, PATIENCE, decode, eventually, value};
 
 fn recorder(builder: PrometheusBuilder) -> PrometheusHandle {
     let builder = builder.set_buckets_for_metric(Matcher::Prefix("gpu_".into()), &duration_buckets());
@@ -40,6 +41,19 @@ fn series_have_the_names_that_the_dashboard_uses() {
             assert_eq!(value(&page, "gpu_layer_pending", ""), 0.0);
         });
     }
+}
+
+#[test]
+fn a_blocked_worker_reaches_the_recorder() {
+    Subprocess::new().run(|| {
+        let prometheus = recorder(PrometheusBuilder::new());
+        let (builder, release) = with_blocking_sink(builder());
+        let gpu = install(builder);
+        eventually(|| prometheus.render().contains(r#"gpu_layer_problems{kind="worker_stuck"} 1"#));
+        drop(release);
+        assert!(gpu.flush(PATIENCE));
+        assert_eq!(problems(&prometheus.render()), [""; 0]);
+    });
 }
 
 #[test]

@@ -5,9 +5,11 @@ mod backend;
 #[cfg(feature = "metrics")]
 mod facade;
 mod harmless;
+mod labels;
 #[cfg(feature = "otlp")]
 mod otlp;
 mod page;
+mod problems;
 #[cfg(feature = "serve")]
 mod program;
 #[cfg(feature = "serve")]
@@ -28,7 +30,7 @@ use tracing_subscriber::prelude::*;
 /// What `src/export` imports from its crate, for the test that compiles it here.
 mod model {
     pub use tracing_cuda::profile::Verdict;
-    pub use tracing_cuda::{Batch, IncidentKind, Sample, Sink, Untimed, Value};
+    pub use tracing_cuda::{Batch, IncidentKind, Node, Problem, Sample, Sink, Untimed, Value};
 }
 
 mod shared {

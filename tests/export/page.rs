@@ -11,7 +11,7 @@ use tracing_cuda::{Builder, Stream, builder};
 
 use crate::{PATIENCE, decode, under, value};
 
-fn page_after(builder: Builder, sim: &Sim, work: impl FnOnce()) -> String {
+pub fn page_after(builder: Builder, sim: &Sim, work: impl FnOnce()) -> String {
     let stream = sim.gpu(0).stream();
     let (layer, gpu) = builder.prometheus().build();
     let _bound = Stream::from(&stream).bind();
@@ -115,7 +115,7 @@ mod outside;
 #[test]
 fn a_users_sink_can_make_the_same_page() {
     let (sim, own) = (Sim::start(), outside::Page::new());
-    let sink = outside::Meters::new(own.clone(), &["model".into()]);
+    let sink = outside::Meters::new(own.clone());
     let builder = builder().work_field("tokens").attributes(["model"]).sink(sink);
     let page = page_after(builder, &sim, || decode(&sim, 5));
     let of_spans = |page: &str| {

@@ -93,6 +93,18 @@ gpu_layer_split_error 0.021
 }
 
 #[test]
+fn a_plain_page_is_enough_to_show_what_a_problem_means() {
+    let page = r#"gpu_span_time_seconds_total{span_name="mlp"} 1
+gpu_layer_problems{kind="wrong_stream"} 1
+gpu_layer_problems{kind="unbound"} 0
+gpu_layer_problems{kind="of_a_later_release"} 1
+"#;
+    let screen = top(serve_pages(&[page, page]), "0.1").unwrap();
+    assert!(screen.contains(&tracing_cuda::Problem::WrongStream.to_string()), "{screen}");
+    assert!(screen.contains("of_a_later_release") && !screen.contains("No stream is bound"), "{screen}");
+}
+
+#[test]
 fn top_shows_an_incident_and_the_span_that_hung() {
     let sim = Sim::start();
     let stream = sim.gpu(0).stream();

@@ -158,8 +158,23 @@ fn a_field_with_endless_values_is_capped_and_loses_no_call() {
     (0..100_000).for_each(|id| info_span!("work", id).in_scope(|| ()));
     drop(rig.flushed());
     let calls = backend.by("gpu.span.calls", "id");
-    assert!((65..=66).contains(&calls.len()) && calls["(other)"] > 10_000.0, "{calls:?}");
+    assert!((1001..=1002).contains(&calls.len()) && calls["(other)"] > 10_000.0, "{calls:?}");
     assert_eq!(calls.values().sum::<f64>(), 100_000.0);
+}
+
+#[test]
+fn labels_are_given_up_before_the_sdk_would_merge_series_and_that_is_a_problem() {
+    let (rig, backend) = rig(tracing_cuda::builder().attributes(["id"]));
+    assert_eq!(backend.by("gpu.layer.problems", "kind")["label_limit"], 0.0);
+    for id in 0..900 {
+        let _step = info_span!("step", id).entered();
+        info_span!("attn").in_scope(|| ());
+        info_span!("mlp").in_scope(|| ());
+    }
+    drop(rig.flushed());
+    let expected = ["attn", "mlp", "step"].map(|name| (name.to_owned(), 900.0));
+    assert_eq!(backend.by("gpu.span.calls", "span.name"), expected.into());
+    assert_eq!(backend.by("gpu.layer.problems", "kind")["label_limit"], 1.0);
 }
 
 #[test]

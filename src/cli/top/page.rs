@@ -1,7 +1,7 @@
 //! Reads the layer's series from a Prometheus page, summed by span over devices and fields. The page may be a
 //! server's own, so every other line is passed over.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 /// One reading. All but the gauges are totals since the process started.
 #[derive(Clone, Debug, Default)]
@@ -11,6 +11,8 @@ pub struct Page {
     pub untimed: BTreeMap<String, f64>,
     /// By kind.
     pub incidents: BTreeMap<String, f64>,
+    /// The kinds that hold now.
+    pub problems: BTreeSet<String>,
     pub overhead: f64,
     pub pending: f64,
     pub pending_age: f64,
@@ -66,6 +68,7 @@ impl Page {
             "gpu_layer_untimed_total" => add_by(&mut self.untimed, "reason"),
             "gpu_layer_incidents_total" => add_by(&mut self.incidents, "kind"),
             "gpu_layer_overhead_seconds_total" => self.overhead += value,
+            "gpu_layer_problems" if value > 0.0 => drop(self.problems.insert(line.label("kind").to_owned())),
             "gpu_layer_pending" => self.pending += value,
             "gpu_layer_pending_age_seconds" => self.pending_age = self.pending_age.max(value),
             "gpu_layer_split_error" => self.split_error = Some(value),

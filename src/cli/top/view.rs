@@ -100,6 +100,11 @@ impl View {
         ];
         let mut lines =
             vec![Line::new(Style::Plain, Vec::from_iter(parts.into_iter().flatten()).join("   "))];
+        for kind in &page.problems {
+            let known = crate::Problem::ALL.iter().find(|problem| problem.label() == kind);
+            let text = known.map_or_else(|| format!("Problem: {}", printable(kind)), ToString::to_string);
+            lines.push(Line::new(Style::Alarm, text));
+        }
         for (kind, &total) in page.incidents.iter().filter(|(_, total)| **total > 0.0) {
             let plural = if total > 1.0 { "s" } else { "" };
             let text = format!("Incident: {total} {}{plural} since the process started", printable(kind));

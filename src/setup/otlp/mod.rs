@@ -13,7 +13,9 @@ use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::error::{OTelSdkError, OTelSdkResult};
 use opentelemetry_sdk::metrics::data::ResourceMetrics;
 use opentelemetry_sdk::metrics::exporter::PushMetricExporter;
-use opentelemetry_sdk::metrics::{PeriodicReader, SdkMeterProvider, Temporality};
+use opentelemetry_sdk::metrics::{
+    Instrument, InstrumentKind, PeriodicReader, SdkMeterProvider, Stream, Temporality,
+};
 use opentelemetry_sdk::resource::{SdkProvidedResourceDetector, TelemetryResourceDetector};
 
 use self::client::OtlpClient;
@@ -23,6 +25,9 @@ use crate::export::Delivery;
 use crate::profile::Process;
 use crate::shared::lock;
 use crate::{Batch, Error, ErrorKind, Handle, Result};
+
+/// How many series a counter may have. The SDK's default is too few for 1,000 values of a field on several spans.
+const MAX_COUNTER_SERIES: usize = 32_000;
 
 pub(crate) struct OtlpExporter {
     provider: SdkMeterProvider,
@@ -56,7 +61,17 @@ impl OtlpExporter {
         let watched =
             WatchedExporter { inner, client, endpoint: config.endpoint, delivery: delivery.clone() };
         let reader = PeriodicReader::builder(watched).with_interval(config.interval).build();
-        let provider = SdkMeterProvider::builder().with_resource(resource).with_reader(reader).build();
+        let large_counters = |instrument: &Instrument| match instrument.kind() {
+            InstrumentKind::Counter if !instrument.name().starts_with("gpu.layer.") => {
+                Stream::builder().with_cardinality_limit(MAX_COUNTER_SERIES).build().ok()
+            }
+            _ => None,
+        };
+        let provider = SdkMeterProvider::builder()
+            .with_resource(resource)
+            .with_reader(reader)
+            .with_view(large_counters)
+            .build();
         Ok(Some(Self { provider, endpoint, delivery }))
     }
 
@@ -65,6 +80,7 @@ impl OtlpExporter {
         let provider = self.provider.clone();
         handle.exports().export_to_meter(
             &provider.meter_with_scope(scope.build()),
+            MAX_COUNTER_SERIES,
             self.delivery.clone(),
             || (),
         );
