@@ -135,7 +135,7 @@ impl Builder {
     }
 
     /// Keeps the `last` timed steps and the `slowest` ones, up to 4,096 of each and 32 MiB in all, for
-    /// [`Handle::flight_record`].
+    /// [`Handle::flight_record`]. The slowest are the worst of the last day by the rule of [`SlowSteps`](crate::SlowSteps).
     pub fn flight_recorder(mut self, last: usize, slowest: usize) -> Self {
         self.settings.flight_recorder = Some((last, slowest));
         self

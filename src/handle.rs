@@ -9,6 +9,7 @@ use crate::profile::Coverage;
 use crate::running::RunningLayer;
 use crate::setup::Exports;
 use crate::shared::Shared;
+use crate::slow::{SlowLog, SlowStepSink, SlowSteps};
 use crate::worker::{Collected, Worker};
 use crate::{Profile, RecordOptions, Recording, Result, Status};
 
@@ -20,12 +21,15 @@ struct HandleParts {
     worker: Arc<RunningLayer>,
     has_nvtx_tool: bool,
     exports: Exports,
+    slow_log: SlowLog,
 }
 
 impl Handle {
     pub(crate) fn new(running: RunningLayer, has_nvtx_tool: bool) -> Self {
         let exports = Exports::new(Arc::clone(&running.worker));
-        Self(Arc::new(HandleParts { worker: Arc::new(running), has_nvtx_tool, exports }))
+        let slow_log = SlowLog::default();
+        running.add_sink(Box::new(SlowStepSink::new(slow_log.clone())));
+        Self(Arc::new(HandleParts { worker: Arc::new(running), has_nvtx_tool, exports, slow_log }))
     }
 
     pub(crate) fn worker(&self) -> &Worker {
@@ -106,6 +110,17 @@ impl Handle {
     #[cfg(feature = "serve")]
     pub fn listen_address(&self) -> Option<std::net::SocketAddr> {
         self.exports().listen_address()
+    }
+
+    /// The steps of the last day that took far longer than usual, and what made each slow. They are always kept.
+    ///
+    /// It does not wait for the GPU, and no launching thread waits for it.
+    pub fn slow_steps(&self) -> SlowSteps {
+        // In a forked child the steps are the parent's, and their lock may be held for ever.
+        if self.shared().origin.is_forked() {
+            return SlowSteps::default();
+        }
+        self.0.slow_log.read(crate::clock::now())
     }
 
     /// The steps that the [flight recorder](crate::Builder::flight_recorder) holds now. Under sampling, each was

@@ -68,6 +68,7 @@ mod sampling;
 mod settings;
 pub mod setup;
 mod shared;
+mod slow;
 mod status;
 pub mod throughput;
 #[cfg(feature = "otel-spans")]
@@ -90,6 +91,7 @@ pub use model::{
 pub use profile::Profile;
 pub use recording::{RecordOptions, Recording};
 pub use shared::Schedule;
+pub use slow::SlowSteps;
 pub use status::Status;
 
 /// Compiles the manual's snippets as doctests.

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 
 use super::console::{ERROR, warn};
-use super::{diff, flame, merge, summary, table, top};
+use super::{diff, flame, merge, slow, summary, table, top};
 use crate::profile::Reader;
 
 /// Reports on profiles saved by tracing-cuda, recordings of Nsight Systems, and traces from torch.profiler
@@ -38,6 +38,8 @@ enum Command {
     Merge(merge::MergeArgs),
     /// Watch the spans of a running process
     Top(top::TopArgs),
+    /// List the slow steps of a running process, and what made each slow
+    Slow(slow::SlowArgs),
 }
 
 /// Runs the command that the process's arguments name.
@@ -51,6 +53,7 @@ pub fn main() -> ExitCode {
         Command::Diff(args) => diff::run(reader, args),
         Command::Merge(args) => merge::run(reader, args),
         Command::Top(args) => top::run(args),
+        Command::Slow(args) => slow::run(args),
     };
     outcome.unwrap_or_else(|error| {
         warn(format_args!("error: {error}"));

@@ -9,6 +9,7 @@ mod merge;
 mod nsight;
 mod options;
 mod remote;
+mod slow;
 mod summary;
 mod table;
 mod top;

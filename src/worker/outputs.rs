@@ -91,7 +91,7 @@ impl Outputs {
         let total_ns = gpu.total_ns;
         let entry = exited.to_entry(&self.tree.path(enter.path).public.0.site, thread, Ok(gpu));
         self.timed += 1;
-        self.keep(&exited, &entry, Some(measured.net_ns));
+        self.keep(&exited, &entry, measured.split.is_some());
         if let Some(mut split) = measured.split {
             self.step_sites.insert(self.tree.path(enter.path).key.site);
             split.work = self.shared.settings.work(&entry.fields);
@@ -117,13 +117,13 @@ impl Outputs {
         if exited.entered.is_timed() || !enter.kept_by.is_empty() {
             let gpu = Err(enter.untimed.unwrap_or(reason));
             let entry = exited.to_entry(&self.tree.path(enter.path).public.0.site, thread, gpu);
-            self.keep(&exited, &entry, None);
+            self.keep(&exited, &entry, false);
         }
     }
 
     /// Gives an entry to the recordings that want it.
     #[inline]
-    fn keep(&mut self, exited: &ExitedEntry, entry: &Entry, net_ns: Option<u64>) {
+    fn keep(&mut self, exited: &ExitedEntry, entry: &Entry, has_split: bool) {
         let settings = &self.shared.settings;
         for collector in &mut self.collectors {
             if collector.wants_exited(&exited.entered.enter, exited.exit.host_ns) {
@@ -137,7 +137,8 @@ impl Outputs {
             flight.push(
                 step,
                 Entry { fields: settings.public_fields(&entry.fields), ..entry.clone() },
-                net_ns,
+                has_split,
+                self.now,
             );
         }
     }
@@ -145,6 +146,9 @@ impl Outputs {
     /// Moves the results that are ready into the batch.
     pub(super) fn fill(&mut self, batch: &mut Batch, urgency: Urgency) {
         let withheld = self.results.release(batch, &mut self.tree, &self.checks, urgency, self.now);
+        if let Some(flight) = &mut self.flight {
+            flight.judge(&batch.steps, self.now);
+        }
         self.timed -= withheld;
         self.failed.add(Untimed::WrongStream, withheld);
         batch.unattributed_ns = self.checks.take_unattributed_ns(self.now);

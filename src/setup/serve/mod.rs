@@ -6,6 +6,7 @@ mod http;
 pub(super) mod listening;
 mod query;
 mod routes;
+mod slow;
 
 use std::io::ErrorKind;
 use std::net::TcpListener;

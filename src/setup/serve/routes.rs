@@ -15,6 +15,7 @@ const INDEX: &str = "\
 tracing-cuda
 GET  /metrics  a Prometheus page, which `tracing-cuda top` reads too
 GET  /status   what is timed and, if nothing is, why
+GET  /slow     the slow steps of the last day, and what made each slow. Add ?format=json for JSON
 GET  /flight   the last and the slowest steps, as a profile
 POST /profile  records a profile: ?seconds=2 or ?steps=20. Add &format=summary to read it here, and
                &kernels=true for kernels, after which CUDA graphs replay 7 to 10% more slowly for good";
@@ -68,6 +69,11 @@ impl Routes {
                 require(request, "GET, HEAD")?;
                 let status = handle.status();
                 Ok(Response::ok(TEXT, move |out| writeln!(out, "{status}")))
+            }
+            "/slow" => {
+                self.check_access(request)?;
+                require(request, "GET, HEAD")?;
+                super::slow::answer(&handle, &request.query)
             }
             "/flight" => {
                 self.check_access(request)?;
