@@ -230,6 +230,11 @@ impl Attachment {
         self.flush_with(0);
     }
 
+    /// How long to leave between two windows of sampled kernel time, at least.
+    pub(crate) fn window_interval(&self) -> Duration {
+        self.version.window_interval()
+    }
+
     /// How long to leave between flushes while waiting for records.
     pub(crate) fn flush_interval(&self) -> Duration {
         self.version.flush_interval()

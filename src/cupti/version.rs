@@ -26,6 +26,12 @@ impl CuptiVersion {
         Duration::from_millis(if self.0 < 130_001 { 100 } else { 1 })
     }
 
+    /// How long to leave between two windows of sampled kernel time, at least. Before CUDA 13.0 Update 1, switching
+    /// records off can deadlock and a flush can crash, and each window does both.
+    pub(super) fn window_interval(self) -> Duration {
+        if self.0 < 130_001 { Duration::from_secs(300) } else { Duration::ZERO }
+    }
+
     /// Before CUDA 13.1 Update 1, graph launches can get wrong correlation ids in any subscription but the first.
     pub(super) fn misnumbers_graphs_after_restart(self) -> bool {
         self.0 < 130_101

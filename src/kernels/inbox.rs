@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 
 use super::launch::{LaunchCall, LaunchOwner, OwnerEntry, SlowCall};
 use super::spans::OpenSpans;
-use super::timed_on;
+use super::steps::WindowPiece;
 use crate::clock::{self, MICROSECOND};
 use crate::cuda::process::thread_id;
 use crate::cupti::{ActivityRecord, CallKind, CuptiListener, DriverCall, Options};
@@ -40,6 +40,7 @@ pub(super) enum InboxMessage {
     Attached { clock_offset: i64 },
     Launch(LaunchCall),
     SlowCall(SlowCall),
+    Piece(WindowPiece),
     Record(ActivityRecord),
 }
 
@@ -125,20 +126,13 @@ impl CallbackInbox {
         }
     }
 
-    fn post(&self, message: InboxMessage) {
+    pub(super) fn post(&self, message: InboxMessage) {
         let mut unread = lock(&self.unread);
         if unread.messages.len() < MAX_MESSAGES {
             unread.messages.push(message);
-        } else if matches!(message, InboxMessage::Launch(_)) {
+        } else if matches!(message, InboxMessage::Launch(_) | InboxMessage::Piece(_)) {
             unread.dropped.has_launches = true;
         }
-    }
-
-    fn own_span(&self) -> Option<LaunchOwner> {
-        let open = self.spans.innermost()?;
-        let timed_on = if open.is_timed { open.entry.and_then(timed_on::of) } else { None };
-        let entry = open.entry.map_or(OwnerEntry::Counted, OwnerEntry::Known);
-        Some(LaunchOwner { path: open.path, entry, timed_on })
     }
 
     /// The span that a helper thread launches for. Its path is the innermost one until [`Self::take`] corrects that.
@@ -152,7 +146,7 @@ impl CallbackInbox {
         } else {
             OwnerEntry::OutermostOn(thread)
         };
-        Some(LaunchOwner { path, entry, timed_on: None })
+        Some(LaunchOwner { path, thread, entry, timed_on: None })
     }
 }
 
@@ -169,7 +163,7 @@ impl CuptiListener for CallbackInbox {
         let at_ns = clock::now();
         CALL.set((correlation, at_ns));
         if kind != CallKind::Synchronize {
-            let (owner, latest_entry) = match self.own_span() {
+            let (owner, latest_entry) = match self.spans.innermost() {
                 Some(owner) => (Some(owner), None),
                 None => (self.span_of_other_thread(), EntryId::new(self.latest_entry.load(Relaxed))),
             };
@@ -195,7 +189,7 @@ impl CuptiListener for CallbackInbox {
         }
         let duration_ns = clock::now().saturating_sub(start_ns);
         if duration_ns >= SHORTEST_WAIT
-            && let Some(entry) = self.spans.innermost().and_then(|open| open.entry)
+            && let Some(LaunchOwner { entry: OwnerEntry::Known(entry), .. }) = self.spans.innermost()
         {
             self.post(InboxMessage::SlowCall(SlowCall { call, correlation, entry, start_ns, duration_ns }));
         }

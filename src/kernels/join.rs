@@ -11,7 +11,7 @@ use super::collected::CollectedKernels;
 use super::inbox::{CallbackInbox, DroppedMessages, InboxMessage};
 use super::launch::LaunchCall;
 use super::marker::CAPTURES;
-use super::metric::KernelSums;
+use super::metric::MetricRecords;
 use super::placement::{Placement, Unplaced};
 use super::timed_on::LaunchStream;
 use crate::clock;
@@ -58,7 +58,7 @@ pub(super) struct RecordCounts {
     dropped: u64,
 }
 
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub(super) struct RecordJoin {
     launches: HashMap<u32, RememberedLaunch>,
     launched: u64,
@@ -67,7 +67,7 @@ pub(super) struct RecordJoin {
     waiting_records: usize,
     messages: Vec<InboxMessage>,
     pub(super) recordings: Vec<CollectedKernels>,
-    pub(super) sums: Option<KernelSums>,
+    pub(super) sums: Option<MetricRecords>,
     pub(super) counts: RecordCounts,
 }
 
@@ -91,6 +91,11 @@ impl RecordJoin {
                 InboxMessage::Attached { clock_offset } => self.restart(clock_offset),
                 InboxMessage::Launch(launch) => self.remember(launch, dropped),
                 InboxMessage::Record(record) => self.pair(record, now),
+                InboxMessage::Piece(piece) => {
+                    if let Some(sums) = &mut self.sums {
+                        sums.add_piece(piece);
+                    }
+                }
                 InboxMessage::SlowCall(call) => {
                     for recording in &mut self.recordings {
                         recording.add_slow_call(call);
@@ -126,6 +131,9 @@ impl RecordJoin {
         }
         for recording in &mut self.recordings {
             recording.expect(&launch);
+        }
+        if let Some(sums) = &mut self.sums {
+            sums.note_launch(&launch);
         }
         self.launched += 1;
         let (correlation, losses_before) = (launch.correlation, self.counts.dropped - just_dropped);
@@ -223,12 +231,12 @@ impl RecordJoin {
                     has_all && losses_before == self.counts.dropped,
                 )
             };
+            let paths = self.sums.as_mut().map(|sums| sums.paths_in_replay(&launch, &placement.spans));
             for (work, place) in records.iter().zip(&placement.places) {
                 self.counts.add(work, &launch);
                 self.counts.unplaced += u64::from(place.is_err() && launch.owner.is_some());
-                if let Some(sums) = &mut self.sums {
-                    let span = place.ok().flatten().map(|span| placement.spans[span as usize].named.name);
-                    sums.add(work, &launch, span);
+                if let Some((sums, paths)) = self.sums.as_mut().zip(paths.as_ref()) {
+                    sums.add(work, &launch, place.ok().flatten().and_then(|span| paths[span as usize]));
                 }
             }
             for recording in &mut self.recordings {
@@ -242,6 +250,11 @@ impl RecordJoin {
 }
 
 impl RecordCounts {
+    /// How many records have come.
+    pub(super) fn records(&self) -> u64 {
+        self.tied + self.outside + self.unmatched + self.dropped
+    }
+
     fn add(&mut self, work: &WorkRecord, launch: &LaunchCall) {
         if launch.owner.is_some() {
             self.tied += 1;

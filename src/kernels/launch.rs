@@ -12,6 +12,8 @@ use crate::shared::PathId;
 #[derive(Clone, Copy, Debug)]
 pub(super) struct LaunchOwner {
     pub(super) path: PathId,
+    /// The id of the thread on which the span is open.
+    pub(super) thread: u64,
     pub(super) entry: OwnerEntry,
     /// Set if the entry is timed on a stream.
     pub(super) timed_on: Option<StreamIds>,

@@ -6,15 +6,21 @@
 //! `recording` has `collected`. The `tracer` holds these parts, and the `observer` is what the layer and the worker
 //! call.
 //!
+//! The `live` metric is exact, or sampled in `windows` of whole `steps`. Each window gives a `lesson`, whose ratios the
+//! `estimator` applies to measured time.
+//!
 //! For graphs, the `marker` notes during a `capture` which nodes each span creates, and `placement` finds that
 //! capture again from a replay's records.
 
 mod assemble;
+mod calls;
 mod capture;
 mod collected;
+mod estimator;
 mod inbox;
 mod join;
 mod launch;
+mod lesson;
 mod live;
 mod marker;
 mod metric;
@@ -24,6 +30,7 @@ mod placement;
 mod recording;
 mod replay;
 mod spans;
+mod steps;
 mod timed_on;
 mod tracer;
 mod windows;

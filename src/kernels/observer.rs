@@ -6,17 +6,19 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
+use super::calls::UnboundCalls;
+use super::inbox::InboxMessage;
 use super::join::RecordCounts;
 use super::live::LiveKernelTime;
 use super::marker::{self, EnteredSpan, MarkingLayer};
 use super::notes::{LASTING_COST, LIBTORCH_WARNING, WRONG_REPLAY_WARNING};
-use super::spans::{OpenSpan, OpenSpans};
-use super::timed_on::{self, StreamIds};
+use super::spans::OpenSpans;
+use super::timed_on::StreamIds;
 use super::tracer::{KernelTracer, KernelTracingGuard};
 use crate::clock;
 use crate::cuda::Stream;
 use crate::cupti::CuptiPhase;
-use crate::model::{Batch, Device, Identity, KernelTime, lock};
+use crate::model::{Batch, lock};
 use crate::shared::{ObservedBoundary, Observer, OpenEntries, OpenEntry, Shared, SharedThread, WorkerPass};
 
 /// A flush takes up to 4 ms of the worker's time.
@@ -34,6 +36,7 @@ pub(crate) struct Kernels {
     seen_paths: AtomicU32,
     /// The source of the live metric. Only the worker takes this lock.
     live: Mutex<Option<LiveKernelTime>>,
+    unbound_calls: Mutex<UnboundCalls>,
     /// What the status says of the live metric.
     live_status: Mutex<Option<String>>,
     flushed_at: AtomicU64,
@@ -50,7 +53,11 @@ impl Observer for Kernels {
         } else {
             self.on_exit(&boundary.entry, boundary.open);
         }
-        marker::boundaries_until_due(boundary.boundaries)
+        let (piece, wants_every_boundary) = self.tracer.spans.count_piece(boundary).unwrap_or_default();
+        if let Some(piece) = piece {
+            self.tracer.inbox.post(InboxMessage::Piece(piece));
+        }
+        if wants_every_boundary { 0 } else { marker::boundaries_until_due(boundary.boundaries) }
     }
 
     fn on_pass(&self, pass: &WorkerPass<'_>, batch: &mut Batch) -> bool {
@@ -60,7 +67,12 @@ impl Observer for Kernels {
         {
             self.end_schedule();
         }
-        self.poll(*pass, &mut batch.kernel_times)
+        self.poll(*pass, batch)
+    }
+
+    fn has_kernel_time(&self) -> bool {
+        self.shared.settings.kernels.is_some()
+            && !matches!(self.tracer.session.phase(), CuptiPhase::Unavailable(_))
     }
 
     fn stop(&self) {
@@ -68,15 +80,11 @@ impl Observer for Kernels {
     }
 }
 
-fn open_span(entry: &OpenEntry) -> OpenSpan {
-    OpenSpan { path: entry.path, entry: entry.id, is_timed: entry.is_timed }
-}
-
 impl Kernels {
     /// This makes no CUDA or CUPTI call.
     pub(crate) fn new(shared: &Arc<Shared>) -> Arc<Self> {
-        let (settings, options) = (&shared.settings, shared.settings.kernels.as_ref());
-        let live = options.map(|options| LiveKernelTime::new(options, settings.budget.share()));
+        let options = shared.settings.kernels.as_ref();
+        let live = options.map(|options| LiveKernelTime::new(options, shared));
         let library = options.and_then(|options| options.library.clone());
         Arc::new(Self {
             tracer: KernelTracer::new(OpenSpans::new(Arc::clone(shared)), library),
@@ -86,6 +94,7 @@ impl Kernels {
             seen_paths: 0.into(),
             live_status: Mutex::new(live.as_ref().and_then(LiveKernelTime::describe)),
             live: Mutex::new(live),
+            unbound_calls: Mutex::default(),
             flushed_at: 0.into(),
         })
     }
@@ -98,25 +107,27 @@ impl Kernels {
 
     #[inline]
     fn on_enter(&self, entry: &OpenEntry, boundaries: u32) {
-        let (span, open, is_outermost) = (&entry.span, open_span(entry), entry.is_outermost);
+        let (span, path, is_outermost) = (&entry.span, entry.path, entry.is_outermost);
         // An entry that is timed has just found its stream outside a capture.
         let may_capture = entry.has_stream && !entry.is_timed;
-        let is_new = open.path >= self.seen_paths.load(Relaxed)
-            && open.path >= self.seen_paths.fetch_max(open.path + 1, Relaxed);
+        let is_new =
+            path >= self.seen_paths.load(Relaxed) && path >= self.seen_paths.fetch_max(path + 1, Relaxed);
         if is_outermost || is_new || marker::is_watching() || marker::is_due(boundaries) {
             let entry = EnteredSpan { span, is_outermost, is_new, boundaries };
-            marker::on_enter(self.marker(may_capture), entry, || self.tracer.spans.named(open.path));
+            marker::on_enter(self.marker(may_capture), entry, || self.tracer.spans.named(path));
         }
         if !self.tracer.inbox.is_in_use() {
             return;
         }
-        self.tracer.spans.note_innermost(open);
-        self.tracer.inbox.note_latest_entry(open.entry);
-        if open.is_timed
-            && let Some(entry) = open.entry
+        self.tracer.inbox.note_latest_entry(entry.id);
+        if entry.is_timed
+            && let Some(id) = entry.id
         {
-            timed_on::note(entry, self.tracer.inbox.attachments.load(Relaxed), || self.stream_ids());
+            self.tracer
+                .spans
+                .note_streams(id, self.tracer.inbox.attachments.load(Relaxed), || self.stream_ids());
         }
+        self.tracer.spans.note_innermost(entry);
     }
 
     fn stream_ids(&self) -> Option<StreamIds> {
@@ -135,12 +146,12 @@ impl Kernels {
         if self.tracer.inbox.is_in_use()
             && let Some(outer) = open.innermost()
         {
-            self.tracer.spans.note_innermost(open_span(&outer));
+            self.tracer.spans.note_innermost(&outer);
         }
     }
 
     /// Called on each pass of the worker, with no lock held. Says whether the next pass should come soon.
-    fn poll(&self, pass: WorkerPass<'_>, times: &mut Vec<KernelTime>) -> bool {
+    fn poll(&self, pass: WorkerPass<'_>, batch: &mut Batch) -> bool {
         let mut live = lock(&self.live);
         if let Some(live) = live.as_mut() {
             live.switch(&self.tracer, pass);
@@ -178,14 +189,8 @@ impl Kernels {
         drop(join);
 
         let Some(live) = live.as_mut() else { return false };
-        for ((path, part), ns) in live.take_times(&self.tracer, pass, is_due) {
-            let Some(span) = part.captured.or_else(|| Some(self.tracer.spans.named(path?).name)) else {
-                continue;
-            };
-            let device_id =
-                Identity::of(Device::new(part.device)).ok().map(|identity| identity.uuid.as_str());
-            times.push(KernelTime { span, device_id, kernel: part.kernel, ns });
-        }
+        live.add_times(&self.tracer, pass, is_due, batch);
+        lock(&self.unbound_calls).release(batch);
         *lock(&self.live_status) = live.describe();
         live.is_busy()
     }

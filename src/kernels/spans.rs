@@ -7,17 +7,12 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Acquire;
 use std::sync::{Arc, Mutex, Weak};
 
-use crate::cuda::{self, Stream};
+use super::launch::{LaunchOwner, OwnerEntry};
+use super::steps::{HostTime, PieceCounter, WindowPiece, WindowSignal};
+use super::timed_on::{StreamChanges, StreamIds};
+use crate::cuda::{self, Binding, Context, Stream};
 use crate::model::{EntryId, Site, lock};
-use crate::shared::{PathId, Shared, SharedThread};
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct OpenSpan {
-    pub(crate) path: PathId,
-    /// Set if the worker knows of the entry.
-    pub(crate) entry: Option<EntryId>,
-    pub(crate) is_timed: bool,
-}
+use crate::shared::{ObservedBoundary, OpenEntry, PathId, PathKey, Placement, Shared, SharedThread};
 
 /// A span's name, and where it is written.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -32,8 +27,14 @@ struct ThreadView {
     layer: Weak<Shared>,
     thread: Arc<SharedThread>,
     /// The innermost span, which holds only until the thread's count of boundaries moves on from this.
-    noted: Option<(u32, OpenSpan)>,
+    noted: Option<(u32, LaunchOwner)>,
+    streams: StreamChanges,
+    pieces: PieceCounter,
+    host_times: Arc<Mutex<Vec<HostTime>>>,
 }
+
+/// The host times that one thread has yet to hand to the worker, with its id.
+type ThreadHostTimes = (u64, Arc<Mutex<Vec<HostTime>>>);
 
 thread_local!(static OWN: RefCell<Vec<ThreadView>> = const { RefCell::new(Vec::new()) });
 
@@ -41,11 +42,20 @@ pub(super) struct OpenSpans {
     shared: Arc<Shared>,
     /// Each with the handle of the stream that it has bound, or zero.
     threads: Mutex<Vec<(Weak<SharedThread>, Arc<AtomicUsize>)>>,
+    /// Set if kernel time is sampled.
+    host_times: Option<Mutex<Vec<ThreadHostTimes>>>,
+    pub(super) window: WindowSignal,
 }
 
 impl OpenSpans {
     pub(super) fn new(shared: Arc<Shared>) -> Self {
-        Self { shared, threads: Mutex::default() }
+        let is_sampled = shared.settings.kernels.as_ref().is_some_and(|options| options.sampled);
+        Self {
+            shared,
+            threads: Mutex::default(),
+            host_times: is_sampled.then(Mutex::default),
+            window: WindowSignal::default(),
+        }
     }
 
     fn with_own<T>(&self, work: impl FnOnce(&mut ThreadView) -> Option<T>) -> Option<T> {
@@ -55,6 +65,10 @@ impl OpenSpans {
 
     /// Call on the thread itself, before its first entry.
     pub(super) fn add_thread(&self, thread: &Arc<SharedThread>) {
+        let host_times = Arc::default();
+        if let Some(all) = &self.host_times {
+            lock(all).push((thread.thread.id, Arc::clone(&host_times)));
+        }
         let _ = OWN.try_with(|all| {
             let mut all = all.borrow_mut();
             all.retain(|own| own.layer.strong_count() > 0);
@@ -62,6 +76,9 @@ impl OpenSpans {
                 layer: Arc::downgrade(&self.shared),
                 thread: Arc::clone(thread),
                 noted: None,
+                streams: StreamChanges::default(),
+                pieces: PieceCounter::default(),
+                host_times,
             });
         });
         let mut threads = lock(&self.threads);
@@ -71,19 +88,72 @@ impl OpenSpans {
         threads.push((Arc::downgrade(thread), cuda::shown_handle()));
     }
 
-    /// Says which entry the innermost span is, after a boundary that took the layer's slow path.
-    pub(super) fn note_innermost(&self, open: OpenSpan) {
-        self.with_own(|own| own.noted.replace((own.thread.position().boundaries, open)));
+    /// Notes the streams of a timed entry. `ask` gives their ids in the attachment with this number.
+    pub(super) fn note_streams(
+        &self,
+        entry: EntryId,
+        attachment: u64,
+        ask: impl FnOnce() -> Option<StreamIds>,
+    ) {
+        let question = (attachment, Binding::current(), Context::current().ok());
+        // Asking can lead to a callback, which needs this thread's cell.
+        if self.with_own(|own| Some(own.streams.has_answered(&question))) == Some(false) {
+            let ids = ask();
+            self.with_own(|own| {
+                own.streams.note(entry, question, ids);
+                Some(())
+            });
+        }
     }
 
-    pub(super) fn innermost(&self) -> Option<OpenSpan> {
+    /// Says which entry the innermost span is, after a boundary that took the layer's general path.
+    pub(super) fn note_innermost(&self, open: &OpenEntry) {
         self.with_own(|own| {
-            let position = own.thread.position();
+            let owner = LaunchOwner {
+                path: open.path,
+                thread: own.thread.thread.id,
+                entry: open.id.map_or(OwnerEntry::Counted, OwnerEntry::Known),
+                timed_on: if open.is_timed { open.id.and_then(|id| own.streams.of(id)) } else { None },
+            };
+            own.noted.replace((own.thread.position().boundaries, owner))
+        });
+    }
+
+    pub(super) fn innermost(&self) -> Option<LaunchOwner> {
+        self.with_own(|own| {
+            let (position, thread) = (own.thread.position(), own.thread.thread.id);
             match own.noted {
-                Some((boundaries, open)) if boundaries == position.boundaries => Some(open),
-                _ => Some(OpenSpan { path: position.path?, entry: None, is_timed: false }),
+                Some((boundaries, owner)) if boundaries == position.boundaries => Some(owner),
+                _ => Some(LaunchOwner {
+                    path: position.path?,
+                    thread,
+                    entry: OwnerEntry::Counted,
+                    timed_on: None,
+                }),
             }
         })
+    }
+
+    /// Follows steps for sampled kernel time. Gives the piece that has ended, and whether every boundary is wanted.
+    #[inline]
+    pub(super) fn count_piece(&self, boundary: &ObservedBoundary<'_>) -> Option<(Option<WindowPiece>, bool)> {
+        self.host_times.as_ref()?;
+        self.with_own(|own| {
+            let (passed, thread) = ((&boundary.entry, boundary.is_enter), own.thread.thread.id);
+            let piece = own.pieces.on_boundary(passed, self.window.get(), thread, &own.host_times);
+            Some((piece, own.pieces.is_counting()))
+        })
+    }
+
+    /// The host times of steps with no stream since the last call, each with its thread's id.
+    pub(super) fn take_host_times(&self) -> Vec<(u64, HostTime)> {
+        let (Some(all), mut taken) = (&self.host_times, Vec::new()) else { return Vec::new() };
+        lock(all).retain(|(thread, times)| {
+            let is_alive = Arc::strong_count(times) > 1;
+            taken.extend(lock(times).drain(..).map(|time| (*thread, time)));
+            is_alive
+        });
+        taken
     }
 
     /// The id of the one thread that has a span open, and its innermost path. `None` if several have.
@@ -114,6 +184,14 @@ impl OpenSpans {
     pub(super) fn named(&self, path: PathId) -> SpanName {
         let path = self.shared.paths.get(path);
         SpanName { name: path.name, site: Arc::clone(&path.public.0.site) }
+    }
+
+    /// The path of a span that a graph captured, inside `parent`. It is `parent` if this layer never saw the span.
+    pub(super) fn path_inside(&self, parent: Option<PathId>, site: &Site) -> Option<PathId> {
+        let Shared { sites, paths, .. } = &*self.shared;
+        let Some(site) = sites.ids().find(|&id| *sites.get(id).site == *site) else { return parent };
+        let place = parent.map_or(Placement::Unbound, |parent| paths.get(parent).key.place);
+        Some(paths.find(sites, PathKey { parent, site, place }).id)
     }
 
     /// The path of the outermost span around `path`, which is `path` itself if it has no parent.

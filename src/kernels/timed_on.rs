@@ -2,7 +2,6 @@
 //!
 //! A callback may not ask CUPTI for the id, so entries note it beforehand, whenever it changes.
 
-use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::fmt;
 
@@ -56,39 +55,35 @@ impl fmt::Display for LaunchStream {
     }
 }
 
+/// What stream ids depend on: the number of CUPTI's attachment, the thread's binding and its context.
+pub(super) type StreamQuestion = (u64, Option<Binding>, Option<Context>);
+
+/// One thread's stream ids.
 #[derive(Default)]
-struct StreamChanges {
-    /// What the last id was asked for: the attachment's number, the binding and the context.
-    asked: Option<(u64, Option<Binding>, Option<Context>)>,
-    /// Each id, with the first entry that had it. A thread's entries have rising ids.
+pub(super) struct StreamChanges {
+    /// What the last ids were asked for.
+    asked: Option<StreamQuestion>,
+    /// Each answer, with the first entry that had it. A thread's entries have rising ids.
     ids: VecDeque<(EntryId, Option<StreamIds>)>,
 }
 
-thread_local!(static CHANGES: RefCell<StreamChanges> = RefCell::default());
+impl StreamChanges {
+    pub(super) fn has_answered(&self, question: &StreamQuestion) -> bool {
+        self.asked.as_ref() == Some(question)
+    }
 
-/// Notes a timed entry. `ask` gives the streams' ids in the attachment with this number.
-pub(super) fn note(entry: EntryId, attachment: u64, ask: impl FnOnce() -> Option<StreamIds>) {
-    let _ = CHANGES.try_with(|changes| {
-        let asked = Some((attachment, Binding::current(), Context::current().ok()));
-        if changes.borrow().asked == asked {
-            return;
-        }
-        let id = ask();
-        let mut changes = changes.borrow_mut();
-        // There is no id while CUPTI is attaching, so the next entry asks again.
-        changes.asked = if id.is_some() { asked } else { None };
-        if changes.ids.back().is_none_or(|&(_, last)| last != id) {
-            if changes.ids.len() == MAX_CHANGES {
-                changes.ids.pop_front();
+    pub(super) fn note(&mut self, entry: EntryId, question: StreamQuestion, ids: Option<StreamIds>) {
+        // There are no ids while CUPTI is attaching, so the next entry asks again.
+        self.asked = if ids.is_some() { Some(question) } else { None };
+        if self.ids.back().is_none_or(|&(_, last)| last != ids) {
+            if self.ids.len() == MAX_CHANGES {
+                self.ids.pop_front();
             }
-            changes.ids.push_back((entry, id));
+            self.ids.push_back((entry, ids));
         }
-    });
-}
+    }
 
-pub(super) fn of(entry: EntryId) -> Option<StreamIds> {
-    let find = |changes: &RefCell<StreamChanges>| {
-        changes.try_borrow().ok()?.ids.iter().rfind(|(first, _)| *first <= entry)?.1
-    };
-    CHANGES.try_with(find).ok()?
+    pub(super) fn of(&self, entry: EntryId) -> Option<StreamIds> {
+        self.ids.iter().rfind(|(first, _)| *first <= entry)?.1
+    }
 }

@@ -72,13 +72,6 @@ impl KernelTracer {
         join
     }
 
-    /// Leaves what is launched after `until_ns` out of the metric.
-    pub(super) fn end_sums(&self, until_ns: u64) {
-        if let Some(sums) = &mut lock(&self.join).sums {
-            sums.during_ns = *sums.during_ns.start()..=until_ns;
-        }
-    }
-
     /// Joins all the work that was launched by this time if it has all ended, and says whether it has.
     pub(super) fn join_until(&self, until_ns: u64) -> bool {
         if self.session.attachment().is_some_and(|attachment| attachment.holds_buffers_from(until_ns)) {
@@ -99,7 +92,7 @@ impl KernelTracer {
                 recording.failure.get_or_insert_with(|| reason.clone());
             }
             if let Some(sums) = &mut join.sums {
-                sums.times.clear();
+                sums.work.clear();
                 sums.lacks_records = true;
             }
         }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::device::Identity;
 use super::entry::Entry;
 use super::fields::Value;
 use super::incident::Incident;
@@ -49,6 +50,9 @@ pub struct Batch {
     pub(crate) incidents: Vec<Incident>,
     pub(crate) problems: Vec<Problem>,
     pub(crate) kernel_times: Vec<KernelTime>,
+    /// The calls of spans with no stream. They join `calls` if their spans are seen to launch work.
+    pub(crate) unbound_calls: Vec<Calls>,
+    pub(crate) kernel_error: Option<f64>,
     pub(crate) untimed: UntimedCounts,
     pub(crate) cost_ns: u64,
     pub(crate) unsampled_ns: u64,
@@ -64,7 +68,8 @@ impl Batch {
         &self.samples
     }
 
-    /// How many entries exited on bound threads, timed or not, and their work. Both are exact.
+    /// How many entries exited on bound threads, timed or not, and their work. Both are exact. With kernel time on,
+    /// this also counts the entries on other threads whose spans launch work.
     pub fn calls(&self) -> &[Calls] {
         &self.calls
     }
@@ -82,6 +87,12 @@ impl Batch {
     /// The time of each span's own kernels, copies and fills: `gpu.span.kernel_time`. It needs the feature `cupti`.
     pub fn kernel_times(&self) -> &[KernelTime] {
         &self.kernel_times
+    }
+
+    /// An estimate of the share of recent [kernel time](Self::kernel_times) that is missing or under the wrong span,
+    /// from 0 to 1. It is `None` unless kernel time is sampled.
+    pub fn kernel_time_error(&self) -> Option<f64> {
+        self.kernel_error
     }
 
     /// How many entries got no GPU time, by reason.
@@ -142,6 +153,7 @@ impl Batch {
     pub(crate) fn clear(&mut self) {
         self.samples.clear();
         self.calls.clear();
+        self.unbound_calls.clear();
         self.times.clear();
         self.steps.clear();
         self.kernel_times.clear();
@@ -250,21 +262,31 @@ impl SpanTime {
 /// The summed kernels, copies and fills that a span's entries launched themselves.
 #[derive(Clone, Debug)]
 pub struct KernelTime {
-    pub(crate) span: &'static str,
-    pub(crate) device_id: Option<&'static str>,
+    pub(crate) node: Node,
+    pub(crate) device: Option<&'static Identity>,
     pub(crate) kernel: Option<Arc<str>>,
     pub(crate) ns: u64,
 }
 
 impl KernelTime {
+    /// The call path and the labels. In a replayed graph, the path goes on through the spans that were captured.
+    pub fn node(&self) -> &Node {
+        &self.node
+    }
+
     /// The span's name.
     pub fn name(&self) -> &str {
-        self.span
+        self.node.path().name()
+    }
+
+    /// A field listed in [`Builder::attributes`](crate::Builder::attributes), of this span or of one around it.
+    pub fn field(&self, name: &str) -> Option<&Value> {
+        self.node.label(name)
     }
 
     /// The [id](crate::DeviceProperties::uuid) of the device that ran them, if that is known.
     pub fn device_id(&self) -> Option<&str> {
-        self.device_id
+        self.device.map(|device| device.uuid.as_str())
     }
 
     /// The kernel's name, if the options ask for a series for each.

@@ -1,7 +1,7 @@
 //! Keeps what all threads spend on events within the budget.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicI64, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
 
 /// Events that are free, so that a short program is timed in full.
 const FREE_EVENTS: i64 = 4096;
@@ -14,6 +14,8 @@ const LEAST_FOR_EVENTS: f64 = 0.25;
 const MOST_FOR_STEPS: f64 = 0.55;
 /// The most of the events' part that the extra samples of unusual steps may take.
 const MOST_FOR_EXTRAS: f64 = 0.25;
+/// The part of what counting leaves that goes to windows of kernel records, if kernel time is sampled.
+const FOR_WINDOWS: f64 = 1.0 / 3.0;
 /// How far spending may run ahead of the allowance before samples are refused. One long step may be launched at once.
 const LONGEST_ADVANCE_NS: u64 = 1_000_000_000;
 
@@ -54,12 +56,22 @@ pub(crate) struct Allowance {
     steps: RateLimiter,
     extras: RateLimiter,
     all_events: RateLimiter,
+    windows: RateLimiter,
+    has_windows: AtomicBool,
 }
 
 impl Allowance {
     pub(crate) fn new(budget: f64) -> Self {
-        let [steps, extras, all_events] = [(); 3].map(|()| RateLimiter::new());
-        let allowance = Self { budget, free_events: FREE_EVENTS.into(), steps, extras, all_events };
+        let [steps, extras, all_events, windows] = [(); 4].map(|()| RateLimiter::new());
+        let allowance = Self {
+            budget,
+            free_events: FREE_EVENTS.into(),
+            steps,
+            extras,
+            all_events,
+            windows,
+            has_windows: false.into(),
+        };
         allowance.divide(0.0, 1.0);
         allowance
     }
@@ -68,7 +80,10 @@ impl Allowance {
     /// `room` is below 1 while events crowd a stream's queue.
     pub(crate) fn divide(&self, other_share: f64, room: f64) {
         let budget = self.budget;
-        let for_events = room * (PLANNED * budget - other_share).max(LEAST_FOR_EVENTS * budget);
+        let left = (PLANNED * budget - other_share).max(LEAST_FOR_EVENTS * budget);
+        let for_windows = if self.has_windows.load(Relaxed) { FOR_WINDOWS * left } else { 0.0 };
+        let for_events = room * (left - for_windows);
+        self.windows.share.store(for_windows.to_bits(), Relaxed);
         self.all_events.share.store(for_events.to_bits(), Relaxed);
         self.extras.share.store((MOST_FOR_EXTRAS * for_events).to_bits(), Relaxed);
         self.steps.share.store((MOST_FOR_STEPS * for_events).to_bits(), Relaxed);
@@ -125,5 +140,25 @@ impl Allowance {
 
     pub(crate) fn end_free_events(&self) {
         self.free_events.store(0, Relaxed);
+    }
+}
+
+/// Windows of kernel records are few and dear, so their part is set aside. Charged to events, each would stop all samples for seconds.
+#[cfg(feature = "cupti")]
+impl Allowance {
+    pub(crate) fn set_aside_for_windows(&self) {
+        self.has_windows.store(true, Relaxed);
+        self.divide(0.0, 1.0);
+    }
+
+    /// Gives how much longer the next window has to wait because of this one.
+    pub(crate) fn pay_for_window(&self, cost_ns: f64, now: u64) -> u64 {
+        self.windows.spend(cost_ns, now);
+        (cost_ns / self.windows.share()) as u64
+    }
+
+    /// How long it is until the windows so far are paid for.
+    pub(crate) fn window_debt_ns(&self, now: u64) -> u64 {
+        self.windows.advance_ns(now)
     }
 }

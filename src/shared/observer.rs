@@ -6,7 +6,7 @@ use tracing::span;
 
 use super::paths::PathId;
 use super::thread::SharedThread;
-use crate::model::{Batch, EntryId};
+use crate::model::{Batch, EntryId, Identity, Node};
 
 /// Is told of each boundary that takes the general path, on the launching thread, once the layer has handled it.
 ///
@@ -21,6 +21,11 @@ pub(crate) trait Observer: Send + Sync {
     /// Called on each pass of the worker, with no lock held, before the batch goes to the sinks. Says whether the next
     /// pass should come soon.
     fn on_pass(&self, _pass: &WorkerPass<'_>, _batch: &mut Batch) -> bool {
+        false
+    }
+
+    /// Whether the observer reports kernel time, or will once spans run.
+    fn has_kernel_time(&self) -> bool {
         false
     }
 
@@ -42,6 +47,42 @@ pub(crate) struct WorkerPass<'a> {
     /// The exact calls of each path since the last pass, and when they were read.
     pub(crate) calls: &'a [(PathId, u64)],
     pub(crate) counted_at: u64,
+    pub(crate) nodes: &'a dyn KernelNodes,
+}
+
+/// The worker's call tree, as kernel time needs it.
+#[cfg_attr(not(feature = "cupti"), allow(dead_code))]
+pub(crate) trait KernelNodes {
+    /// Adds work to this batch or a later one, with the labels that its thread had at the launch.
+    fn add_exact(&self, work: &[LaunchedWork], batch: &mut Batch);
+
+    /// Adds nanoseconds of kernel time to the batch, each with the path of its part and the labels of its node.
+    fn add_estimates(&self, estimates: Vec<(Node, KernelPart, f64)>, batch: &mut Batch);
+
+    /// For each thread id, time and path, the path's node with the labels that the thread had then.
+    fn nodes_at(&self, moments: &[(u64, u64, PathId)]) -> Vec<Node>;
+}
+
+/// What sets one sum of kernel time apart, beside its labels.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct KernelPart {
+    /// In a replayed graph, this goes on through the spans that were captured.
+    pub(crate) path: PathId,
+    pub(crate) device: Option<&'static Identity>,
+    pub(crate) kernel: Option<Arc<str>>,
+}
+
+/// The time of kernels, copies or fills from one launch.
+#[derive(Debug)]
+#[cfg_attr(not(feature = "cupti"), allow(dead_code))]
+pub(crate) struct LaunchedWork {
+    /// The id of the thread whose span the work belongs to, and when it was launched.
+    pub(crate) thread: u64,
+    pub(crate) at_ns: u64,
+    /// The path that was open then. A graph can be launched outside any span.
+    pub(crate) launcher: Option<PathId>,
+    pub(crate) part: KernelPart,
+    pub(crate) ns: u64,
 }
 
 pub(crate) struct ObservedBoundary<'a> {

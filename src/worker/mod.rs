@@ -10,6 +10,8 @@ mod event_cost;
 mod flight;
 mod gpu_clock;
 mod incidents;
+mod kernel_nodes;
+mod label_history;
 mod labels;
 mod log;
 mod outputs;

@@ -7,6 +7,7 @@ use foldhash::HashSet;
 use super::collector::Collector;
 use super::entries::ExitedEntry;
 use super::flight::FlightRecorder;
+use super::label_history::LabelHistory;
 use super::labels::Labels;
 use super::results::{Amount, Results, Urgency};
 use super::stream_check::{StreamChecks, StreamState};
@@ -41,10 +42,12 @@ pub(super) struct Outputs {
     pub(super) step_sites: HashSet<SiteId>,
     /// This pass's calls, on threads with no stream too, for kernel time to be estimated from.
     pub(super) calls_by_path: Vec<(PathId, u64)>,
+    /// Set if the layer reports kernel time.
+    pub(super) label_history: Option<LabelHistory>,
 }
 
 impl Outputs {
-    pub(super) fn new(shared: &Arc<Shared>) -> Self {
+    pub(super) fn new(shared: &Arc<Shared>, has_kernel_time: bool) -> Self {
         Self {
             shared: Arc::clone(shared),
             now: 0,
@@ -59,6 +62,7 @@ impl Outputs {
             failed: UntimedCounts::default(),
             step_sites: HashSet::default(),
             calls_by_path: Vec::new(),
+            label_history: has_kernel_time.then(LabelHistory::default),
         }
     }
 
@@ -73,6 +77,8 @@ impl Outputs {
                 None,
                 Amount::Calls { count, work: path.has_work.then_some(work) },
             );
+        } else if self.label_history.is_some() {
+            self.results.add(path.id, labels, None, Amount::Calls { count, work: None });
         }
     }
 
@@ -144,13 +150,21 @@ impl Outputs {
     }
 
     /// Moves the results that are ready into the batch.
-    pub(super) fn fill(&mut self, batch: &mut Batch, urgency: Urgency) {
+    pub(super) fn release(&mut self, batch: &mut Batch, urgency: Urgency) {
         let withheld = self.results.release(batch, &mut self.tree, &self.checks, urgency, self.now);
         if let Some(flight) = &mut self.flight {
             flight.judge(&batch.steps, self.now);
         }
         self.timed -= withheld;
         self.failed.add(Untimed::WrongStream, withheld);
+    }
+
+    /// Releases results, and completes the batch. Call it once in each pass.
+    pub(super) fn fill(&mut self, batch: &mut Batch, urgency: Urgency) {
+        self.release(batch, urgency);
+        if let Some(history) = &mut self.label_history {
+            history.forget_old(self.now);
+        }
         batch.unattributed_ns = self.checks.take_unattributed_ns(self.now);
         self.checks.note_times(batch.times.iter().map(|time| time.ns).sum(), batch.unattributed_ns as f64);
     }

@@ -230,6 +230,9 @@ impl ThreadReader {
             flight.begin(entry.enter.id);
         }
         let op = entry.is_timed().then(|| TimelineOp::Enter(entry.clone()));
+        if let Some(history) = &mut outputs.label_history {
+            history.note(self.thread.id, entry.enter.host_ns, &entry.labels);
+        }
         self.open.push((entry, op.is_some().then_some(self.stream)));
         op
     }
@@ -252,6 +255,9 @@ impl ThreadReader {
             && outputs.tree.path(entered.enter.path).attributes > 0
         {
             scope.close(&exit.fields);
+        }
+        if let Some(history) = &mut outputs.label_history {
+            history.note(self.thread.id, exit.host_ns, self.labels());
         }
         let exited = ExitedEntry { entered, exit };
         match stream.and_then(|key| timelines.get_mut(&key)) {

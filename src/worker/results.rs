@@ -5,8 +5,8 @@
 use super::labels::{Labels, is_same_scope};
 use super::stream_check::{DeviceStream, StreamChecks, StreamState};
 use super::tree::{CallTree, LabelSetId};
-use crate::model::{Batch, Calls, Entry, Sample, SpanTime, Step, StepSplit, Verdict};
-use crate::shared::PathId;
+use crate::model::{Batch, Calls, Entry, KernelTime, Sample, SpanTime, Step, StepSplit, Verdict};
+use crate::shared::{KernelPart, PathId};
 
 /// With more results waiting than this, they are all passed on as they stand.
 const MAX_WAITING: usize = 64 * 1024;
@@ -24,6 +24,7 @@ pub(super) enum Urgency {
 pub(super) enum Amount {
     Calls { count: u64, work: Option<f64> },
     Time(f64),
+    Kernel(KernelPart, u64),
     Sample { entry: Entry, typical_ns: Option<u64>, verdict: Option<Verdict> },
     Step(Box<(Entry, StepSplit)>),
 }
@@ -110,7 +111,13 @@ impl Results {
                 }
             };
             match result.amount {
-                Amount::Calls { count, work } => batch.calls.push(Calls { node, count, work }),
+                Amount::Calls { count, work } if tree.path(result.path).key.place.is_bound() => {
+                    batch.calls.push(Calls { node, count, work });
+                }
+                Amount::Calls { count, work } => batch.unbound_calls.push(Calls { node, count, work }),
+                Amount::Kernel(KernelPart { device, kernel, .. }, ns) => {
+                    batch.kernel_times.push(KernelTime { node, device, kernel, ns });
+                }
                 Amount::Time(ns) => batch.times.push(SpanTime { node, ns }),
                 Amount::Sample { entry, typical_ns, verdict } => {
                     batch.samples.push(Sample { entry, node, typical_ns, verdict })

@@ -10,6 +10,7 @@ use std::sync::mpsc::Receiver;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
+use super::kernel_nodes::TrackedNodes;
 use super::poller::Poller;
 use super::results::Urgency;
 use super::shutdown::Shutdown;
@@ -58,8 +59,9 @@ impl Worker {
         new_threads: Receiver<Arc<SharedThread>>,
         observers: Vec<Arc<dyn Observer>>,
     ) -> Arc<Self> {
+        let has_kernel_time = observers.iter().any(|observer| observer.has_kernel_time());
         let worker = Arc::new(Self {
-            tracker: Mutex::new(Tracker::new(Arc::clone(&shared), new_threads)),
+            tracker: Mutex::new(Tracker::new(Arc::clone(&shared), new_threads, has_kernel_time)),
             awake_at: clock::now().into(),
             shared,
             new_sinks: Mutex::default(),
@@ -179,7 +181,9 @@ impl Worker {
                 ticked_at = now;
             }
 
+            let has_kernel_time = self.observers.iter().any(|observer| observer.has_kernel_time());
             let mut tracker = self.drained();
+            tracker.has_kernel_time = has_kernel_time;
             let entered = tracker.totals().entered;
             tracker.hand_over_events(&mut poller);
             let (look_for_faults, silent_loops) =
@@ -210,7 +214,7 @@ impl Worker {
             if flushed.0 != flushes && oldest_pending.is_none() {
                 flushed = (flushes, entered);
             }
-            let is_observer_busy = self.tell_observers(now, &mut batch);
+            let is_observer_busy = self.tell_observers(now, urgency, &mut batch);
             batch.problems.extend(self.own_problems());
 
             // Sinks hear from an idle layer too, so that their gauges stay fresh.
@@ -238,10 +242,11 @@ impl Worker {
     }
 
     /// Says whether an observer needs the next pass soon.
-    fn tell_observers(&self, counted_at: u64, batch: &mut Batch) -> bool {
+    fn tell_observers(&self, counted_at: u64, urgency: Urgency, batch: &mut Batch) -> bool {
         let calls = lock(&self.tracker).take_calls_by_path();
         let (is_on, is_hurried) = (self.shared.is_on(), self.waiters.load(Relaxed) > 0);
-        let pass = WorkerPass { is_on, is_hurried, calls: &calls, counted_at };
+        let nodes = &TrackedNodes { tracker: &self.tracker, urgency };
+        let pass = WorkerPass { is_on, is_hurried, calls: &calls, counted_at, nodes };
         self.observers.iter().fold(false, |is_busy, observer| observer.on_pass(&pass, batch) | is_busy)
     }
 

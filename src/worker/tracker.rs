@@ -43,6 +43,8 @@ pub(crate) struct Tracker {
     /// The time and the counts at the last plan, and what an event cost before that.
     planned: (u64, EntryTotals, f64),
     split_error: f64,
+    /// An observer reports kernel time, and CUPTI has not failed.
+    pub(super) has_kernel_time: bool,
     last_error: Option<DriverError>,
 }
 
@@ -59,10 +61,14 @@ macro_rules! view {
 }
 
 impl Tracker {
-    pub(super) fn new(shared: Arc<Shared>, new_threads: Receiver<Arc<SharedThread>>) -> Self {
+    pub(super) fn new(
+        shared: Arc<Shared>,
+        new_threads: Receiver<Arc<SharedThread>>,
+        has_kernel_time: bool,
+    ) -> Self {
         Self {
             watch: Watch::new(shared.settings.stall_timeout),
-            outputs: Outputs::new(&shared),
+            outputs: Outputs::new(&shared, has_kernel_time),
             shared,
             new_threads,
             readers: Vec::new(),
@@ -71,6 +77,7 @@ impl Tracker {
             reported: Default::default(),
             planned: (clock::now(), EntryTotals::default(), FIRST_GUESS_AT_COST_NS.into()),
             split_error: 0.0,
+            has_kernel_time,
             last_error: None,
         }
     }
@@ -273,7 +280,8 @@ impl Tracker {
         let conditions = [
             (Problem::WrongStream, checks.is_any_empty()),
             (Problem::SharedStream, checks.is_much_unattributed()),
-            (Problem::Unbound, has_no_stream(Untimed::Unbound)),
+            // Kernel time needs no stream.
+            (Problem::Unbound, has_no_stream(Untimed::Unbound) && !self.has_kernel_time),
             (Problem::NoContext, has_no_stream(Untimed::NoContext)),
             (Problem::NoDriver, has_no_stream(Untimed::NoDriver)),
             (Problem::GpuStalled, is_stuck || has_stall(Problem::GpuStalled)),
@@ -349,6 +357,10 @@ impl Tracker {
 
     pub(crate) fn flight_recorder(&self) -> Option<&FlightRecorder> {
         self.outputs.flight.as_ref()
+    }
+
+    pub(super) fn outputs(&mut self) -> &mut Outputs {
+        &mut self.outputs
     }
 
     pub(super) fn take_calls_by_path(&mut self) -> Vec<(PathId, u64)> {

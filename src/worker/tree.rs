@@ -33,6 +33,8 @@ pub(super) struct CallTree {
     label_sets: Vec<Fields>,
     label_set_ids: HashMap<u64, LabelSetId>,
     nodes: HashMap<(PathId, LabelSetId), Node>,
+    /// The labels of each node, by its id.
+    labels_of_nodes: Vec<LabelSetId>,
     hasher: RandomState,
     has_reached_limit: bool,
 }
@@ -48,6 +50,7 @@ impl CallTree {
             label_sets: vec![Fields::default(), all_other],
             label_set_ids: HashMap::default(),
             nodes: HashMap::default(),
+            labels_of_nodes: Vec::new(),
             hasher: RandomState::default(),
             has_reached_limit: false,
             shared,
@@ -125,6 +128,13 @@ impl CallTree {
         let new = || {
             Node(Arc::new(NodeData { id, path: public, labels: self.label_sets[labels.0 as usize].clone() }))
         };
-        self.nodes.entry((path, labels)).or_insert_with(new).clone()
+        let node = self.nodes.entry((path, labels)).or_insert_with(new).clone();
+        self.labels_of_nodes.resize(self.nodes.len(), labels);
+        node
+    }
+
+    /// The node with this path and the labels of `other`.
+    pub(super) fn with_path(&mut self, other: &Node, path: PathId) -> Node {
+        self.node(path, self.labels_of_nodes[other.id()])
     }
 }

@@ -19,4 +19,5 @@ mod rig;
 mod sampled;
 #[cfg(feature = "serve")]
 mod serving;
+mod tree;
 mod watching;
