@@ -9,6 +9,8 @@ mod json;
 mod judge;
 mod log;
 mod report;
+#[cfg(test)]
+mod tests;
 mod usual;
 
 pub(crate) use judge::StepJudge;
