@@ -1,9 +1,11 @@
-//! What the Prometheus page costs to render, beside metrics-exporter-prometheus with the same series, and whether
-//! a launching thread ever waits while it is rendered. It runs on the simulated driver.
+//! What the Prometheus page costs to render, beside metrics-exporter-prometheus with the same series; how soon a
+//! large call tree is served; and whether a launching thread ever waits for a reader. It runs on the simulated driver.
 //!
-//! `cargo bench --features metrics --bench export`
+//! `cargo bench --features metrics,serve --bench export`
 
 use std::hint::black_box;
+use std::io::{Read, Write};
+use std::net::TcpStream;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -26,10 +28,10 @@ fn main() {
         .expect("there is no other recorder");
     let with_page = || builder().prometheus().attributes(["a", "b"]);
 
-    // The last size has about as many sets of labels as the layer allows.
+    // The last size has about as many sets of labels as histograms keep.
     let (layer, gpu) = with_page().metrics().budget(Budget::UNLIMITED).build();
     tracing::subscriber::with_default(tracing_subscriber::registry().with(layer), || {
-        for label_sets in [19, 667, 1190] {
+        for label_sets in [19, 200, 490] {
             fill(&gpu, label_sets);
             let page = gpu.prometheus_text();
             let lines = || page.lines().filter(|line| !line.starts_with('#'));
@@ -46,18 +48,67 @@ fn main() {
 
     let (layer, gpu) = with_page().build();
     tracing::subscriber::with_default(tracing_subscriber::registry().with(layer), || {
-        fill(&gpu, 667);
-        launch("unread");
-        let is_done = AtomicBool::new(false);
-        std::thread::scope(|scope| {
-            scope.spawn(|| {
-                while !is_done.load(Relaxed) {
-                    black_box(gpu.prometheus_text());
-                }
-            });
-            launch("read without pause");
-            is_done.store(true, Relaxed);
+        fill(&gpu, 490);
+        launch("nothing is read");
+        launch_while_reading("the page is read without pause", || gpu.prometheus_text());
+    });
+
+    let (layer, gpu) = with_page().listen("0").budget(Budget::UNLIMITED).build();
+    tracing::subscriber::with_default(tracing_subscriber::registry().with(layer), || {
+        fill_tree(&gpu);
+        let nodes = String::from_utf8_lossy(&get(&gpu, "/tree")).matches("self_ns").count();
+        let page_time = mean_time(|| get(&gpu, "/metrics"));
+        for path in ["/tree", "/debug/pprof/gpu"] {
+            let (time, bytes) = (mean_time(|| get(&gpu, path)), get(&gpu, path).len());
+            println!(
+                "{path} with {nodes} nodes, {:.2} MB: {time:.1?}, {:.2} times the {page_time:.1?} of /metrics",
+                bytes as f64 / 1e6,
+                time.div_duration_f64(page_time),
+            );
+        }
+    });
+
+    let (layer, gpu) = with_page().listen("0").build();
+    tracing::subscriber::with_default(tracing_subscriber::registry().with(layer), || {
+        fill_tree(&gpu);
+        launch_while_reading("pprof is read without pause", || get(&gpu, "/debug/pprof/gpu"));
+    });
+}
+
+/// Gives the call tree 10,000 nodes: ten nested paths for each of 1,000 sets of labels.
+fn fill_tree(gpu: &Handle) {
+    fn nest(levels: u32) {
+        if levels > 0 {
+            info_span!("layer").in_scope(|| nest(levels - 1));
+        }
+    }
+    let _times_everything = gpu.record();
+    for set in 0..1000 {
+        info_span!("step", a = set % 200, b = set / 200).in_scope(|| nest(9));
+        assert!(set % 10 < 9 || gpu.flush(PATIENCE));
+    }
+}
+
+fn get(gpu: &Handle, path: &str) -> Vec<u8> {
+    let mut socket = TcpStream::connect(gpu.listen_address().expect("it listens")).expect("it accepts");
+    let mut answer = Vec::new();
+    write!(socket, "GET {path} HTTP/1.0\r\n\r\n")
+        .and_then(|()| socket.read_to_end(&mut answer))
+        .expect("it answers");
+    assert!(answer.starts_with(b"HTTP/1.1 200"));
+    answer
+}
+
+fn launch_while_reading<T>(condition: &str, read: impl Fn() -> T + Sync) {
+    let is_done = AtomicBool::new(false);
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            while !is_done.load(Relaxed) {
+                black_box(read());
+            }
         });
+        launch(condition);
+        is_done.store(true, Relaxed);
     });
 }
 
@@ -71,7 +122,7 @@ fn fill(gpu: &Handle, label_sets: u32) {
     assert!(gpu.flush(PATIENCE));
 }
 
-fn mean_time(render: impl Fn() -> String) -> Duration {
+fn mean_time<T>(render: impl Fn() -> T) -> Duration {
     const RUNS: u32 = 20;
     let start = Instant::now();
     for _ in 0..RUNS {
@@ -81,7 +132,7 @@ fn mean_time(render: impl Fn() -> String) -> Duration {
 }
 
 /// A thread that waits for a lock gives up its core, which the kernel counts.
-fn launch(page: &str) {
+fn launch(condition: &str) {
     const STEPS: u32 = 1_000_000;
     let waits = || {
         let status = std::fs::read_to_string("/proc/thread-self/status").expect("this is Linux");
@@ -94,5 +145,5 @@ fn launch(page: &str) {
         step.in_scope(|| layer.in_scope(|| ()));
     }
     let (time, waits) = (start.elapsed() / (2 * STEPS), waits() - before);
-    println!("A launching thread, with the page {page}: {time:?} an entry, {waits} waits");
+    println!("A launching thread, while {condition}: {time:?} an entry, {waits} waits");
 }

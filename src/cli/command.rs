@@ -30,7 +30,7 @@ enum Command {
     Summary(summary::SummaryArgs),
     /// Print every span and kernel with its times
     Table(table::TableArgs),
-    /// Draw a flame graph
+    /// Draw a flame graph, or write a pprof profile
     Flame(flame::FlameArgs),
     /// Show what got slower
     Diff(diff::DiffArgs),

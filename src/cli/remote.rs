@@ -4,9 +4,10 @@ use std::io::Read;
 use std::time::Duration;
 
 use ureq::Agent;
-use ureq::http::{Request, Uri};
+use ureq::http::{Request, Response, Uri};
 
 use super::console::CliResult;
+use crate::profile::summed::SummedTree;
 use crate::profile::text::escape::printable;
 
 const TIME_TO_CONNECT: Duration = Duration::from_secs(3);
@@ -32,9 +33,33 @@ pub(super) fn url(address: &str, default_path: &str) -> CliResult<Uri> {
     url.parse().map_err(|_| format!("{address:?} is no address: use PORT, HOST:PORT or a URL").into())
 }
 
+/// Whether `text` has the form `PORT` or `HOST:PORT`.
+pub(super) fn is_address(text: &str) -> bool {
+    !text.contains(['/', '\\']) && text.rsplit(':').next().is_some_and(|port| port.parse::<u16>().is_ok())
+}
+
 pub(super) fn text(url: &Uri) -> CliResult<String> {
-    let mut body = open("GET", url, TIME_FOR_TEXT)?;
-    let text = body.with_config().limit(MAX_TEXT_BYTES).read_to_string();
+    read_text(open("GET", url, TIME_FOR_TEXT)?, url)
+}
+
+/// A Prometheus page, and whether the layer's own server sent it.
+pub(super) fn page(url: &Uri) -> CliResult<(String, bool)> {
+    let response = open("GET", url, TIME_FOR_TEXT)?;
+    let is_from_layer = response.headers().get("server").is_some_and(|name| name == "tracing-cuda");
+    Ok((read_text(response, url)?, is_from_layer))
+}
+
+/// The call tree's growth over the next `seconds`, or its sums so far.
+pub(super) fn tree(address: &str, seconds: Option<u64>) -> CliResult<SummedTree> {
+    let query = seconds.map(|seconds| format!("?seconds={seconds}")).unwrap_or_default();
+    let url = url(&format!("{address}{query}"), "/tree")?;
+    let time = TIME_FOR_TEXT + Duration::from_secs(seconds.unwrap_or(0));
+    let json = read_text(open("GET", &url, time)?, &url)?;
+    Ok(SummedTree::parse(&json).map_err(|error| format!("{url} gave no call tree: {}", printable(&error)))?)
+}
+
+fn read_text(mut response: Response<ureq::Body>, url: &Uri) -> CliResult<String> {
+    let text = response.body_mut().with_config().limit(MAX_TEXT_BYTES).read_to_string();
     Ok(text.map_err(|error| format!("cannot read {url}: {error}"))?)
 }
 
@@ -42,10 +67,10 @@ pub(super) fn text(url: &Uri) -> CliResult<String> {
 pub(super) fn profile(address: &str) -> CliResult<impl Read + use<>> {
     let url = url(address, "/profile")?;
     let method = if url.path().ends_with("/profile") { "POST" } else { "GET" };
-    Ok(open(method, &url, TIME_FOR_PROFILE)?.into_reader())
+    Ok(open(method, &url, TIME_FOR_PROFILE)?.into_body().into_reader())
 }
 
-fn open(method: &str, url: &Uri, time: Duration) -> CliResult<ureq::Body> {
+fn open(method: &str, url: &Uri, time: Duration) -> CliResult<Response<ureq::Body>> {
     let config = Agent::config_builder().proxy(None).max_redirects(0).http_status_as_error(false);
     let agent = config.timeout_connect(Some(TIME_TO_CONNECT)).timeout_global(Some(time)).build().new_agent();
     let request = Request::builder().method(method).uri(url);
@@ -56,7 +81,7 @@ fn open(method: &str, url: &Uri, time: Duration) -> CliResult<ureq::Body> {
     })?;
     let status = response.status();
     if status.is_success() {
-        return Ok(response.into_body());
+        return Ok(response);
     }
     let mut reason = Vec::new();
     response.into_body().into_reader().take(MAX_REASON_BYTES).read_to_end(&mut reason)?;

@@ -14,6 +14,8 @@ mod meters;
 mod otel;
 mod prometheus;
 mod series;
+#[cfg(feature = "serve")]
+mod sums;
 
 pub(crate) use self::backend::Backend;
 pub(crate) use self::delivery::Delivery;
@@ -26,4 +28,8 @@ pub(crate) use self::otel::Otel;
 #[cfg(feature = "otel-spans")]
 pub(crate) use self::otel::attribute;
 pub(crate) use self::prometheus::Page;
+#[cfg(feature = "cli")]
+pub(crate) use self::series::prometheus_label;
 pub(crate) use self::series::usable_attributes;
+#[cfg(feature = "serve")]
+pub(crate) use self::sums::NodeSums;

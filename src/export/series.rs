@@ -23,7 +23,7 @@ pub(super) fn text_label(name: &str, value: &str) -> (String, Value) {
 }
 
 /// A label's name in the characters that every version of Prometheus takes.
-pub(super) fn prometheus_label(name: &str) -> String {
+pub(crate) fn prometheus_label(name: &str) -> String {
     let name = name.replace(|c: char| !c.is_ascii_alphanumeric(), "_");
     let is_reserved =
         name.is_empty() || name.starts_with("__") || name.starts_with(|c: char| c.is_ascii_digit());

@@ -16,6 +16,8 @@ mod roles;
 mod saved;
 mod steps;
 mod summary;
+#[cfg(any(feature = "serve", feature = "cli"))]
+pub(crate) mod summed;
 pub(crate) mod text;
 mod verdict;
 mod write;
@@ -35,6 +37,10 @@ pub use report::{GroupBy, Order, Report, Row, Times};
 pub(crate) use roles::FIRST_GRAPH_ENTRY_ID;
 pub use summary::Summary;
 pub(crate) use write::file::write_whole;
+#[cfg(feature = "cli")]
+pub(crate) use write::flame::{draw_flame_graph, frame};
+#[cfg(any(feature = "serve", feature = "cli"))]
+pub(crate) use write::pprof::Pprof;
 
 pub use crate::model::{Entry, Untimed, Value, Verdict};
 pub(crate) use crate::model::{EntryId, Fields, GpuTime, Lag, Site, Thread, Track, UntimedCounts};

@@ -19,6 +19,8 @@ mod status;
 mod top;
 #[cfg(feature = "otel-spans")]
 mod traces;
+#[cfg(all(feature = "serve", feature = "cli"))]
+mod tree;
 mod variables;
 
 use std::time::Duration;

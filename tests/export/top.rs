@@ -11,7 +11,7 @@ use crate::program::Program;
 use crate::{MS, eventually, under};
 
 /// Standard output if the command succeeds, and otherwise standard error.
-fn run(arguments: &[&str]) -> Result<String, String> {
+pub fn run(arguments: &[&str]) -> Result<String, String> {
     let output = Command::new(env!("CARGO_BIN_EXE_tracing-cuda")).args(arguments).output().unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
     if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
@@ -23,7 +23,8 @@ fn top(port: u16, seconds: &str) -> Result<String, String> {
 
 /// The words of a span's row, without its bar.
 fn row<'a>(screen: &'a str, name: &str) -> Vec<&'a str> {
-    let line = screen.lines().find(|line| line.starts_with(&format!("{name} "))).expect(screen);
+    let is_wanted = |line: &&str| line.trim_start_matches([' ', '▾']).starts_with(&format!("{name} "));
+    let line = screen.lines().find(is_wanted).expect(screen);
     line.split_whitespace().filter(|word| word.is_ascii()).collect()
 }
 
@@ -56,9 +57,28 @@ fn top_shows_each_span_of_a_running_program() {
     let figure =
         |column: usize, unit| row(&screen, "mlp")[column].strip_suffix(unit).expect(&screen).parse::<f64>();
     assert!((65.0..80.0).contains(&figure(1, "%").unwrap()), "{screen}");
-    assert!((2.7..3.2).contains(&figure(3, "ms").unwrap()), "{screen}");
+    assert!((2.7..3.2).contains(&figure(5, "ms").unwrap()), "{screen}");
+    assert!(row(&screen, "decode")[1] == "100.0%" && screen.contains("\n    mlp "), "{screen}");
     assert!(row(&screen, "decode").contains(&"GPU-bound"), "{screen}");
     assert!(screen.contains(r#"a"} 9\n\u{1b}[2J"#) && !screen.contains('\u{1b}'), "{screen}");
+}
+
+#[test]
+fn top_groups_by_a_label_with_or_without_the_tree() {
+    let sim = Sim::start();
+    let program = Program::start(&sim, builder().attributes(["tokens"]), &[]);
+    eventually(|| program.gpu.prometheus_text().contains("gpu_span_time"));
+    let screen = run(&["top", &program.port.to_string(), "--once", "--by", "tokens"]).unwrap();
+    assert_eq!(row(&screen, "tokens=10")[1], "100.0%", "{screen}");
+    assert!(screen.contains("\n      mlp "), "{screen}");
+
+    let after = r#"gpu_span_time_seconds_total{span_name="mlp",llm_model="chat"} 1
+gpu_span_time_seconds_total{span_name="mlp",llm_model="code"} 2
+gpu_span_time_seconds_total{span_name="attn",llm_model="code"} 1
+"#;
+    let port = serve_pages(&["gpu_layer_pending 0", after]).to_string();
+    let screen = run(&["top", &port, "--once", "-i", "0.1", "--by", "llm.model"]).unwrap();
+    assert_eq!([row(&screen, "llm.model=code")[1], row(&screen, "llm.model=chat")[1]], ["75.0%", "25.0%"]);
 }
 
 #[test]

@@ -56,38 +56,48 @@ impl Profile {
         path: impl AsRef<std::path::Path>,
         measure: Measure,
     ) -> crate::error::Result<()> {
-        use inferno::flamegraph::{self, Options, TextTruncateDirection};
-
-        use crate::error::Error;
-
         let mut folded = Vec::new();
         self.write_folded_stacks(&mut folded, measure)
-            .map_err(|error| Error::io("cannot fold stacks", error))?;
-        let folded = String::from_utf8_lossy(&folded);
-        let mut weights = folded.lines().map(|line| line.rsplit(' ').next()?.parse::<i64>().ok());
-        match weights.try_fold(0i64, |sum, weight| sum.checked_add(weight?)) {
-            Some(0) => return Err(Error::invalid_input(format!("the profile has no {measure} to draw"))),
-            None => return Err(Error::invalid_input(format!("the profile's {measure} is too long to draw"))),
-            Some(_) => {}
-        }
-        let mut options = Options::default();
-        let gaps = if measure == Measure::Gpu { ", idle gaps included" } else { "" };
-        options.title = format!("{}: {measure}{gaps}", self.process);
-        let caveats = self.caveats();
-        options.subtitle = (!caveats.is_empty()).then(|| caveats.join(" "));
-        options.count_name = "ns".to_owned();
-        options.name_type = "Span:".to_owned();
-        options.deterministic = true;
-        options.text_truncate_direction = TextTruncateDirection::Right;
-        // This mode keeps our order, longest first, but reads it backwards.
-        options.flame_chart = true;
-        let path = self.process.expand_path(path);
-        super::file::write_whole(&path, |out| flamegraph::from_lines(&mut options, folded.lines().rev(), out))
+            .map_err(|error| crate::error::Error::io("cannot fold stacks", error))?;
+        let (subject, path) = (self.process.to_string(), self.process.expand_path(path));
+        draw_flame_graph(&String::from_utf8_lossy(&folded), measure, &subject, &self.caveats(), &path)
     }
 }
 
+/// Saves folded stacks as SVG, in their own order. `subject` begins the title.
+#[cfg(feature = "flamegraph")]
+pub(crate) fn draw_flame_graph(
+    folded: &str,
+    measure: Measure,
+    subject: &str,
+    caveats: &[String],
+    path: &std::path::Path,
+) -> crate::error::Result<()> {
+    use inferno::flamegraph::{self, Options, TextTruncateDirection};
+
+    use crate::error::Error;
+
+    let mut weights = folded.lines().map(|line| line.rsplit(' ').next()?.parse::<i64>().ok());
+    match weights.try_fold(0i64, |sum, weight| sum.checked_add(weight?)) {
+        Some(0) => return Err(Error::invalid_input(format!("the profile has no {measure} to draw"))),
+        None => return Err(Error::invalid_input(format!("the profile's {measure} is too long to draw"))),
+        Some(_) => {}
+    }
+    let mut options = Options::default();
+    let gaps = if measure == Measure::Gpu { ", idle gaps included" } else { "" };
+    options.title = format!("{subject}: {measure}{gaps}");
+    options.subtitle = (!caveats.is_empty()).then(|| caveats.join(" "));
+    options.count_name = "ns".to_owned();
+    options.name_type = "Span:".to_owned();
+    options.deterministic = true;
+    options.text_truncate_direction = TextTruncateDirection::Right;
+    // This mode keeps the order of the stacks, but reads it backwards.
+    options.flame_chart = true;
+    super::file::write_whole(path, |out| flamegraph::from_lines(&mut options, folded.lines().rev(), out))
+}
+
 /// A name that tools read as one frame, and not as several, a comment or a count.
-fn frame(name: &str) -> String {
+pub(crate) fn frame(name: &str) -> String {
     let name = Printable(name).to_string().replace(';', "_");
     let last_word = name.rsplit(' ').next().unwrap_or_default();
     let misleads = name.starts_with('#')

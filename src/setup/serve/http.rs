@@ -182,7 +182,7 @@ impl<'a> Response<'a> {
         let in_chunks = request.is_some_and(|request| request.is_http_1_1);
         let mut head = format!("HTTP/1.1 {}\r\nContent-Type: {}\r\n", self.status, self.content_type);
         head += &format!("Date: {}\r\n", httpdate::fmt_http_date(SystemTime::now()));
-        head += "Connection: close\r\nCache-Control: no-store\r\nX-Content-Type-Options: nosniff\r\n";
+        head += "Server: tracing-cuda\r\nConnection: close\r\nCache-Control: no-store\r\nX-Content-Type-Options: nosniff\r\n";
         head += "Cross-Origin-Resource-Policy: same-origin\r\n";
         head.extend(self.allow.map(|methods| format!("Allow: {methods}\r\n")));
         head += if in_chunks { "Transfer-Encoding: chunked\r\n\r\n" } else { "\r\n" };

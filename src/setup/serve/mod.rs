@@ -7,6 +7,7 @@ pub(super) mod listening;
 mod query;
 mod routes;
 mod slow;
+mod tree;
 
 use std::io::ErrorKind;
 use std::net::TcpListener;

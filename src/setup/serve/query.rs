@@ -20,7 +20,7 @@ pub(super) enum ProfileFormat {
 #[derive(Default)]
 pub(super) struct ProfileQuery {
     pub(super) format: ProfileFormat,
-    time: Option<Duration>,
+    pub(super) time: Option<Duration>,
     steps: Option<u32>,
     /// Starting CUPTI can slow the program for the rest of its run, so the client has to ask for kernels.
     has_kernels: bool,

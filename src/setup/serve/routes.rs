@@ -7,6 +7,8 @@ use std::time::{Duration, Instant};
 
 use super::http::{Request, Response, TEXT};
 use super::query::{ProfileFormat, ProfileQuery};
+use super::tree::TreeRoutes;
+use crate::export::NodeSums;
 use crate::handle::WeakHandle;
 use crate::profile::Process;
 use crate::{Handle, Profile};
@@ -16,6 +18,8 @@ tracing-cuda
 GET  /metrics  a Prometheus page, which `tracing-cuda top` reads too
 GET  /status   what is timed and, if nothing is, why
 GET  /slow     the slow steps of the last day, and what made each slow. Add ?format=json for JSON
+GET  /tree     calls and GPU time by call path and labels, as JSON: so far, or over ?seconds=10
+GET  /debug/pprof/gpu  the same as a pprof profile
 GET  /flight   the last and the slowest steps, as a profile
 POST /profile  records a profile: ?seconds=2 or ?steps=20. Add &format=summary to read it here, and
                &kernels=true for kernels, after which CUDA graphs replay 7 to 10% more slowly for good";
@@ -30,6 +34,7 @@ pub(super) struct Routes {
     handle: WeakHandle,
     serves_profiles: bool,
     host_name: Option<String>,
+    tree: TreeRoutes,
     /// A profile can take as much memory as a recording may, so each route makes one at a time.
     is_recording: AtomicBool,
     is_sending_flight: AtomicBool,
@@ -37,7 +42,12 @@ pub(super) struct Routes {
 
 impl Routes {
     pub(super) fn new(handle: &Handle, serves_profiles: bool) -> Self {
+        let sums = NodeSums::default();
+        if serves_profiles {
+            handle.worker().add_sink(Box::new(sums.clone()));
+        }
         Self {
+            tree: TreeRoutes::new(sums),
             handle: WeakHandle::new(handle),
             serves_profiles,
             host_name: Process::current().host().map(str::to_owned),
@@ -74,6 +84,11 @@ impl Routes {
                 self.check_access(request)?;
                 require(request, "GET, HEAD")?;
                 super::slow::answer(&handle, &request.query)
+            }
+            path @ ("/tree" | "/debug/pprof/gpu") => {
+                self.check_access(request)?;
+                require(request, "GET, HEAD")?;
+                if path == "/tree" { self.tree.json(request) } else { self.tree.pprof(request) }
             }
             "/flight" => {
                 self.check_access(request)?;

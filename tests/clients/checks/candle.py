@@ -64,7 +64,7 @@ def watch(server: Server, requests: list[tuple[int, int]]) -> str:
     """Sends the requests, and gives a screen of `top` from meanwhile."""
     with ThreadPoolExecutor(1) as pool:
         server.ask(*requests[0])
-        screen = pool.submit(command, "top", server.address, "--once", "--interval", "5")
+        screen = pool.submit(command, "top", server.address, "--flat", "--once", "--interval", "5")
         for request in requests[1:]:
             server.ask(*request)
         return screen.result()
