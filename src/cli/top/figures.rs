@@ -13,18 +13,24 @@ pub fn percent(share: f64) -> String {
 }
 
 pub fn duration(seconds: f64) -> String {
-    scaled(seconds * 1e9, &["ns", "us", "ms", "s"])
+    scaled(seconds * 1e9, 1000.0, &["ns", "us", "ms", "s"])
 }
 
 pub fn count(amount: f64) -> String {
-    scaled(amount, &["", "k", "M", "G"])
+    scaled(amount, 1000.0, &["", "k", "M", "G"])
 }
 
-/// Three digits, in the first of `units` that has room for them. Each unit is 1,000 times the one before.
-fn scaled(mut amount: f64, units: &[&str]) -> String {
+pub fn bytes(amount: i64) -> String {
+    let sign = if amount < 0 { "-" } else { "" };
+    let units = ["B", "KiB", "MiB", "GiB", "TiB"];
+    format!("{sign}{}", scaled(amount.unsigned_abs() as f64, 1024.0, &units))
+}
+
+/// Three digits, in the first of `units` that has room for them. Each unit is `step` times the one before.
+fn scaled(mut amount: f64, step: f64, units: &[&str]) -> String {
     let mut unit = 0;
     while amount >= 999.5 && unit + 1 < units.len() {
-        amount /= 1000.0;
+        amount /= step;
         unit += 1;
     }
     let decimals = if amount > 0.0 { usize::from(amount < 99.95) + usize::from(amount < 9.995) } else { 0 };

@@ -6,6 +6,7 @@
 
 mod command;
 mod figures;
+mod memory;
 mod page;
 mod rows;
 mod screen;

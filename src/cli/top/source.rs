@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use ureq::http::Uri;
 
+use super::memory::{MemoryByPath, parse_memory};
 use super::page::ScrapedPage;
 use super::view::View;
 use crate::cli::console::CliResult;
@@ -58,12 +59,22 @@ impl ProcessReader {
             Some(View {
                 page: page.since(&first.page)?,
                 tree: tree.clone().zip(first.tree.as_ref()).map(|(now, before)| now.since(before)),
+                memory: if tree.is_some() && self.by.is_empty() {
+                    self.memory()
+                } else {
+                    MemoryByPath::new()
+                },
                 by: self.by.clone(),
                 seconds: (at - first.at).as_secs_f64(),
             })
         });
         self.readings.push_back(ProcessReading { at, page, tree });
         Ok(view)
+    }
+
+    fn memory(&self) -> MemoryByPath {
+        let json = remote::url(self.place(), "/memory?format=json").and_then(|url| remote::text(&url));
+        json.ok().and_then(|json| parse_memory(&json)).unwrap_or_default()
     }
 
     /// The lines of the process's status, or why there are none.

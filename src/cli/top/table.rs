@@ -6,7 +6,7 @@ use ratatui::text::Line;
 use ratatui::widgets::{Row, Table};
 use unicode_width::UnicodeWidthStr;
 
-use super::figures::{bar, count, duration, percent};
+use super::figures::{bar, bytes, count, duration, percent};
 use super::page::SpanSeries;
 use super::rows::{ShownRows, SortKey, SpanRow};
 use super::view::{FAINT, PLAIN, View};
@@ -81,6 +81,10 @@ fn columns(view: &View, shown: &ShownRows<'_>, sort: SortKey) -> Vec<TopColumn> 
     }
     if shown.rows.iter().any(|row| row.kernel_time.is_some_and(|time| time > 0.0)) {
         add("KERNEL/S", right, &|row| Some(duration(row.kernel_time? / view.seconds)));
+    }
+    if shown.is_tree && view.memory.values().any(|path| path.kept_bytes != 0 || path.peak_bytes != 0) {
+        add("KEPT", right, &|row| Some(bytes(view.memory.get(&row.key.join("/"))?.kept_bytes)));
+        add("PEAK", right, &|row| Some(bytes(view.memory.get(&row.key.join("/"))?.peak_bytes)));
     }
     add("VERDICT", right, &|row| {
         Some(row.series.and_then(verdict).map(|it| format!(" {it}")).unwrap_or_default())

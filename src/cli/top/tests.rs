@@ -7,6 +7,7 @@ use insta::assert_snapshot;
 use ratatui::Terminal;
 use ratatui::backend::TestBackend;
 
+use super::memory::{MemoryByPath, parse_memory};
 use super::page::ScrapedPage;
 use super::rows::Arrangement;
 use super::screen::{Screen, ScreenUpdate, lines_of};
@@ -49,7 +50,13 @@ fn view(by: &[&str], more: &str) -> View {
         add("step_verdicts_total", "decode", r#"verdict="gpu_bound""#, 10.0);
     }
     let by = Vec::from_iter(by.iter().map(|label| label.to_string()));
-    View { page: ScrapedPage::parse(&page, &by).unwrap(), tree: Some(tree), by, seconds: 10.0 }
+    View {
+        page: ScrapedPage::parse(&page, &by).unwrap(),
+        tree: Some(tree),
+        memory: MemoryByPath::new(),
+        by,
+        seconds: 10.0,
+    }
 }
 
 fn draw(view: View, keys: &[KeyCode], width: u16, height: u16) -> String {
@@ -77,6 +84,16 @@ fn groups_at_200_columns() {
 #[test]
 fn folded_and_sorted_by_self_time() {
     assert_snapshot!(draw(view(&["model"], ""), &[Down, Down, Left, Left, Left, Tab], 80, 11));
+}
+
+#[test]
+fn memory_on_two_devices() {
+    let json = r#"{"spans": [
+        {"path": "decode", "device": "cuda:0", "kept_bytes": 1048576, "peak_bytes": 3221225472},
+        {"path": "decode", "device": "cuda:1", "kept_bytes": 2097152, "peak_bytes": 1024},
+        {"path": "decode/mlp/linear", "device": "cuda:0", "kept_bytes": -4096, "peak_bytes": 2147483648}
+    ]}"#;
+    assert_snapshot!(draw(View { memory: parse_memory(json).unwrap(), ..view(&[], "") }, &[], 120, 13));
 }
 
 #[test]

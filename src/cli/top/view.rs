@@ -3,6 +3,7 @@
 use ratatui::style::{Color, Modifier, Style};
 
 use super::figures::{count, percent};
+use super::memory::MemoryByPath;
 use super::page::{ScrapedPage, SpanSeries};
 use crate::export::prometheus_label;
 use crate::model::Problem;
@@ -24,6 +25,8 @@ pub struct View {
     pub page: ScrapedPage,
     /// `None` if the address serves only the page.
     pub tree: Option<SummedTree>,
+    /// Empty if the address does not serve it, and in a grouped view, since memory has no labels.
+    pub memory: MemoryByPath,
     /// The labels that the spans are grouped by.
     pub by: Vec<String>,
     pub seconds: f64,
