@@ -1,10 +1,8 @@
-//! The loads of `tests/gpu/check-gpu`, at the default settings. A kernel runs for a known time, so each load knows the
-//! truth on a real GPU too, and fails if the layer's figure is over 5% off.
+//! The loads of `tests/gpu/check-gpu` that take too long for `tracing-cuda doctor`, or need another tool. A kernel runs
+//! for a known time, so each load knows the truth on a real GPU too, and fails if the layer's figure is over 5% off.
 //!
 //! | Argument | Checks |
 //! | --- | --- |
-//! | `prefill` | `gpu.span.time`, for steps of 423 spans and 118 ms that end in a readback |
-//! | `never-waits` | The same, for steps of 2,000 spans that keep the stream's queue full |
 //! | `windows`, `graph-windows` | Sampled `gpu.span.kernel_time`, for launches and for replays of a graph |
 //! | `beside-replay` | That 100 recordings of kernels harm no thread that replays a graph meanwhile |
 //! | `bert --trace FILE [--kernels]` | Nothing: as the candle example does, it records ten steps for `compare-nsight` |
@@ -24,7 +22,7 @@ use tracing_cuda::profile::{GroupBy, Measure};
 use tracing_cuda::{Batch, Builder, Handle, Stream, builder, nvtx};
 use tracing_subscriber::prelude::*;
 
-const USAGE: &str = "give prefill, never-waits, windows, graph-windows, beside-replay or bert --trace FILE";
+const USAGE: &str = "give windows, graph-windows, beside-replay or bert --trace FILE";
 const PATIENCE: Duration = Duration::from_secs(30);
 const LIMIT: f64 = 0.05;
 /// The kernels of one layer of the made-up model. They are long enough that the gaps between them are about 1%.
@@ -56,8 +54,6 @@ fn main() -> Result {
 
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     match *Vec::from_iter(arguments.iter().map(String::as_str)) {
-        ["prefill"] => rig.elapsed_time(211, || rig.gpu.readback(&rig.stream)),
-        ["never-waits"] => rig.elapsed_time(1000, || ()),
         ["windows"] => rig.kernel_time(|| || rig.launch(&rig.stream, DECODE_LAYERS)),
         ["graph-windows"] => rig.kernel_time(|| {
             let graph = rig.capture(&rig.stream, DECODE_LAYERS);
@@ -94,25 +90,6 @@ impl Rig {
         }
         self.stream.synchronize()?;
         if handle.flush(PATIENCE) { Ok(steps) } else { Err("the layer did not flush".into()) }
-    }
-
-    /// Judges the 10 seconds after the first 8.
-    fn elapsed_time(&self, layers: u32, end_step: impl Fn()) -> Result {
-        let sums = Sums::default();
-        let for_sink = Arc::clone(&sums);
-        let handle = install(builder().sink(move |batch: &Batch| {
-            for time in batch.times() {
-                add(&for_sink, time.name(), time.time());
-            }
-        }))?;
-        let step = || {
-            self.launch(&self.stream, layers);
-            end_step();
-        };
-        self.run(&handle, 8, step)?;
-        sums.lock().unwrap().clear();
-        let steps = self.run(&handle, 10, step)?;
-        judge(&handle, &sums, steps * layers)
     }
 
     /// `prepare` runs under the layer, and gives what launches one step.

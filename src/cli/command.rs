@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 
 use super::console::{ERROR, warn};
-use super::{diff, flame, merge, slow, summary, table, top};
+use super::{diff, doctor, flame, merge, slow, summary, table, top};
 use crate::profile::Reader;
 
 /// Reports on profiles saved by tracing-cuda, recordings of Nsight Systems, and traces from torch.profiler
@@ -26,6 +26,11 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Check the layer on this machine's GPU, in about 20 seconds
+    ///
+    /// It runs kernels of known length, and compares the layer's readings with the truth. The exit code is 0 if
+    /// no check fails, 1 if one does, and 2 if the checks cannot run.
+    Doctor(doctor::DoctorArgs),
     /// Say on one screen why a run is slow, and what to try
     Summary(summary::SummaryArgs),
     /// Print every span and kernel with its times
@@ -47,6 +52,7 @@ pub fn main() -> ExitCode {
     let Cli { command, max_size } = Cli::parse();
     let reader = max_size.map_or_else(Reader::new, |bytes| Reader::new().max_size(bytes));
     let outcome = match command {
+        Command::Doctor(args) => doctor::run(args),
         Command::Summary(args) => summary::run(reader, args),
         Command::Table(args) => table::run(reader, args),
         Command::Flame(args) => flame::run(reader, args),

@@ -3,6 +3,7 @@
 mod command;
 mod console;
 mod diff;
+mod doctor;
 mod flame;
 mod input;
 mod merge;

@@ -20,6 +20,8 @@ mod raw_event;
 mod stream;
 mod stream_ids;
 mod stream_pool;
+#[cfg(feature = "cli")]
+mod test_device;
 mod weak_stream;
 
 pub(crate) use barriers::{barriers, note_barrier};
@@ -38,6 +40,8 @@ pub(crate) use private_stream::PrivateStream;
 pub use stream::Stream;
 pub(crate) use stream::{StreamKey, StreamLocation};
 pub use stream_pool::Priority;
+#[cfg(feature = "cli")]
+pub(crate) use test_device::TestDevice;
 pub(crate) use weak_stream::{ContextOwners, WeakStream, query_bound_stream};
 
 pub(crate) use crate::model::{Device, Identity};

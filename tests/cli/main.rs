@@ -2,6 +2,7 @@
 #![cfg(feature = "cli")]
 
 mod cases;
+mod doctor;
 mod nsight;
 
 use std::fs;

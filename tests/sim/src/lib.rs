@@ -54,6 +54,7 @@
 //! | `CUDA_SIM_MEMORY_MIB=N` | Gives each device N MiB of memory |
 //! | `CUDA_SIM_WAVE_NANOS=N` | A kernel that the driver does not know takes N ns for every 132 blocks of its grid |
 //! | `CUDA_SIM_HEAD_START_NANOS=N` | The first work after each wait takes N ns longer. The host gets ahead meanwhile, so that a busy machine leaves no gaps on the stream |
+//! | `CUDA_SIM_ELAPSED_PERCENT=N` | Makes the driver lie: `cuEventElapsedTime` gives N% of the true time |
 //! | `CUDA_SIM_ACCOUNT=FILE` | Writes the driver's own account of what ran in each span |
 //!
 //! For the account, the program calls `cuda_sim_enter(name, length)` and `cuda_sim_exit()` around each span. When an

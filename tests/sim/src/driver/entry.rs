@@ -75,6 +75,7 @@ impl Driver {
         }
         self.wave_nanos = settings.wave_nanos.unwrap_or(0);
         self.head_start_nanos = settings.head_start_nanos.unwrap_or(0);
+        self.elapsed_scale = settings.elapsed_percent.map_or(1.0, |percent| percent as f64 / 100.0);
         self.account = settings.account.map(Account::new);
     }
 

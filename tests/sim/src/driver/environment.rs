@@ -8,6 +8,7 @@ pub struct Settings {
     pub memory: Option<u64>,
     pub wave_nanos: Option<u64>,
     pub head_start_nanos: Option<u64>,
+    pub elapsed_percent: Option<u64>,
     pub account: Option<File>,
 }
 
@@ -20,6 +21,7 @@ impl Settings {
             memory: number("CUDA_SIM_MEMORY_MIB")?.map(|mebibytes| mebibytes << 20),
             wave_nanos: number("CUDA_SIM_WAVE_NANOS")?,
             head_start_nanos: number("CUDA_SIM_HEAD_START_NANOS")?,
+            elapsed_percent: number("CUDA_SIM_ELAPSED_PERCENT")?,
             account: std::env::var_os("CUDA_SIM_ACCOUNT").map(create).transpose()?,
         })
     }

@@ -155,7 +155,7 @@ impl Driver {
         }
         let [start, end] = [start, end].map(|time| time - time % self.timer_tick);
         let (start, end) = if self.has_reversed_times { (end, start) } else { (start, end) };
-        Ok((end.wrapping_sub(start) as i64 as f64 / 1e6) as f32)
+        Ok((end.wrapping_sub(start) as i64 as f64 * self.elapsed_scale / 1e6) as f32)
     }
 
     pub fn wait_event(&mut self, stream: Handle, event: Handle) -> Answer {

@@ -60,6 +60,8 @@ struct Driver {
     pools: pool::Pools,
     is_mig: bool,
     has_reversed_times: bool,
+    /// What `cuEventElapsedTime` multiplies the true time by.
+    elapsed_scale: f64,
     contexts: Table<context::Context>,
     streams: Table<stream::Stream>,
     events: Table<event::Event>,
@@ -97,6 +99,7 @@ impl Driver {
             pools: pool::Pools::new(session),
             is_mig: false,
             has_reversed_times: false,
+            elapsed_scale: 1.0,
             contexts: Table::new(Kind::Context, session),
             streams: Table::new(Kind::Stream, session),
             events: Table::new(Kind::Event, session),
