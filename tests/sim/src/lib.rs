@@ -73,13 +73,13 @@
 
 #![warn(missing_docs)]
 
-mod counters;
 mod driver;
 mod harness;
 
-pub use counters::{Calls, Counters, DeviceMemory};
 pub use cudarc::driver::sys::CUresult;
+pub use driver::counters::{Calls, Counters, DeviceMemory};
 pub use driver::cupti::{CuptiCounters, CuptiStaging};
+pub use driver::device::DEVICES;
 pub use driver::logs::Logged;
 pub use harness::drivers::{on_each_driver, on_each_gpu};
 pub use harness::event::Event;
@@ -91,6 +91,3 @@ pub use harness::replay::Replay;
 pub use harness::session::{Gate, Sim, Undo, allow_misuse};
 pub use harness::subprocess::{Driver, Outcome, Subprocess};
 pub use harness::workload::{SpanSite, SpanTotals, Workload};
-
-/// How many devices the simulated driver has.
-pub const DEVICES: usize = 2;

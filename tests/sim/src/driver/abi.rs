@@ -5,13 +5,14 @@ use std::ffi::{CStr, c_char, c_void};
 use cudarc::driver::sys::CUmemPoolProps;
 
 use super::codes::{self, Answer, INVALID_VALUE, NOT_SUPPORTED};
+use super::device::{self, DEVICES};
+use super::dispatch;
 use super::graph::KernelParams;
 use super::ipc::IpcHandle;
 use super::logs::LogCallback;
-use super::memory::{HostAddress, Transfer::*};
+use super::state::memory::{HostAddress, Transfer::*};
+use super::symbols::Call;
 use super::table::Handle;
-use super::{device, entry, memo};
-use crate::DEVICES;
 
 /// A pointer for a result. Only a C caller makes one, so it is null or valid.
 #[derive(Clone, Copy)]
@@ -70,21 +71,17 @@ fn write_text(buffer: Out<u8>, capacity: i32, text: &str) -> Answer {
 macro_rules! exports {
     ($driver:ident; $($name:ident($($argument:ident: $type:ty),*) => $body:expr;)* @look_ups
         $($quick:ident($($asked:ident: $asked_type:ty),*) for $key:expr => $ask:expr, $tell:expr;)*) => {
-        #[derive(Clone, Copy)]
-        #[allow(non_camel_case_types)]
-        pub enum Call { $($name,)* $($quick),* }
-
-        /// In the order of [`Call`].
-        pub const SYMBOLS: &[&str] = &[$(stringify!($name),)* $(stringify!($quick)),*];
+        // This does not compile if `Call` lists a function that is not exported.
+        const _: fn(Call) = |call| match call { $(Call::$name)|* | $(Call::$quick)|* => () };
 
         $(#[unsafe(no_mangle)]
         unsafe extern "C" fn $name($($argument: $type),*) -> u32 {
-            entry::enter(Call::$name, |#[allow(unused_variables)] $driver| $body)
+            dispatch::enter(Call::$name, |#[allow(unused_variables)] $driver| $body)
         })*
 
         $(#[unsafe(no_mangle)]
         unsafe extern "C" fn $quick($($asked: $asked_type),*) -> u32 {
-            memo::look_up(Call::$quick, $key, |$driver| $ask, $tell)
+            dispatch::look_up(Call::$quick, $key, |$driver| $ask, $tell)
         })*
     };
 }
@@ -253,16 +250,4 @@ exports! { d;
     cuCtxGetId(context: Handle, out: Out<u64>) for context => Ok(d.context(context)?.id), |id| out.set(id);
     cuStreamIsCapturing(stream: Handle, out: Out<u32>) for stream =>
         d.capture_status(stream).map(u64::from), |status| out.set(status as u32);
-}
-
-/// The positions in [`SYMBOLS`] of a call in all its versions.
-///
-/// # Panics
-/// If there are none, so that a misspelt name cannot make a test pass.
-pub fn versions_of(name: &str) -> Vec<usize> {
-    let unversioned = |symbol: &str| symbol.split("_v").next().unwrap_or(symbol).to_owned();
-    let name = unversioned(name);
-    let found: Vec<_> = (0..SYMBOLS.len()).filter(|&index| unversioned(SYMBOLS[index]) == name).collect();
-    assert!(!found.is_empty(), "the simulated driver has no call named {name}");
-    found
 }

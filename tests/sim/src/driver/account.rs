@@ -9,8 +9,8 @@ use std::fs::File;
 use std::io::Write as _;
 use std::sync::Arc;
 
+use super::counters::Counters;
 use super::table::Handle;
-use crate::counters::Counters;
 
 const HEADER: &str = "step\tpath\tcalls\tkernels\tcopies\tfills\tgpu_ns\tkept_bytes\tpeak_bytes\n";
 

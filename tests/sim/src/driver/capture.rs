@@ -1,39 +1,13 @@
 //! Graph capture, and the calls that ruin it.
 
 use super::codes::*;
-use super::context::Owner;
-use super::stream::{Ordering, Stream};
+use super::cupti;
+use super::state::capture::{Capture, Mode};
+use super::state::driver::DriverState;
+use super::state::stream::{Ordering, Stream};
 use super::table::Handle;
-use super::{Driver, cupti};
 
-/// `CUstreamCaptureMode`.
-#[derive(Clone, Copy, Default, PartialEq)]
-pub enum Mode {
-    #[default]
-    Global,
-    ThreadLocal,
-    Relaxed,
-}
-
-impl Mode {
-    fn from_raw(mode: u32) -> Answer<Self> {
-        [Self::Global, Self::ThreadLocal, Self::Relaxed].get(mode as usize).copied().ok_or(INVALID_VALUE)
-    }
-}
-
-pub struct Capture {
-    pub id: u64,
-    pub context: Owner,
-    pub origin: Handle,
-    pub graph: Handle,
-    mode: Mode,
-    thread: Handle,
-    /// It includes a stream that the legacy stream would have to wait for.
-    blocking: bool,
-    ruined: bool,
-}
-
-impl Driver {
+impl DriverState {
     /// Ruins the captures that `spoiled` picks, and fails with `error` if there were any.
     pub fn ruin(&mut self, spoiled: impl Fn(&Capture) -> bool, error: Stop) -> Answer {
         let mut answer = Ok(());

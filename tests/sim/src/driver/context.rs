@@ -1,45 +1,18 @@
 //! Contexts: primary and created, each thread's stack of them, and how they die.
 
 use super::codes::*;
-use super::stream::Ordering;
+use super::state::context::{Context, Owner};
+use super::state::driver::DriverState;
+use super::state::stream::Ordering;
 use super::table::Handle;
-use super::timeline::Moment;
-use super::{Driver, device, memo};
-
-/// One life of a context. The handle of a destroyed context comes back; its id does not.
-#[derive(Clone, Copy, PartialEq)]
-pub struct Owner {
-    pub handle: Handle,
-    pub id: u64,
-}
-
-#[derive(Default)]
-pub struct Context {
-    /// `None` once destroyed.
-    id: Option<u64>,
-    pub device: usize,
-    primary: bool,
-    retains: u64,
-    pub legacy_stream: Handle,
-    /// When all work queued so far ends, and all that the legacy stream waits for.
-    pub all_work: Moment,
-    pub blocking_work: Moment,
-    /// Sticky errors, each with the moment from which it shows.
-    pub faults: Vec<(Moment, Stop)>,
-}
-
-impl Context {
-    pub fn references(&self) -> u64 {
-        self.id.map_or(0, |_| self.retains)
-    }
-}
+use super::{device, memo};
 
 thread_local! {
     /// The session in which this thread last retained a primary context.
     static RETAINED_IN: std::cell::Cell<Option<u16>> = const { std::cell::Cell::new(None) };
 }
 
-impl Driver {
+impl DriverState {
     pub fn is_alive(&self, owner: Owner) -> bool {
         self.contexts.get(owner.handle).is_some_and(|context| context.id == Some(owner.id))
     }

@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::codes::Stop;
 use super::costs::{self, StreamCosts};
+use super::counters::{Calls, Counters, DeviceMemory};
 use super::cupti::{self, CuptiCounters, CuptiStaging};
 use super::entry::{
     self, BLOCK_ALL_BUT, BLOCKED_CALLS, BLOCKED_SYMBOL, EVERY_SYMBOL, MEASURED_COSTS, NANOS_INSIDE, lock,
@@ -14,7 +15,6 @@ use super::entry::{
 use super::logs::Logged;
 use super::table::Handle;
 use super::timeline::Moment;
-use crate::counters::{Calls, Counters, DeviceMemory};
 
 /// See `Sim` for what each does. Handles are passed as numbers, and times as nanoseconds.
 pub struct Control {

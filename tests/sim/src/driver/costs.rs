@@ -2,8 +2,8 @@
 
 use std::sync::atomic::AtomicU64;
 
-use super::abi::Call::{self, *};
-use super::abi::SYMBOLS;
+use super::symbols::Call::{self, *};
+use super::symbols::SYMBOLS;
 
 /// For each call, the host cost that a test gave it, or zero.
 pub static STAGED: [AtomicU64; SYMBOLS.len()] = [const { AtomicU64::new(0) }; SYMBOLS.len()];

@@ -3,8 +3,8 @@
 use std::fmt;
 use std::time::Duration;
 
-use crate::DEVICES;
-use crate::driver::abi::{SYMBOLS, versions_of};
+use super::device::DEVICES;
+use super::symbols::{SYMBOLS, versions_of};
 
 /// Counts for the whole process since the session began.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

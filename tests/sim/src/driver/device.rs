@@ -3,8 +3,9 @@
 use cudarc::driver::sys::CUdevice_attribute::*;
 
 use super::codes::{Answer, INVALID_DEVICE, INVALID_VALUE};
-use crate::DEVICES;
 
+/// How many devices the simulated driver has.
+pub const DEVICES: usize = 2;
 pub const NAME: &str = "Simulated GPU";
 /// The memory of each device, unless a test sets a limit.
 pub const MEMORY: u64 = 80 << 30;

@@ -1,34 +1,20 @@
 //! Events.
 
 use super::codes::*;
-use super::context::Owner;
-use super::ipc::Shared;
+use super::costs;
+use super::state::command::Command;
+use super::state::driver::DriverState;
+use super::state::event::{EventState, Record};
+use super::state::ipc::Shared;
 use super::table::Handle;
 use super::timeline::Moment;
-use super::work::Command;
-use super::{Driver, costs};
 
 const BLOCKING_SYNC: u32 = 1;
 const DISABLE_TIMING: u32 = 2;
 const INTERPROCESS: u32 = 4;
 const RECORD_EXTERNAL: u32 = 1;
 
-#[derive(Clone)]
-pub enum Record {
-    None,
-    At(Moment),
-    /// In the capture with this id, which may be over.
-    Captured(u64),
-}
-
-pub struct Event {
-    pub context: Owner,
-    pub timed: bool,
-    pub record: Record,
-    pub shared: Option<Shared>,
-}
-
-impl Driver {
+impl DriverState {
     pub fn create_event(&mut self, flags: u32) -> Answer<Handle> {
         let context = self.current()?;
         let (timed, interprocess) = (flags & DISABLE_TIMING == 0, flags & INTERPROCESS != 0);
@@ -38,11 +24,11 @@ impl Driver {
         let shared = interprocess.then(Shared::create).transpose()?;
         self.counters.events_created += 1;
         self.counters.blocking_events += u64::from(flags & BLOCKING_SYNC != 0);
-        Ok(self.events.insert(Event { context, timed, record: Record::None, shared }))
+        Ok(self.events.insert(EventState { context, timed, record: Record::None, shared }))
     }
 
     /// The event, fit for use.
-    pub fn event(&mut self, handle: Handle) -> Answer<&Event> {
+    pub fn event(&mut self, handle: Handle) -> Answer<&EventState> {
         let Some(event) = self.events.get(handle) else { return Err(self.unknown(handle)) };
         self.usable(event.context)?;
         Ok(&self.events[handle])
@@ -55,7 +41,7 @@ impl Driver {
     }
 
     pub fn record_event(&mut self, event: Handle, stream: Handle, flags: u32) -> Answer {
-        let &Event { context, timed, .. } = self.event(event)?;
+        let &EventState { context, timed, .. } = self.event(event)?;
         let stream = self.stream(stream)?;
         if context != self.streams[stream].context {
             return Err(INVALID_HANDLE);
@@ -78,7 +64,7 @@ impl Driver {
     /// Puts a record on the timeline, and says whether the event is a timed one.
     pub fn stamp(&mut self, handle: Handle, stream: Handle, now: u64) -> bool {
         // A graph can outlive an event that it records.
-        let Some(&Event { timed, .. }) = self.events.get(handle) else { return false };
+        let Some(&EventState { timed, .. }) = self.events.get(handle) else { return false };
         let costs = self.stream_costs;
         let duration = match (timed, self.streams[stream].last_was_event) {
             (false, _) => 0,
@@ -143,7 +129,7 @@ impl Driver {
     }
 
     pub fn elapsed_millis(&mut self, start: Handle, end: Handle) -> Answer<f32> {
-        let &Event { context, timed, .. } = self.event(start)?;
+        let &EventState { context, timed, .. } = self.event(start)?;
         let other = self.event(end)?;
         if !timed || !other.timed || context != other.context {
             return Err(INVALID_HANDLE);

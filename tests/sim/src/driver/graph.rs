@@ -1,37 +1,16 @@
 //! Graphs and their nodes. Nodes are numbered in the order of creation, and run in that order.
 
-use std::collections::HashMap;
 use std::ffi::c_void;
 use std::sync::Arc;
 
-use super::account::SpanPath;
-use super::activity::GraphNode;
-use super::codes::*;
-use super::memory::Transfer;
+use super::codes::{Answer, INVALID_VALUE, LAUNCH_FAILED};
+use super::state::activity::GraphNode;
+use super::state::command::{Command, GraphState, Node};
+use super::state::driver::DriverState;
+use super::state::memory::Transfer;
 use super::table::Handle;
 use super::timeline::Moment;
-use super::work::Command;
-use super::{Driver, costs, cupti};
-
-#[derive(Clone)]
-pub struct Node {
-    pub command: Command,
-    /// It was captured on another stream than the one that began the capture.
-    pub is_on_branch: bool,
-    /// The span that was open when it was added, if the driver keeps an account.
-    captured_in: Option<SpanPath>,
-}
-
-/// A graph, instantiated or not. An instance has an id of its own.
-#[derive(Clone, Default)]
-pub struct Graph {
-    id: u32,
-    pub nodes: Arc<Vec<Node>>,
-    /// CUPTI was attached when it was instantiated.
-    is_known_to_cupti: bool,
-    /// It was launched while CUPTI recorded, in the attachment with this number.
-    instrumented_in: Option<u64>,
-}
+use super::{costs, cupti};
 
 /// A `CUDA_KERNEL_NODE_PARAMS_v2`.
 #[derive(Clone, Copy)]
@@ -47,27 +26,23 @@ pub struct KernelParams {
 
 /// One launch of an instance.
 #[derive(Clone, Copy)]
-struct Replay {
+struct GraphLaunch {
     exec: u32,
     stream: Handle,
     now: u64,
     is_known_to_cupti: bool,
 }
 
-/// A node's handle is its graph's id and its ordinal.
-#[derive(Default)]
-pub struct GraphIds(HashMap<u32, Handle>);
-
-impl Driver {
+impl DriverState {
     pub fn add_graph(&mut self, nodes: Arc<Vec<Node>>) -> Handle {
         let id = self.next_id() as u32;
-        let graph = Graph { id, nodes, is_known_to_cupti: cupti::is_in_driver(), instrumented_in: None };
+        let graph = GraphState { id, nodes, is_known_to_cupti: cupti::is_in_driver(), instrumented_in: None };
         let handle = self.graphs.insert(graph);
         self.graph_ids.0.insert(id, handle);
         handle
     }
 
-    pub fn graph(&mut self, handle: Handle) -> Answer<&mut Graph> {
+    pub fn graph(&mut self, handle: Handle) -> Answer<&mut GraphState> {
         if self.graphs.get(handle).is_none() {
             return Err(self.unknown(handle));
         }
@@ -187,13 +162,13 @@ impl Driver {
         self.submit(stream, command)
     }
 
-    pub fn replay(&mut self, graph: &Graph, stream: Handle, now: u64) -> Answer {
-        let replay = Replay { exec: graph.id, stream, now, is_known_to_cupti: graph.is_known_to_cupti };
+    pub fn replay(&mut self, graph: &GraphState, stream: Handle, now: u64) -> Answer {
+        let replay = GraphLaunch { exec: graph.id, stream, now, is_known_to_cupti: graph.is_known_to_cupti };
         self.replay_nodes(replay, &graph.nodes, &mut 0, true)
     }
 
     /// A body's nodes are numbered after all of its parent's.
-    fn replay_nodes(&mut self, replay: Replay, nodes: &[Node], next: &mut u32, is_seen: bool) -> Answer {
+    fn replay_nodes(&mut self, replay: GraphLaunch, nodes: &[Node], next: &mut u32, is_seen: bool) -> Answer {
         let first = *next;
         *next += nodes.len() as u32;
         for (ordinal, node) in (first..).zip(nodes) {

@@ -1,24 +1,14 @@
-//! Answers repeated look-ups without the driver's lock, while costs are on.
+//! Says when `dispatch::look_up` may repeat an answer without the driver's lock, which it does while costs are on.
 //!
 //! The real driver takes 10 to 30 ns for these. An ordinary call here takes over 100, which would be charged to
-//! whatever is being measured. Answers from here are not counted.
+//! whatever is being measured. Repeated answers are not counted.
 
-use std::cell::Cell;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use super::Driver;
-use super::abi::Call::{self, *};
-use super::codes::Answer;
-use super::entry::{self, BLOCK_ALL_BUT, MEASURED_COSTS};
-use super::table::Handle;
+use super::symbols::Call::{self, *};
 
 /// Rises whenever an answer may have changed.
-static EPOCH: AtomicU64 = AtomicU64::new(1);
-
-thread_local! {
-    /// For each look-up: the epoch, the argument and the answer.
-    static LAST: [Cell<(u64, Handle, u64)>; 4] = const { [const { Cell::new((0, Handle::NULL, 0)) }; 4] };
-}
+pub static EPOCH: AtomicU64 = AtomicU64::new(1);
 
 pub fn forget() {
     EPOCH.fetch_add(1, Relaxed);
@@ -60,30 +50,4 @@ pub fn is_harmless(call: Call) -> bool {
             | cuMemcpyDtoDAsync_v2
             | cuThreadExchangeStreamCaptureMode
     )
-}
-
-/// Makes one of the look-ups, and gives its `CUresult`.
-#[inline]
-pub fn look_up(
-    call: Call,
-    argument: Handle,
-    ask: impl Fn(&mut Driver) -> Answer<u64>,
-    tell: impl Fn(u64) -> Answer,
-) -> u32 {
-    let slot = match call {
-        cuCtxGetCurrent => 0,
-        cuCtxGetId => 1,
-        cuDevicePrimaryCtxGetState => 2,
-        _ => 3,
-    };
-    let (epoch, asked, answer) = LAST.with(|last| last[slot].get());
-    let may_recall = MEASURED_COSTS.load(Relaxed) && BLOCK_ALL_BUT.load(Relaxed) == 0;
-    if may_recall && (epoch, asked) == (EPOCH.load(Relaxed), argument) && tell(answer).is_ok() {
-        return 0;
-    }
-    entry::enter(call, |driver| {
-        let answer = ask(driver)?;
-        LAST.with(|last| last[slot].set((EPOCH.load(Relaxed), argument, answer)));
-        tell(answer)
-    })
 }

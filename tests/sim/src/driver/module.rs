@@ -1,62 +1,18 @@
 //! Modules and kernels. PTX is not run: a kernel is recognised by its text, and only takes time.
 
-use std::collections::HashMap;
-use std::ffi::{CStr, CString, c_char, c_void};
+use std::ffi::{c_char, c_void};
 
 use super::codes::*;
-use super::context::Owner;
+use super::state::command::Command;
+use super::state::driver::DriverState;
+use super::state::module::{Behaviour, Function, Module};
 use super::table::Handle;
-use super::work::Command;
-use super::{Driver, costs, device};
+use super::{costs, device};
 
 /// How a module from the stand-in compilers in tests/clients begins.
 const NO_CODE: &str = "// no code";
 
-#[derive(Clone, Copy)]
-enum Behaviour {
-    /// Reads `%globaltimer`: runs for its first parameter, a `u64` of nanoseconds.
-    Spin,
-    /// Named `saxpy`: its first parameter is a `u32` count of elements, each two reads and a write.
-    Saxpy,
-    Fault(Stop),
-    Other,
-}
-
-impl Behaviour {
-    fn of(name: &str, body: &str) -> Self {
-        match name {
-            "saxpy" => Self::Saxpy,
-            _ if body.contains("%globaltimer") => Self::Spin,
-            _ if body.contains("__assertfail") => Self::Fault(ASSERT),
-            _ if body.contains("trap;") => Self::Fault(LAUNCH_FAILED),
-            _ => Self::Other,
-        }
-    }
-}
-
-#[derive(Clone)]
-pub struct Function {
-    context: Owner,
-    /// Never freed, since graphs and records outlive the module.
-    name: &'static CStr,
-    behaviour: Behaviour,
-}
-
-impl Function {
-    fn new(context: Owner, name: &str, behaviour: Behaviour) -> Self {
-        let name = Box::leak(CString::new(name).expect("it came from C").into_boxed_c_str());
-        Self { context, name, behaviour }
-    }
-}
-
-pub struct Module {
-    context: Owner,
-    functions: HashMap<String, Handle>,
-    /// A module with no code has whichever kernel is asked for.
-    has_every_kernel: bool,
-}
-
-impl Driver {
+impl DriverState {
     pub fn load_module(&mut self, ptx: &str) -> Answer<Handle> {
         let context = self.current()?;
         let has_every_kernel = ptx.starts_with(NO_CODE);

@@ -7,10 +7,9 @@ use std::ffi::c_void;
 use cudarc::driver::sys::{CUgraphMem_attribute, CUmemPool_attribute, CUmemPoolProps};
 
 use super::codes::*;
-use super::device;
+use super::counters::DeviceMemory;
+use super::device::{self, DEVICES};
 use super::table::{Handle, Kind, Table};
-use crate::DEVICES;
-use crate::counters::DeviceMemory;
 
 /// Pools and graphs take memory from the device in multiples of this size. It is a guess, and has not been measured.
 const CHUNK: u64 = 32 << 20;

@@ -3,52 +3,17 @@
 use std::collections::VecDeque;
 
 use super::codes::*;
-use super::context::Owner;
+use super::state::context::Owner;
+use super::state::driver::DriverState;
+use super::state::stream::{NON_BLOCKING_FLAG, Ordering, Stream};
 use super::table::Handle;
 use super::timeline::Moment;
-use super::{Driver, cupti, device};
+use super::{cupti, device};
 
 pub const LEGACY: Handle = Handle(1);
 pub const PER_THREAD: Handle = Handle(2);
-const NON_BLOCKING_FLAG: u32 = 1;
 
-/// The legacy stream and the blocking streams of a context wait for each other.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Ordering {
-    Legacy,
-    Blocking,
-    NonBlocking,
-}
-
-pub struct Stream {
-    pub id: u64,
-    pub context: Owner,
-    pub ordering: Ordering,
-    pub priority: i32,
-    /// Made by `cuStreamCreate`, and not by the driver.
-    pub created: bool,
-    /// The id of the capture that it is part of.
-    pub capture: Option<u64>,
-    pub last_was_event: bool,
-    /// When its last command ends.
-    tail: Moment,
-    /// The end of each unfinished command, and whether that is a timed event.
-    queue: VecDeque<(Moment, bool)>,
-    queued_events: u64,
-}
-
-impl Stream {
-    /// When its last command ends.
-    pub fn end(&self) -> u64 {
-        self.tail.time()
-    }
-
-    pub fn flags(&self) -> u32 {
-        if self.ordering == Ordering::NonBlocking { NON_BLOCKING_FLAG } else { 0 }
-    }
-}
-
-impl Driver {
+impl DriverState {
     pub fn make_stream(&mut self, context: Owner, ordering: Ordering, priority: i32) -> Handle {
         let id = self.next_id();
         self.streams.insert(Stream {

@@ -1,42 +1,15 @@
 //! Commands, and the one way in which they reach a stream or a capture.
 
-use std::ffi::CStr;
-
-use super::activity::{Activity, GraphNode, What};
-use super::codes::{Answer, Stop};
-use super::graph::Graph;
-use super::memory::Transfer;
+use super::codes::Answer;
+use super::cupti;
+use super::state::activity::{Activity, GraphNode, What};
+use super::state::command::Command;
+use super::state::driver::DriverState;
+use super::state::memory::Transfer;
 use super::table::Handle;
 use super::timeline::Moment;
-use super::{Driver, cupti};
 
-#[derive(Clone)]
-pub enum Command {
-    Kernel {
-        function: Handle,
-        name: &'static CStr,
-        grid: [u32; 3],
-        nanos: u64,
-        fault: Option<Stop>,
-    },
-    Transfer {
-        transfer: Transfer,
-        nanos: u64,
-    },
-    Record(Handle),
-    Wait(Moment),
-    Graph(Graph),
-    /// The last three are only ever nodes of a graph.
-    Loop {
-        body: Graph,
-        times: u32,
-    },
-    /// These two hold the allocation's address.
-    Alloc(u64),
-    Free(u64),
-}
-
-impl Driver {
+impl DriverState {
     /// Queues a command on a checked stream, or adds it to the stream's capture.
     pub fn submit(&mut self, stream: Handle, mut command: Command) -> Answer {
         if let Some(capture) = self.capture_to_add_to(stream)? {

@@ -1,10 +1,9 @@
 //! Events that make exactly the call asked for. cudarc's own also switch context and synchronise.
 
 use cudarc::driver::result::{self, DriverError};
+use cudarc::driver::sys::CUresult;
 use cudarc::driver::sys::{CUevent, CUevent_flags};
 use cudarc::driver::{CudaStream, sys};
-
-use crate::CUresult;
 
 /// A bare CUDA event.
 pub struct Event(CUevent);

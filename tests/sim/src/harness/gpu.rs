@@ -8,6 +8,7 @@ use cudarc::driver::sys::{self, CUstreamCaptureMode};
 use cudarc::driver::{CudaContext, CudaStream, DriverError, result};
 
 use super::graph::Graph;
+use crate::driver::table::Handle;
 
 pub const KERNELS: &str = include_str!("../../../../examples/support/kernels.ptx");
 const FAULTS: &str = include_str!("faults.ptx");
@@ -192,6 +193,13 @@ impl Gpu {
         // SAFETY: the stream is alive.
         let graph = unsafe { result::stream::end_capture(stream.cu_stream()) }?;
         Ok(Graph::instantiate(graph, stream))
+    }
+}
+
+impl Graph {
+    /// Builds a chain of `spin` kernels node by node, with no capture.
+    pub fn by_hand(gpu: &Gpu, stream: &Arc<CudaStream>, times: &[Duration]) -> Self {
+        Self::chain(Handle(gpu.spin.0 as u64), stream, times.iter().copied().map(nanos))
     }
 }
 

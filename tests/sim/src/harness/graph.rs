@@ -3,12 +3,10 @@
 use std::ffi::c_void;
 use std::ptr::{null, null_mut};
 use std::sync::Arc;
-use std::time::Duration;
 
 use cudarc::driver::CudaStream;
 use cudarc::driver::sys::{self, CUgraph, CUgraphExec, CUgraphNode, CUresult, CUstream};
 
-use super::gpu::{Gpu, nanos};
 use super::library;
 use crate::driver::graph::KernelParams;
 use crate::driver::table::Handle;
@@ -38,17 +36,17 @@ impl Graph {
         Self { graph, exec, stream: Arc::clone(stream) }
     }
 
-    /// Builds a chain of `spin` kernels node by node, with no capture.
-    pub fn by_hand(gpu: &Gpu, stream: &Arc<CudaStream>, times: &[Duration]) -> Self {
+    /// A chain of launches of `spin`, each for one of `times`, in nanoseconds.
+    pub(super) fn chain(spin: Handle, stream: &Arc<CudaStream>, times: impl Iterator<Item = u64>) -> Self {
         let (mut graph, mut last): (CUgraph, CUgraphNode) = (null_mut(), null_mut());
         // SAFETY: these are the calls' signatures, and `spin` takes one `u64`.
         unsafe {
             call!("cuGraphCreate"(&mut graph => *mut CUgraph, 0 => u32));
-            for &time in times {
-                let (nanos, before) = (nanos(time), last);
+            for nanos in times {
+                let before = last;
                 let arguments = [(&raw const nanos).cast::<c_void>()];
                 let params = KernelParams {
-                    function: Handle(gpu.spin.0 as u64),
+                    function: spin,
                     grid: [1; 3],
                     block: [1; 3],
                     shared_bytes: 0,

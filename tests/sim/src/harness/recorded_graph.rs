@@ -13,7 +13,7 @@ const ROWS: &str = include_str!("../../../data/recordings/llama-graph.tsv");
 const TOTALS: &str = include_str!("../../../data/recordings/llama-graph.totals.tsv");
 
 #[derive(Clone, Copy)]
-enum Op {
+enum RecordedOp {
     Enter(&'static str),
     Exit,
     Kernel { kernel: Kernel, nanos: u64 },
@@ -24,7 +24,7 @@ enum Op {
 
 /// One token of a small Llama as a graph, as recorded on an H100: 2,712 nodes and 422 entries. It must outlive the replays.
 pub struct RecordedGraph {
-    ops: Vec<Op>,
+    ops: Vec<RecordedOp>,
     gpu: Gpu,
     stream: Arc<CudaStream>,
     /// Both ends of every copy.
@@ -52,12 +52,12 @@ impl RecordedGraph {
         let kernels = Kernel::spins(&names);
         let kernel = |name| kernels[names.binary_search(&name).expect("it is listed")];
         let ops = table(ROWS).map(|row| match row[0] {
-            "enter" => Op::Enter(row[1]),
-            "exit" => Op::Exit,
-            "kernel" => Op::Kernel { kernel: kernel(row[1]), nanos: number(row[4]) },
-            "copy" => Op::Copy { nanos: number(row[4]) },
-            "alloc" => Op::Alloc,
-            "free" => Op::Free,
+            "enter" => RecordedOp::Enter(row[1]),
+            "exit" => RecordedOp::Exit,
+            "kernel" => RecordedOp::Kernel { kernel: kernel(row[1]), nanos: number(row[4]) },
+            "copy" => RecordedOp::Copy { nanos: number(row[4]) },
+            "alloc" => RecordedOp::Alloc,
+            "free" => RecordedOp::Free,
             other => panic!("unknown operation {other}"),
         });
         let scratch = stream.alloc_zeros(8).expect("cuMemAlloc");
@@ -77,8 +77,8 @@ impl RecordedGraph {
         let work = || {
             for &op in std::iter::repeat_n(&self.ops, passes).flatten() {
                 match op {
-                    Op::Enter(name) => open.push(enter(name)),
-                    Op::Exit => drop(open.pop()),
+                    RecordedOp::Enter(name) => open.push(enter(name)),
+                    RecordedOp::Exit => drop(open.pop()),
                     _ => self.call_driver(op, scratch, &mut allocations).expect("the recorded call succeeds"),
                 }
             }
@@ -86,21 +86,28 @@ impl RecordedGraph {
         self.gpu.capture(&self.stream, CaptureMode::Global, work).expect("nothing ruins the capture")
     }
 
-    fn call_driver(&self, op: Op, scratch: u64, allocations: &mut Vec<u64>) -> Result<(), DriverError> {
+    fn call_driver(
+        &self,
+        op: RecordedOp,
+        scratch: u64,
+        allocations: &mut Vec<u64>,
+    ) -> Result<(), DriverError> {
         let stream = self.stream.cu_stream();
         // SAFETY: `scratch` has 8 bytes, and each free follows an allocation.
         unsafe {
             match op {
-                Op::Kernel { kernel, nanos } => kernel.launch(&self.stream, nanos),
-                Op::Copy { nanos } => {
+                RecordedOp::Kernel { kernel, nanos } => kernel.launch(&self.stream, nanos),
+                RecordedOp::Copy { nanos } => {
                     if let Some(control) = library::loaded() {
                         (control.next_transfer_takes)(nanos);
                     }
                     result::memcpy_dtod_async(scratch + 4, scratch, 4, stream)
                 }
-                Op::Alloc => result::malloc_async(stream, 512).map(|address| allocations.push(address)),
-                Op::Free => result::free_async(allocations.pop().expect("allocated"), stream),
-                Op::Enter(_) | Op::Exit => unreachable!("spans make no driver call"),
+                RecordedOp::Alloc => {
+                    result::malloc_async(stream, 512).map(|address| allocations.push(address))
+                }
+                RecordedOp::Free => result::free_async(allocations.pop().expect("allocated"), stream),
+                RecordedOp::Enter(_) | RecordedOp::Exit => unreachable!("spans make no driver call"),
             }
         }
     }

@@ -5,13 +5,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use cudarc::driver::sys::CUresult;
 use cudarc::driver::{CudaContext, CudaStream};
 
 use super::gpu::{Gpu, nanos};
 use super::library;
-use crate::driver::abi::{SYMBOLS, versions_of};
 use crate::driver::control::Control;
-use crate::{CUresult, Calls, Counters, CuptiCounters, CuptiStaging, DeviceMemory, Logged};
+use crate::driver::symbols::{SYMBOLS, versions_of};
+use crate::{Calls, Counters, CuptiCounters, CuptiStaging, DeviceMemory, Logged};
 
 static TURN: Mutex<()> = Mutex::new(());
 static ALLOWS_MISUSE: AtomicBool = AtomicBool::new(false);

@@ -8,7 +8,7 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
 use super::library::{LIBRARY_VARIABLE, library_path};
-use crate::driver::abi::SYMBOLS;
+use crate::driver::symbols::SYMBOLS;
 
 /// In a child: which closure it is for, as one ordinal for each level of nesting, each followed by `/`.
 const TARGET: &str = "CUDA_SIM_SUBPROCESS";

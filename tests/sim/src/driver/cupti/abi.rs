@@ -18,13 +18,13 @@ const INVALID_KIND: u32 = 21;
 const INSUFFICIENT_PRIVILEGES: u32 = 35;
 const MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED: u32 = 39;
 
-type Answer<T = ()> = Result<T, u32>;
+type CuptiAnswer<T = ()> = Result<T, u32>;
 
 macro_rules! exports {
     ($($name:ident($($argument:ident: $type:ty),*) => $body:expr;)*) => {$(
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name($($argument: $type),*) -> u32 {
-            let body = || -> Answer { $body };
+            let body = || -> CuptiAnswer { $body };
             body().err().unwrap_or(0)
         }
     )*};
@@ -96,15 +96,15 @@ exports! {
         unsafe { next_record(buffer, valid, record) };
 }
 
-fn give<T: Copy>(out: Out<T>, value: T) -> Answer {
+fn give<T: Copy>(out: Out<T>, value: T) -> CuptiAnswer {
     out.set(value).map_err(|_| INVALID_PARAMETER)
 }
 
-fn bit(kind: u32) -> Answer<u64> {
+fn bit(kind: u32) -> CuptiAnswer<u64> {
     size_of_kind(kind).map(|_| 1 << kind).ok_or(INVALID_KIND)
 }
 
-fn result_name(code: u32) -> Answer<*const c_char> {
+fn result_name(code: u32) -> CuptiAnswer<*const c_char> {
     match code {
         INVALID_PARAMETER => Ok(c"CUPTI_ERROR_INVALID_PARAMETER".as_ptr()),
         INSUFFICIENT_PRIVILEGES => Ok(c"CUPTI_ERROR_INSUFFICIENT_PRIVILEGES".as_ptr()),
@@ -113,7 +113,7 @@ fn result_name(code: u32) -> Answer<*const c_char> {
 }
 
 /// A subscriber's handle is the number of its subscription.
-fn subscribe(on_call: OnCall, user_data: usize) -> Answer<u64> {
+fn subscribe(on_call: OnCall, user_data: usize) -> CuptiAnswer<u64> {
     start_on_first_call();
     if !is_in_driver() {
         let is_capturing = !entry::lock_state().captures.is_empty();
@@ -134,7 +134,7 @@ fn subscribe(on_call: OnCall, user_data: usize) -> Answer<u64> {
     Ok(cupti.counters.subscriptions)
 }
 
-fn subscribed(subscriber: u64) -> Answer<MutexGuard<'static, Cupti>> {
+fn subscribed(subscriber: u64) -> CuptiAnswer<MutexGuard<'static, Cupti>> {
     let mut cupti = lock();
     if cupti.subscriber.is_none() || subscriber != cupti.counters.subscriptions {
         cupti.counters.misuses += 1;
@@ -143,7 +143,7 @@ fn subscribed(subscriber: u64) -> Answer<MutexGuard<'static, Cupti>> {
     Ok(cupti)
 }
 
-fn finalize() -> Answer {
+fn finalize() -> CuptiAnswer {
     let is_capturing = !entry::lock_state().captures.is_empty();
     let mut cupti = lock();
     cupti.counters.is_finalizing = true;
@@ -161,7 +161,7 @@ fn finalize() -> Answer {
 
 /// # Safety
 /// `buffer` has `valid` bytes of records, and `*record` is null or one of them.
-unsafe fn next_record(buffer: *const u8, valid: usize, record: *mut *const u8) -> Answer {
+unsafe fn next_record(buffer: *const u8, valid: usize, record: *mut *const u8) -> CuptiAnswer {
     // SAFETY: every record starts with its kind, and nothing is read past `valid`.
     unsafe {
         let size = |record: *const u8| size_of_kind(record.cast::<u32>().read()).ok_or(INVALID_KIND);

@@ -16,12 +16,13 @@ use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use self::buffers::Buffers;
 use self::records::Pending;
-use super::abi::{Call, SYMBOLS};
-use super::activity::Activity;
+use super::costs;
 use super::device::DRIVER_VERSION;
 use super::entry::{self, MEASURED_COSTS, spin_until};
+use super::state::activity::Activity;
+use super::state::driver::DriverState;
+use super::symbols::{Call, SYMBOLS};
 use super::timeline::host_now;
-use super::{Driver, costs};
 
 const DRIVER_API: u32 = 1;
 const STATE: u32 = 6;
@@ -358,7 +359,7 @@ fn call_name(id: usize) -> Option<*const c_char> {
     NAMES.get(id).map(|name| name.as_ptr().cast())
 }
 
-impl Driver {
+impl DriverState {
     pub(super) fn profile(&self, activity: &Activity) {
         HAS_LAUNCHED.set(true);
         if ENABLED_KINDS.load(Relaxed) != 0 && activity.node.is_none_or(|node| node.is_seen) {

@@ -3,7 +3,7 @@
 use std::ffi::CStr;
 
 use super::{STREAM_ID_OFFSET, timestamp};
-use crate::driver::activity::{Activity, Direction, What};
+use crate::driver::state::activity::{Activity, Direction, What};
 use crate::driver::timeline::Moment;
 
 pub const COPY: u32 = 1;

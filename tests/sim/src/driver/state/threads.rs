@@ -2,14 +2,12 @@
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
-use std::ffi::{CStr, c_void};
-use std::sync::LazyLock;
+use std::ffi::CStr;
 
 use super::capture::Mode;
 use super::context::Owner;
-use super::table::{Handle, Kind, Table};
-use super::{Driver, entry};
-use crate::counters::Calls;
+use crate::driver::counters::Calls;
+use crate::driver::table::{Handle, Kind, Table};
 
 /// Ended threads with further names are counted together, under no name.
 const MAX_NAMES: usize = 256;
@@ -19,14 +17,6 @@ const NAME_BYTES: usize = 15;
 thread_local! {
     static THREAD: Cell<Handle> = const { Cell::new(Handle::NULL) };
 }
-
-/// Its destructor runs after those of Rust's thread-locals, which may still call the driver.
-static EXIT_KEY: LazyLock<libc::pthread_key_t> = LazyLock::new(|| {
-    let mut key = 0;
-    // SAFETY: `key` is valid for writing, and the destructor is in this library, which is never unloaded.
-    assert_eq!(unsafe { libc::pthread_key_create(&mut key, Some(thread_ended)) }, 0);
-    key
-});
 
 #[derive(Default)]
 pub struct Thread {
@@ -42,7 +32,7 @@ pub struct Thread {
 }
 
 pub struct Threads {
-    live: Table<Thread>,
+    pub live: Table<Thread>,
     ended: BTreeMap<Vec<u8>, Calls>,
 }
 
@@ -53,7 +43,8 @@ impl Default for Threads {
 }
 
 impl Threads {
-    pub fn calling(&mut self) -> Handle {
+    /// The calling thread. At its first call, `exit_key` gets a value, so that the key's destructor will run.
+    pub fn calling(&mut self, exit_key: libc::pthread_key_t) -> Handle {
         let known = THREAD.get();
         if known != Handle::NULL {
             return known;
@@ -62,11 +53,21 @@ impl Threads {
         // SAFETY: `name` has the 16 bytes that PR_GET_NAME writes. The key's value only has to be non-null.
         unsafe {
             libc::prctl(libc::PR_GET_NAME, name.as_mut_ptr());
-            libc::pthread_setspecific(*EXIT_KEY, std::ptr::dangling());
+            libc::pthread_setspecific(exit_key, std::ptr::dangling());
         }
         let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_bytes().to_vec();
         THREAD.set(self.live.insert(Thread { name, ..Thread::default() }));
         THREAD.get()
+    }
+
+    /// Forgets the calling thread, keeps its counts, and gives its per-thread streams.
+    pub fn end_calling(&mut self) -> Vec<(Owner, Handle)> {
+        let Some(mut thread) = self.live.remove(THREAD.replace(Handle::NULL)) else { return Vec::new() };
+        if self.ended.len() >= MAX_NAMES && !self.ended.contains_key(&thread.name) {
+            thread.name.clear();
+        }
+        self.ended.entry(thread.name).or_default().add(&thread.calls);
+        thread.per_thread_streams
     }
 
     pub fn start_session(&mut self, caller: Handle) {
@@ -89,23 +90,4 @@ impl Threads {
             .for_each(|(_, calls)| sum.add(calls));
         sum
     }
-}
-
-impl Driver {
-    pub fn thread(&mut self) -> &mut Thread {
-        &mut self.threads.live[self.caller]
-    }
-}
-
-extern "C" fn thread_ended(_: *mut c_void) {
-    let mut driver = entry::lock_state();
-    let Some(mut thread) = driver.threads.live.remove(THREAD.replace(Handle::NULL)) else { return };
-    for (_, stream) in thread.per_thread_streams {
-        driver.streams.remove(stream);
-    }
-    let ended = &mut driver.threads.ended;
-    if ended.len() >= MAX_NAMES && !ended.contains_key(&thread.name) {
-        thread.name.clear();
-    }
-    ended.entry(thread.name).or_default().add(&thread.calls);
 }
