@@ -8,10 +8,11 @@ use std::time::Duration;
 use tracing_subscriber::filter::Targets;
 
 use crate::export::usable_attributes;
+use crate::handle::ExportOptions;
 use crate::nvtx::{self, Annotator};
 use crate::running::RunningLayer;
 use crate::settings::Settings;
-use crate::setup::{ExportOptions, Guard, ProfileFile, Variables, environment};
+use crate::setup::{Guard, ProfileFile, Variables, environment};
 use crate::shared::{Observer, Shared};
 use crate::worker::{Log, Worker};
 use crate::{Batch, Budget, CudaLayer, Handle, Incident, RecordOptions, Result, Sink, Stream};

@@ -5,7 +5,7 @@ use std::fmt;
 /// The result of a call that can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-type Source = Box<dyn std::error::Error + Send + Sync>;
+type ErrorSource = Box<dyn std::error::Error + Send + Sync>;
 
 /// Why a call failed. Its text names the cause in full.
 ///
@@ -16,7 +16,7 @@ struct Inner {
     kind: ErrorKind,
     message: String,
     io_kind: Option<std::io::ErrorKind>,
-    source: Option<Source>,
+    source: Option<ErrorSource>,
 }
 
 /// The broad cause of an [`Error`].
@@ -56,7 +56,7 @@ impl Error {
     }
 
     /// For an error of the caller's own, which they can get back in no other way.
-    pub(crate) fn with_source(mut self, source: impl Into<Source>) -> Self {
+    pub(crate) fn with_source(mut self, source: impl Into<ErrorSource>) -> Self {
         self.0.source = Some(source.into());
         self
     }

@@ -1,13 +1,20 @@
 //! The program's hold on a running layer.
 
+mod exports;
+#[cfg(feature = "serve")]
+mod listening;
+
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+pub(crate) use self::exports::ExportOptions;
+use self::exports::Exports;
+#[cfg(feature = "serve")]
+pub(crate) use self::listening::Listening;
 use crate::profile::Coverage;
 use crate::running::RunningLayer;
-use crate::setup::Exports;
 use crate::shared::Shared;
 use crate::slow::{SlowLog, SlowStepSink, SlowSteps};
 use crate::worker::{Collected, Worker};

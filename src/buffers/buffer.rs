@@ -5,8 +5,6 @@ use std::fmt;
 
 use cudarc::driver::{CudaSlice, CudaView, DeviceRepr, PinnedHostSlice, ValidAsZeroBits};
 
-use super::OnDevice;
-
 /// What a buffer may hold: the numbers that cudarc can copy and allocate.
 pub trait Element: DeviceRepr + ValidAsZeroBits + Copy + 'static {}
 
@@ -51,6 +49,25 @@ impl<T> Memory<'_, T> {
             Self::Host(slice) => slice.len(),
             Self::Pinned(slice) => slice.len(),
             Self::Device(view) => view.len(),
+        }
+    }
+}
+
+/// Elements on a GPU: the original if no copy was needed, as with `Cow`.
+#[derive(Debug)]
+pub enum OnDevice<'a, T> {
+    /// The input itself.
+    Borrowed(CudaView<'a, T>),
+    /// A new allocation.
+    Owned(CudaSlice<T>),
+}
+
+impl<T> OnDevice<'_, T> {
+    /// For cudarc's launches and copies.
+    pub fn as_view(&self) -> CudaView<'_, T> {
+        match self {
+            Self::Borrowed(view) => view.slice(..),
+            Self::Owned(slice) => slice.as_view(),
         }
     }
 }

@@ -6,27 +6,8 @@ use std::sync::Arc;
 use cudarc::driver::{CudaSlice, CudaStream, CudaView, DeviceSlice, DriverError};
 
 use super::shaped::elements;
-use super::{Buffer, Dense, Element, Memory, Shaped, Sparse, accumulate};
+use super::{Buffer, Dense, Element, Memory, OnDevice, Shaped, Sparse, accumulate};
 use crate::error::{Error, ErrorKind, Result};
-
-/// Elements on a GPU: the original if no copy was needed, as with `Cow`.
-#[derive(Debug)]
-pub enum OnDevice<'a, T> {
-    /// The input itself.
-    Borrowed(CudaView<'a, T>),
-    /// A new allocation.
-    Owned(CudaSlice<T>),
-}
-
-impl<T> OnDevice<'_, T> {
-    /// For cudarc's launches and copies.
-    pub fn as_view(&self) -> CudaView<'_, T> {
-        match self {
-            Self::Borrowed(view) => view.slice(..),
-            Self::Owned(slice) => slice.as_view(),
-        }
-    }
-}
 
 /// `buffer` on the device of `stream`, copied there on that stream unless it is already in the stream's context.
 ///

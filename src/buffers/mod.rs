@@ -26,6 +26,6 @@ mod flatten;
 mod shaped;
 
 pub use buckets::{accumulate, reorder_as, take_buckets};
-pub use buffer::{Buffer, Dense, Element, Kind, Memory};
-pub use flatten::{OnDevice, flatten_dense, flatten_sparse, to_device, unflatten_dense, unflatten_sparse};
+pub use buffer::{Buffer, Dense, Element, Kind, Memory, OnDevice};
+pub use flatten::{flatten_dense, flatten_sparse, to_device, unflatten_dense, unflatten_sparse};
 pub use shaped::{Shaped, Sparse};

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, OnceLock};
 
 #[cfg(feature = "serve")]
-use super::serve::listening::Listening;
+use super::listening::Listening;
 use crate::export::{Backend, Delivery, Meters, Page};
 use crate::shared::lock;
 use crate::worker::Worker;
@@ -25,7 +25,7 @@ pub(crate) struct Exports {
     page: OnceLock<(Page, Delivery)>,
     /// The endpoints, or why they could not be served.
     #[cfg(feature = "serve")]
-    pub(super) server: OnceLock<Result<Listening, String>>,
+    pub(crate) server: OnceLock<Result<Listening, String>>,
 }
 
 impl Exports {
@@ -78,7 +78,7 @@ impl Exports {
     }
 
     #[cfg(feature = "opentelemetry")]
-    pub(super) fn export_to_meter(
+    pub(crate) fn export_to_meter(
         &self,
         meter: &opentelemetry::metrics::Meter,
         max_series: usize,

@@ -10,10 +10,10 @@ use std::time::Duration;
 const WAKE_TIMEOUT: Duration = Duration::from_millis(100);
 
 /// The endpoints are served until this is dropped.
-pub(in crate::setup) struct Listening {
-    pub(in crate::setup) address: SocketAddr,
-    pub(super) serves_profiles: bool,
-    pub(super) is_stopped: Arc<AtomicBool>,
+pub(crate) struct Listening {
+    pub(crate) address: SocketAddr,
+    pub(crate) serves_profiles: bool,
+    pub(crate) is_stopped: Arc<AtomicBool>,
 }
 
 impl fmt::Display for Listening {

@@ -16,7 +16,6 @@
 //! | `TRACING_CUDA_EXPOSE_PROFILES` | Whether an address other than loopback serves more than `/metrics` |
 
 pub(crate) mod environment;
-mod exports;
 mod guard;
 #[cfg(feature = "otlp")]
 mod otlp;
@@ -26,7 +25,6 @@ mod serve;
 mod variables;
 mod warning;
 
-pub(crate) use self::exports::{ExportOptions, Exports};
 pub use self::guard::Guard;
 #[cfg(feature = "otlp")]
 pub(crate) use self::otlp::OtlpExporter;

@@ -8,7 +8,7 @@ use std::sync::mpsc::{Receiver, Sender};
 use std::time::Instant;
 
 use super::failure::{self, Failure, Place};
-use super::gpu::{self, Timer};
+use super::gpu::{self, CallTimer};
 use super::latency::Latencies;
 use super::round::Round;
 use super::{CallingThread, Module, Options};
@@ -38,7 +38,7 @@ struct Caller<'a, M: Module<I>, I> {
     job: &'a Job<'a, M, I>,
     thread: usize,
     state: M::State,
-    timer: Option<Timer>,
+    timer: Option<CallTimer>,
     host: Latencies,
     work: f64,
 }
@@ -135,19 +135,19 @@ impl<M: Module<I>, I> Caller<'_, M, I> {
 
     fn find_stream(&mut self) -> Result<()> {
         if self.timer.is_none() {
-            self.timer = Timer::new(self.thread as u64)?;
+            self.timer = CallTimer::new(self.thread as u64)?;
         }
         Ok(())
     }
 
     #[inline]
     fn is_due(&mut self) -> Result<bool> {
-        self.timer.as_mut().map_or(Ok(false), Timer::is_due)
+        self.timer.as_mut().map_or(Ok(false), CallTimer::is_due)
     }
 
     #[inline]
     fn timed_if(&mut self, is_timed: bool, call: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
-        let pair = self.timer.as_mut().filter(|_| is_timed).map(Timer::start).transpose()?;
+        let pair = self.timer.as_mut().filter(|_| is_timed).map(CallTimer::start).transpose()?;
         call(self)?;
         pair.zip(self.timer.as_mut()).map_or(Ok(()), |(pair, timer)| timer.end(pair))
     }

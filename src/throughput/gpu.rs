@@ -12,7 +12,7 @@ const MAX_STRIDE: u64 = 256;
 const MAX_IN_FLIGHT: u64 = 64;
 
 /// Puts a pair of events around some of a thread's calls.
-pub(super) struct Timer {
+pub(super) struct CallTimer {
     stream: Stream,
     pub(super) device: &'static Identity,
     pub(super) latencies: Latencies,
@@ -27,7 +27,7 @@ pub(super) struct Timer {
 
 pub(super) struct Pair([Event; 2]);
 
-impl Timer {
+impl CallTimer {
     /// For the stream that this thread has bound. `None` without one, a driver or a context.
     pub(super) fn new(seed: u64) -> Result<Option<Self>> {
         let Some(stream) = Stream::bound() else { return Ok(None) };
@@ -118,7 +118,7 @@ pub(super) fn current_context() -> Option<Context> {
 }
 
 /// Waits for this thread's own stream, and gives the contexts in which it may have left other work.
-pub(super) fn finish_stream(timer: Option<&Timer>) -> Result<[Option<Context>; 2]> {
+pub(super) fn finish_stream(timer: Option<&CallTimer>) -> Result<[Option<Context>; 2]> {
     let _relaxed = timer.map(|_| Relaxed::enter());
     timer.map(|timer| timer.stream.synchronize()).transpose()?;
     Ok([current_context(), timer.and_then(|timer| timer.stream.context().ok())])

@@ -35,7 +35,7 @@ use std::fmt;
 pub use compare::Comparison;
 pub use latency::Latency;
 pub use module::{CallingThread, Module, with_state};
-pub use options::Options;
+pub use options::BenchmarkOptions as Options;
 pub use stats::ExecutionStats;
 pub use sweep::Sweep;
 
@@ -48,10 +48,10 @@ pub use crate::profile::Change;
 pub struct ThroughputBenchmark<'a, M, I> {
     module: M,
     inputs: Vec<I>,
-    work: Option<(String, Amount<'a, I>)>,
+    work: Option<(String, WorkOfInput<'a, I>)>,
 }
 
-type Amount<'a, I> = Box<dyn Fn(&I) -> f64 + Send + Sync + 'a>;
+type WorkOfInput<'a, I> = Box<dyn Fn(&I) -> f64 + Send + Sync + 'a>;
 
 impl<'a, M: Module<I>, I: Sync> ThroughputBenchmark<'a, M, I> {
     /// Takes a closure from `&I` to a `Result`, one made by [`with_state`], or any other [`Module`].

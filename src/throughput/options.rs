@@ -11,7 +11,7 @@ const MAX_ITERS: u64 = 1_000_000_000_000;
 /// How to run a benchmark. The defaults are PyTorch's: one thread, 10 warm-up calls and 100 timed ones.
 #[derive(Clone, Debug)]
 #[must_use]
-pub struct Options {
+pub struct BenchmarkOptions {
     pub(super) threads: usize,
     pub(super) warmup_iters: u64,
     pub(super) iters: u64,
@@ -27,7 +27,7 @@ pub(super) struct Steady {
     pub(super) time_limit: Duration,
 }
 
-impl Default for Options {
+impl Default for BenchmarkOptions {
     fn default() -> Self {
         Self {
             threads: 1,
@@ -41,7 +41,7 @@ impl Default for Options {
     }
 }
 
-impl Options {
+impl BenchmarkOptions {
     /// How many threads call the module at once, from 1 to 1,024.
     pub fn num_calling_threads(self, threads: usize) -> Self {
         Self { threads, ..self }

@@ -11,13 +11,13 @@ use crate::profile::text::grid::Grid;
 impl ExecutionStats {
     /// PyTorch's text, then work per second, the noise, the latency quantiles, and the table of spans if there is one.
     pub fn report(&self) -> impl fmt::Display {
-        Report(self)
+        StatsText(self)
     }
 }
 
-struct Report<'a>(&'a ExecutionStats);
+struct StatsText<'a>(&'a ExecutionStats);
 
-impl fmt::Display for Report<'_> {
+impl fmt::Display for StatsText<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self(stats) = self;
         writeln!(f, "{stats}")?;

@@ -11,7 +11,7 @@ use opentelemetry::global::BoxedTracer;
 use opentelemetry::trace::{Span, SpanBuilder, TraceContextExt};
 use opentelemetry::{Context, KeyValue};
 
-use super::{MAX_WAITING, Node};
+use super::planned::{MAX_WAITING, PlannedSpan};
 use crate::export::attribute;
 use crate::model::{Batch, Entry, EntryId, Sink};
 use crate::shared::Shared;
@@ -21,17 +21,17 @@ const PATIENCE: Duration = Duration::from_secs(5);
 
 pub(super) struct Emitter {
     tracer: BoxedTracer,
-    new: Receiver<Arc<Node>>,
+    new: Receiver<Arc<PlannedSpan>>,
     /// Those without a time yet, each with its turn.
-    untimed: HashMap<EntryId, (u64, Arc<Node>)>,
+    untimed: HashMap<EntryId, (u64, Arc<PlannedSpan>)>,
     turns: u64,
     /// Those that wait for a parent. On one thread, ids rise in order of entry.
-    timed: BTreeMap<EntryId, (Arc<Node>, Entry, Instant)>,
+    timed: BTreeMap<EntryId, (Arc<PlannedSpan>, Entry, Instant)>,
     shared: Arc<Shared>,
 }
 
 impl Emitter {
-    pub(super) fn new(tracer: BoxedTracer, new: Receiver<Arc<Node>>, shared: Arc<Shared>) -> Self {
+    pub(super) fn new(tracer: BoxedTracer, new: Receiver<Arc<PlannedSpan>>, shared: Arc<Shared>) -> Self {
         Self { tracer, new, untimed: HashMap::default(), turns: 0, timed: BTreeMap::new(), shared }
     }
 
@@ -44,7 +44,7 @@ impl Emitter {
         }
     }
 
-    fn emit(&self, node: &Node, entry: &Entry) {
+    fn emit(&self, node: &PlannedSpan, entry: &Entry) {
         let Some((start, time)) = entry.gpu_start().zip(entry.gpu_time()) else {
             // The GPU's clock could not be tied to the host's, so the span would be in the wrong place.
             self.shared.omitted_gpu_spans.fetch_add(1, Relaxed);
@@ -60,7 +60,7 @@ impl Emitter {
         span.end_with_timestamp(start + time);
     }
 
-    fn attributes(&self, node: &Node, entry: &Entry) -> Vec<KeyValue> {
+    fn attributes(&self, node: &PlannedSpan, entry: &Entry) -> Vec<KeyValue> {
         let seconds = |key, time: Option<Duration>| Some(KeyValue::new(key, time?.as_secs_f64()));
         let omitted = Some(node.omitted.load(Relaxed)).filter(|&count| count > 0);
         let own = [

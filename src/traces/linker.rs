@@ -13,7 +13,7 @@ use opentelemetry::trace::{SpanContext, TraceContextExt, TraceId};
 use tracing::Dispatch;
 use tracing::dispatcher::WeakDispatch;
 
-use super::{Limits, Node};
+use super::planned::{Limits, PlannedSpan};
 use crate::model::EntryId;
 use crate::shared::{ObservedBoundary, Observer, OpenEntries, Shared};
 
@@ -43,7 +43,7 @@ struct SpanCounts {
 struct TracePlace {
     /// `None` outside a trace, and in one that is not sampled.
     host: Option<SpanContext>,
-    parent: Option<Arc<Node>>,
+    parent: Option<Arc<PlannedSpan>>,
     depth: u32,
 }
 
@@ -51,7 +51,7 @@ struct TracePlace {
 pub(crate) struct Linker {
     id: u64,
     limits: Limits,
-    nodes: SyncSender<Arc<Node>>,
+    nodes: SyncSender<Arc<PlannedSpan>>,
     shared: Arc<Shared>,
     dispatch: Arc<OnceLock<WeakDispatch>>,
 }
@@ -82,7 +82,7 @@ impl Observer for Linker {
 impl Linker {
     pub(super) fn new(
         limits: Limits,
-        nodes: SyncSender<Arc<Node>>,
+        nodes: SyncSender<Arc<PlannedSpan>>,
         shared: Arc<Shared>,
         dispatch: Arc<OnceLock<WeakDispatch>>,
     ) -> Self {
@@ -124,7 +124,8 @@ impl Linker {
         let count = counts.of(self.id, host.trace_id());
         if place.depth < self.limits.depth && *count < self.limits.per_trace {
             let parent = place.parent.clone();
-            let node = Arc::new(Node { entry, host, parent, omitted: 0.into(), emitted: OnceLock::new() });
+            let node =
+                Arc::new(PlannedSpan { entry, host, parent, omitted: 0.into(), emitted: OnceLock::new() });
             if self.nodes.try_send(Arc::clone(&node)).is_ok() {
                 *count += 1;
                 (place.parent, place.depth) = (Some(node), place.depth + 1);

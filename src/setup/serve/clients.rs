@@ -6,10 +6,11 @@ use std::net::{Shutdown, TcpStream};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 
-use super::http::{self, Request, Response};
+use super::http::{self, HttpRequest, Response};
 use super::routes::Routes;
 use crate::shared::lock;
 
+pub(super) const THREAD_NAME: &str = "tracing-cuda-http";
 const MAX_CLIENTS: usize = 32;
 
 /// In the order in which clients lose their place.
@@ -46,7 +47,7 @@ impl Clients {
         socket.set_nodelay(true)?;
         let connection = Arc::new(Connection { socket, phase: Mutex::new(ConnectionPhase::Asking) });
         let (own, routes) = (Arc::clone(&connection), Arc::clone(routes));
-        let thread = std::thread::Builder::new().name(super::THREAD_NAME.into()).spawn(move || {
+        let thread = std::thread::Builder::new().name(THREAD_NAME.into()).spawn(move || {
             let served = own.serve(&routes);
             // The list holds the socket open until the next client comes.
             own.socket.shutdown(Shutdown::Both).and(served)
@@ -66,7 +67,7 @@ impl Clients {
 
 impl Connection {
     fn serve(&self, routes: &Routes) -> io::Result<()> {
-        match Request::read(&self.socket) {
+        match HttpRequest::read(&self.socket) {
             Ok(request) => {
                 self.advance(ConnectionPhase::Waiting)?;
                 let response = routes.answer(&request);

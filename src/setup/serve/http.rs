@@ -17,7 +17,7 @@ const CHUNK_BYTES: usize = 64 << 10;
 
 pub(super) const TEXT: &str = "text/plain; charset=utf-8";
 
-pub(super) struct Request<'a> {
+pub(super) struct HttpRequest<'a> {
     pub(super) method: String,
     pub(super) path: String,
     pub(super) query: String,
@@ -38,7 +38,7 @@ pub(super) struct Response<'a> {
     body: Body<'a>,
 }
 
-impl<'a> Request<'a> {
+impl<'a> HttpRequest<'a> {
     /// The error is the refusal to send.
     pub(super) fn read(socket: &'a TcpStream) -> Result<Self, Response<'static>> {
         let mut bytes = vec![0; MAX_REQUEST_BYTES];
@@ -178,7 +178,7 @@ impl<'a> Response<'a> {
     }
 
     /// `request` is `None` if none could be read.
-    pub(super) fn send(self, socket: &TcpStream, request: Option<&Request<'_>>) -> io::Result<()> {
+    pub(super) fn send(self, socket: &TcpStream, request: Option<&HttpRequest<'_>>) -> io::Result<()> {
         let in_chunks = request.is_some_and(|request| request.is_http_1_1);
         let mut head = format!("HTTP/1.1 {}\r\nContent-Type: {}\r\n", self.status, self.content_type);
         head += &format!("Date: {}\r\n", httpdate::fmt_http_date(SystemTime::now()));

@@ -3,7 +3,6 @@
 pub(super) mod address;
 mod clients;
 mod http;
-pub(super) mod listening;
 mod query;
 mod routes;
 mod slow;
@@ -16,13 +15,12 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use self::clients::Clients;
-use self::listening::Listening;
+use self::clients::{Clients, THREAD_NAME};
 use self::routes::Routes;
+use crate::handle::Listening;
 use crate::profile::Process;
 use crate::{Error, Handle, Result, text};
 
-const THREAD_NAME: &str = "tracing-cuda-http";
 /// After a failure such as running out of file descriptors, which trying again at once would only repeat.
 const PAUSE: Duration = Duration::from_millis(100);
 

@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::{Duration, Instant};
 
-use super::http::{Request, Response, TEXT};
+use super::http::{HttpRequest, Response, TEXT};
 use super::query::{ProfileFormat, ProfileQuery};
 use super::tree::TreeRoutes;
 use crate::export::NodeSums;
@@ -56,11 +56,11 @@ impl Routes {
         }
     }
 
-    pub(super) fn answer(&self, request: &Request<'_>) -> Response<'_> {
+    pub(super) fn answer(&self, request: &HttpRequest<'_>) -> Response<'_> {
         self.try_answer(request).unwrap_or_else(|refusal| refusal)
     }
 
-    fn try_answer(&self, request: &Request<'_>) -> RouteAnswer<'_> {
+    fn try_answer(&self, request: &HttpRequest<'_>) -> RouteAnswer<'_> {
         request.check()?;
         let gone = || Response::refusal("503 Service Unavailable", "the layer has been dropped");
         let handle = self.handle.upgrade().ok_or_else(gone)?;
@@ -110,7 +110,7 @@ impl Routes {
         }
     }
 
-    fn check_access(&self, request: &Request<'_>) -> Result<(), Response<'static>> {
+    fn check_access(&self, request: &HttpRequest<'_>) -> Result<(), Response<'static>> {
         // Browsers add these headers to what a page asks for, and a page cannot remove them.
         let is_from_a_page = request.headers("origin").next().is_some()
             || request.headers("sec-fetch-site").any(|site| site != "none");
@@ -141,7 +141,7 @@ impl Routes {
 }
 
 /// Checks that the request has one of `methods`.
-fn require(request: &Request<'_>, methods: &'static str) -> Result<(), Response<'static>> {
+fn require(request: &HttpRequest<'_>, methods: &'static str) -> Result<(), Response<'static>> {
     if !methods.split(", ").any(|method| method == request.method) {
         return Err(Response::wrong_method(methods));
     }
@@ -152,7 +152,7 @@ fn require(request: &Request<'_>, methods: &'static str) -> Result<(), Response<
 fn record(
     handle: &Handle,
     query: &ProfileQuery,
-    request: &Request<'_>,
+    request: &HttpRequest<'_>,
 ) -> Result<Profile, Response<'static>> {
     let recording =
         query.start(handle).map_err(|error| Response::refusal("409 Conflict", error.to_string()))?;
