@@ -6,7 +6,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use foldhash::HashMap;
 
-use super::http::{Request, Response};
+use super::http::{HttpRequest, Response};
 use super::query::ProfileQuery;
 use crate::export::NodeSums;
 use crate::model::CallPath;
@@ -34,12 +34,12 @@ impl TreeRoutes {
         Self { sums, started: (SystemTime::now(), Instant::now()), waiting: 0.into() }
     }
 
-    pub(super) fn json(&self, request: &Request<'_>) -> Result<Response<'static>, Response<'static>> {
+    pub(super) fn json(&self, request: &HttpRequest<'_>) -> Result<Response<'static>, Response<'static>> {
         let tree = self.growth(request)?.tree;
         Ok(Response::ok("application/json", move |out| out.write_all(&serde_json::to_vec(&tree)?)))
     }
 
-    pub(super) fn pprof(&self, request: &Request<'_>) -> Result<Response<'static>, Response<'static>> {
+    pub(super) fn pprof(&self, request: &HttpRequest<'_>) -> Result<Response<'static>, Response<'static>> {
         let TreeGrowth { tree, start, duration } = self.growth(request)?;
         Ok(Response::ok("application/octet-stream", move |out| {
             Pprof { tree: &tree, time_name: "gpu", start, duration }.write_gzipped(out)
@@ -47,7 +47,7 @@ impl TreeRoutes {
     }
 
     /// Over the request's `seconds`, or since the layer started if it has none.
-    fn growth(&self, request: &Request<'_>) -> Result<TreeGrowth, Response<'static>> {
+    fn growth(&self, request: &HttpRequest<'_>) -> Result<TreeGrowth, Response<'static>> {
         let query = ProfileQuery::parse(&request.query, &["seconds"]).map_err(Response::bad_request)?;
         let Some(time) = query.time else {
             let (start, started_at) = self.started;
@@ -63,7 +63,7 @@ impl TreeRoutes {
         growth
     }
 
-    fn wait(&self, time: Duration, request: &Request<'_>) -> Result<TreeGrowth, Response<'static>> {
+    fn wait(&self, time: Duration, request: &HttpRequest<'_>) -> Result<TreeGrowth, Response<'static>> {
         let (start, started_at, before) = (SystemTime::now(), Instant::now(), self.read());
         while let Some(left) = time.checked_sub(started_at.elapsed()) {
             if request.is_abandoned_within(left) {
