@@ -206,3 +206,17 @@ tests:
         exp_alerts:
           - exp_labels: {job: silent, severity: warning}
             exp_annotations: {summary: silent has stopped reporting GPU metrics}
+
+  - name: memory that will run out fires, and a model's load, slow growth or a pool's reserve does not
+    input_series:
+      - {series: 'gpu_memory_bytes{job="j", instance="leaks", hw_id="g", state="free"}', values: 8000-100x40}
+      - {series: 'gpu_memory_bytes{job="j", instance="loads", hw_id="g", state="free"}', values: 8000x14 500x25}
+      - {series: 'gpu_memory_bytes{job="j", instance="slow", hw_id="g", state="free"}', values: 8000-10x40}
+      - {series: 'gpu_memory_bytes{job="j", instance="reserves", hw_id="g", state="free"}', values: 8000-100x40}
+      - {series: 'gpu_memory_bytes{job="j", instance="reserves", hw_id="g", state="pool_unused"}', values: 0+100x40}
+    alert_rule_test:
+      - alertname: GpuMemoryRunningOut
+        eval_time: 31m
+        exp_alerts:
+          - exp_labels: {job: j, instance: leaks, hw_id: g, severity: warning}
+            exp_annotations: {summary: 'leaks (g) runs out of GPU memory within an hour: `tracing-cuda memory` says what grows'}

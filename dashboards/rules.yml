@@ -126,6 +126,21 @@ groups:
         annotations:
           summary: 'A kernel has crashed on {{ $labels.instance }}: its log names the suspects'
 
+      # What the pool can still hand out.
+      - record: instance_device:gpu_memory_available:bytes
+        expr: sum by (job, instance, hw_id) (gpu_memory_bytes{state=~"free|pool_unused"})
+
+      # The second condition leaves out a drop that is over, such as loading a model.
+      - alert: GpuMemoryRunningOut
+        expr: |
+          predict_linear(instance_device:gpu_memory_available:bytes[30m:1m], 3600) < 0
+          and max_over_time(instance_device:gpu_memory_available:bytes[5m:1m])
+            < max_over_time(instance_device:gpu_memory_available:bytes[5m:1m] offset 5m)
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: '{{ $labels.instance }} ({{ $labels.hw_id }}) runs out of GPU memory within an hour: `tracing-cuda memory` says what grows'
+
       # The reasons left out are the layer working as it should.
       - alert: GpuSamplesMissing
         expr: |

@@ -235,8 +235,9 @@ impl Builder {
     pub fn build(self) -> (CudaLayer, Handle) {
         let (shared, new_threads) = Shared::new(self.settings, !self.starts_off);
         let dispatch = Arc::new(OnceLock::new());
+        let memory = crate::memory::MemoryObserver::new(&shared, &dispatch);
         #[allow(unused_mut, reason = "only some features add to these")]
-        let (mut observers, mut sinks) = (Vec::<Arc<dyn Observer>>::new(), self.sinks);
+        let (mut observers, mut sinks) = (vec![Arc::clone(&memory) as Arc<dyn Observer>], self.sinks);
         #[cfg(feature = "cupti")]
         let kernels = crate::kernels::Kernels::new(&shared);
         #[cfg(feature = "cupti")]
@@ -247,6 +248,7 @@ impl Builder {
             sinks.push(sink);
         }
         let worker = Worker::start(Arc::clone(&shared), new_threads, observers.clone());
+        memory.worker.get_or_init(|| Arc::downgrade(&worker));
         worker.add_sink(Box::new(Log::new(Arc::clone(&dispatch))));
         for sink in sinks {
             worker.add_sink(sink);
@@ -255,6 +257,7 @@ impl Builder {
         let nvtx = Annotator::new(self.nvtx);
         let running = RunningLayer {
             worker,
+            memory,
             #[cfg(feature = "cupti")]
             kernels,
         };

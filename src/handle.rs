@@ -18,7 +18,7 @@ use crate::running::RunningLayer;
 use crate::shared::Shared;
 use crate::slow::{SlowLog, SlowStepSink, SlowSteps};
 use crate::worker::{Collected, Worker};
-use crate::{Profile, RecordOptions, Recording, Result, Status};
+use crate::{MemoryReport, Profile, RecordOptions, Recording, Result, Status};
 
 /// Records, inspects and switches a layer, from any thread. Clones are cheap.
 #[derive(Clone)]
@@ -81,6 +81,17 @@ impl Handle {
     /// What is on, what has been timed and, if nothing has, why. It never waits for the GPU or the driver.
     pub fn status(&self) -> Status {
         Status::new(&self.0.worker, self.0.has_nvtx_tool, self.exports().describe())
+    }
+
+    /// What holds the GPU's memory, what is growing, and where the peak was. It waits for no GPU work, and at most half a
+    /// second for the driver.
+    ///
+    /// ```
+    /// let (layer, gpu) = tracing_cuda::builder().build();
+    /// println!("{}", gpu.memory());
+    /// ```
+    pub fn memory(&self) -> MemoryReport {
+        self.0.worker.memory.report()
     }
 
     /// Switches the layer on or off. While it is off, new entries get no NVTX range and are neither timed, counted

@@ -58,6 +58,7 @@ mod handle;
 #[cfg(feature = "cupti")]
 mod kernels;
 mod layer;
+mod memory;
 mod model;
 #[allow(unsafe_code)]
 pub mod nvtx;
@@ -88,6 +89,7 @@ pub use model::{
     Batch, CallPath, Calls, Device, Entry, EntryStatus, Incident, IncidentKind, KernelTime, Node, Problem,
     Sample, Sink, SpanTime, Step, StepSpan, StreamStatus, Untimed, Value,
 };
+pub use model::{DeviceMemory, HolderKind, MemoryHolder, MemoryReport, MemoryTotals, SpanMemory};
 pub use profile::Profile;
 pub use recording::{RecordOptions, Recording};
 pub use shared::Schedule;
@@ -119,6 +121,7 @@ mod manual {
         guides,
         hangs,
         kernels,
+        memory,
         metrics,
         numbers,
         nsight,

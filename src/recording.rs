@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use crate::error::{Error, Result};
 #[cfg(feature = "cupti")]
 use crate::kernels::KernelRecording;
+use crate::memory::PoolLog;
 use crate::model::{Entry, UntimedCounts, lock};
 use crate::profile::{Coverage, Profile};
 use crate::running::RunningLayer;
@@ -74,6 +75,7 @@ pub struct Recording {
     is_scheduled: bool,
     lost_before: UntimedCounts,
     crowded_before: u64,
+    pool: Option<Arc<PoolLog>>,
     #[cfg(feature = "cupti")]
     kernels: Option<KernelRecording>,
 }
@@ -108,6 +110,7 @@ impl Recording {
                 |options| KernelRecording::start(&worker.kernels, options, Arc::clone(&room), is_scheduled);
             options.kernels.as_ref().or(always_on).map(start)
         };
+        let pool = worker.memory.start_log(Arc::clone(&room));
         let (lost_before, crowded_before) = (shared.lost.read(), shared.crowded_queues.load(Relaxed));
         // The next entry must not take its time from an event that precedes the recording.
         cuda::note_barrier();
@@ -118,6 +121,7 @@ impl Recording {
             is_scheduled,
             lost_before,
             crowded_before,
+            pool,
             #[cfg(feature = "cupti")]
             kernels,
         }
@@ -206,6 +210,15 @@ impl Recording {
         #[cfg(feature = "cupti")]
         if let Some(kernels) = &self.kernels {
             kernels.add_to(&mut profile, time_left);
+        }
+        if let Some(pool) = &self.pool
+            && !shared.origin.is_forked()
+        {
+            match pool.samples() {
+                Some(samples) => profile.set_pool_samples(samples),
+                None => profile
+                    .add_note("GPU memory is left out, because the recording reached its limit.".into()),
+            }
         }
         profile
     }

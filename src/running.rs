@@ -3,11 +3,13 @@
 use std::ops::Deref;
 use std::sync::Arc;
 
+use crate::memory::MemoryObserver;
 use crate::worker::Worker;
 
 /// Keeps the worker running. The layer, its handles and their recordings share one.
 pub(crate) struct RunningLayer {
     pub(crate) worker: Arc<Worker>,
+    pub(crate) memory: Arc<MemoryObserver>,
     #[cfg(feature = "cupti")]
     pub(crate) kernels: Arc<crate::kernels::Kernels>,
 }

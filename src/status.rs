@@ -70,6 +70,9 @@ impl Status {
             problems: Vec::new(),
         };
         status.problems = explain(worker, status.totals.entered == 0, kinds);
+        let memory_is_off =
+            |reason| format!("GPU memory is not followed, because {reason}. Times are not affected.");
+        status.problems.extend(worker.memory.off_reason().map(memory_is_off));
         status.problems.extend(seem_streams_empty.then(|| EMPTY_STREAM.into()));
         status
     }
@@ -124,7 +127,7 @@ impl Status {
         &self.streams
     }
 
-    /// The latest fault or stall.
+    /// The latest fault, stall or failed call.
     pub fn last_incident(&self) -> Option<&Incident> {
         self.last_incident.as_ref()
     }

@@ -39,7 +39,7 @@ def compare(database, what, expression, at, answer, only=lambda key: True):
     for labels, value in database.query(expression, at):
         # Over OTLP, the instance is the exporter's own id, which starts with the rank.
         labels["instance"] = labels.get("instance", "").split("-")[0]
-        key = " ".join(filter(None, map(labels.get, ("instance", "span_name", "le", "reason", "kind", "verdict"))))
+        key = " ".join(filter(None, map(labels.get, ("instance", "span_name", "le", "reason", "kind", "verdict", "state"))))
         check(f"{database.name}, {what}", key not in found, f"two series for {key!r}")
         found[key] = value
     for key in filter(only, found.keys() | answer.keys() - {None}):

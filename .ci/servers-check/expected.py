@@ -9,6 +9,8 @@ LAYERS, BATCH_TOKENS = 12, 100
 SHARES = {"mlp": 0.6, "attention": 0.3, "norm": 0.1}
 # These have no kernels, only the gaps that a busy machine leaves. The first `norm` of a batch gets some too.
 GAPS = ("batch", "layer", "readback")
+# A server's only allocation is its output, which it makes before any span.
+OUTPUT_BYTES = 32
 CALLS_PER_BATCH = 2 + LAYERS * 4
 
 
@@ -63,6 +65,8 @@ def panels(ranks, with_kernels, window, stalled_for):
 
     sampling = {"sampled_out": (0, batches * CALLS_PER_BATCH * 0.2)}
 
+    outputs = (OUTPUT_BYTES * len(ranks), OUTPUT_BYTES * (len(ranks) + 2))
+
     def heat(bound):
         if bound < fast * 0.98:
             # On a busy machine, a few batches are not full.
@@ -93,6 +97,9 @@ def panels(ranks, with_kernels, window, stalled_for):
         "GPU time by device": [each(lambda r: (r.busy * 0.85, 1.15)) | {None: (0, 0)}],
         "GPU time per unit of work by device": [each(lambda r: padded(r.token_time))],
         "Mean GPU time by device": [each(lambda r: near(mlp(r)))],
+        "Memory by state": [{"pool_used": outputs, "graphs": (0, 0), None: (1, float("inf"))}],
+        "Memory held by step": [{"(outside any span)": outputs}],
+        "Peak memory by span": [dict.fromkeys(["batch", *SHARES, None], (OUTPUT_BYTES, OUTPUT_BYTES))],
         "Overhead": [each(lambda r: (r.batches_per_second * 2e-6, 0.04)) | {"stalled": (0, 0)}],
         "Split error": [each(lambda r: (0, 0.05)) | {"stalled": (0, 1)}],
         "Entries timed": [each(lambda r: near(1, below=0.2))],
@@ -147,6 +154,8 @@ def rules(ranks, earlier):
         "GpuBriefStall": {},
         "GpuLayerProblem": {},
         "GpuFault": {},
+        "instance_device:gpu_memory_available:bytes": {None: (1, float("inf"))},
+        "GpuMemoryRunningOut": {},
         "GpuSamplesMissing": {},
         "GpuMetricsMissing": {"": (1, 1)},
     }

@@ -3,6 +3,7 @@
 //! `cargo bench --bench overhead [-- PART...]`
 
 mod entries;
+mod memory;
 mod models;
 mod peers;
 mod soak;
@@ -14,7 +15,7 @@ use std::time::Duration;
 use sim::{Gpu, Sim};
 
 /// The soak comes first, so that the memory it reports is its own.
-const PARTS: [&str; 6] = ["soak", "entries", "timed", "worker", "models", "sums"];
+const PARTS: [&str; 7] = ["soak", "entries", "timed", "worker", "models", "memory", "sums"];
 
 fn main() {
     let wanted: Vec<_> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
@@ -36,6 +37,7 @@ fn main() {
             "entries" => entries::untimed(&gpu),
             "timed" => entries::timed(&gpu, sim.as_ref()),
             "worker" => worker::run(&gpu),
+            "memory" => memory::run(&gpu, sim.as_ref()),
             "models" => models::overhead(&gpu),
             _ => sums::run(&gpu),
         }

@@ -17,7 +17,7 @@ pub fn spans(workload: &Workload, peer: &Peer) -> Vec<Span> {
     peer.run(|| workload.spans().iter().map(|site| sim::recorded_span!(site.name)).collect())
 }
 
-fn mean_step(replay: &mut Replay, spans: &[Span]) -> f64 {
+pub fn mean_step(replay: &mut Replay, spans: &[Span]) -> f64 {
     let (start, mut steps) = (Instant::now(), 0);
     while start.elapsed() < TURN {
         replay.step(|site| spans[site].enter());

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 
 use super::console::{ERROR, warn};
-use super::{diff, doctor, flame, merge, slow, summary, table, top};
+use super::{diff, doctor, flame, memory, merge, slow, summary, table, top};
 use crate::profile::Reader;
 
 /// Reports on profiles saved by tracing-cuda, recordings of Nsight Systems, and traces from torch.profiler
@@ -45,6 +45,8 @@ enum Command {
     Top(top::TopArgs),
     /// List the slow steps of a running process, and what made each slow
     Slow(slow::SlowArgs),
+    /// Show what holds the GPU memory of a running process
+    Memory(memory::MemoryArgs),
 }
 
 /// Runs the command that the process's arguments name.
@@ -60,6 +62,7 @@ pub fn main() -> ExitCode {
         Command::Merge(args) => merge::run(reader, args),
         Command::Top(args) => top::run(args),
         Command::Slow(args) => slow::run(args),
+        Command::Memory(args) => memory::run(args),
     };
     outcome.unwrap_or_else(|error| {
         warn(format_args!("error: {error}"));

@@ -29,6 +29,9 @@ pub(super) struct DiffArgs {
     /// Exit with 1 if the step, a total, or a span or kernel that matters is slower by more than this and its noise
     #[arg(long, value_name = "PERCENT", value_parser = percent)]
     fail_above: Option<f64>,
+    /// Exit with 1 if the peak of GPU memory is higher by more than this
+    #[arg(long, value_name = "PERCENT", value_parser = percent)]
+    fail_memory_above: Option<f64>,
     /// List every span and kernel, and not only those that changed most
     #[arg(long)]
     all: bool,
@@ -66,6 +69,16 @@ pub(super) fn run(reader: Reader, args: DiffArgs) -> CliResult<ExitCode> {
         DiffFormat::Markdown => &diff.markdown(),
     };
     print(|out| if args.all { write!(out, "{table:#}") } else { write!(out, "{table}") })?;
+    if let Some(allowed) = args.fail_memory_above {
+        let percent =
+            diff.peak_memory_percent().ok_or("the profiles do not both have a peak of GPU memory")?;
+        if percent > allowed {
+            warn(format_args!(
+                "The peak of GPU memory is higher by {percent:.1}%, which is more than {allowed}%."
+            ));
+            return Ok(ExitCode::from(CHECK_FAILED));
+        }
+    }
     let Some(percent) = args.fail_above else { return Ok(ExitCode::SUCCESS) };
     // Falling back on host time would pass a run whose GPU timing broke.
     if args.time.is_none() && before.main_measure() != Measure::Host && after.main_measure() == Measure::Host

@@ -6,6 +6,7 @@ mod diff;
 mod doctor;
 mod flame;
 mod input;
+mod memory;
 mod merge;
 mod nsight;
 mod options;

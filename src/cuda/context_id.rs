@@ -26,7 +26,7 @@ pub(crate) struct ContextId {
     id: u64,
     pub(super) device: Device,
     /// The driver's handle of the device.
-    device_handle: c_int,
+    pub(crate) device_handle: c_int,
     pub(crate) is_primary: bool,
 }
 

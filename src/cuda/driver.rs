@@ -3,6 +3,7 @@
 //! cudarc panics on a missing library or symbol, and its result type is an enum that a newer driver's codes
 //! would not fit. So the few calls that are needed are looked up here, in the library that cudarc would use.
 
+use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::fmt;
 use std::sync::OnceLock;
@@ -89,6 +90,10 @@ impl DriverError {
         self.code().is_none()
     }
 
+    pub(crate) fn is_not_ready(self) -> bool {
+        self.code() == Some(NOT_READY)
+    }
+
     pub(crate) fn is_no_context(self) -> bool {
         matches!(self.code(), Some(NOT_INITIALIZED | INVALID_CONTEXT))
     }
@@ -142,9 +147,21 @@ impl From<DriverError> for Error {
 pub(super) fn if_ready<T>(result: DriverResult<T>) -> DriverResult<Option<T>> {
     match result {
         Ok(value) => Ok(Some(value)),
-        Err(error) if error.code() == Some(NOT_READY) => Ok(None),
+        Err(error) if error.is_not_ready() => Ok(None),
         Err(error) => Err(error),
     }
+}
+
+/// A `CUlogsCallback`. Its arguments are the user's pointer, the level, the message and the message's length.
+pub(super) type LogCallback = unsafe extern "C" fn(*mut c_void, u32, *mut c_char, usize);
+
+thread_local! {
+    static IS_IN_OWN_CALL: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether this thread is inside one of the calls below. The driver logs their failures as it does the program's.
+pub(super) fn is_in_own_call() -> bool {
+    IS_IN_OWN_CALL.get()
 }
 
 /// Declares each call as a function of its own. The first of its symbols that the library has is used.
@@ -175,11 +192,14 @@ macro_rules! driver_calls {
             pub(super) unsafe fn $call($($arg: $ty),*) -> DriverResult {
                 let driver = driver()?;
                 let call = driver.$call.ok_or(DriverError::MissingSymbol($first))?;
+                let was_in_own_call = IS_IN_OWN_CALL.replace(true);
                 // SAFETY: the caller vouches for the arguments.
-                match unsafe { call($($arg),*) } {
+                let result = match unsafe { call($($arg),*) } {
                     0 => Ok(()),
                     code => Err(driver.error($first, code)),
-                }
+                };
+                IS_IN_OWN_CALL.set(was_in_own_call);
+                result
             }
         )*
     };
@@ -227,6 +247,12 @@ driver_calls! {
     node_type = "cuGraphNodeGetType"(node: RawHandle, node_type: &mut c_uint);
     kernel_node_params = "cuGraphKernelNodeGetParams_v2"(node: RawHandle, params: &mut KernelNodeParams);
     function_name = "cuFuncGetName"(name: &mut *const c_char, function: RawHandle);
+    device_pool = "cuDeviceGetMemPool"(pool: &mut RawHandle, device: c_int);
+    pool_attribute = "cuMemPoolGetAttribute"(pool: RawHandle, attribute: c_uint, value: &mut u64);
+    graph_memory = "cuDeviceGetGraphMemAttribute"(device: c_int, attribute: c_uint, value: &mut u64);
+    memory_info = "cuMemGetInfo_v2"(free: &mut usize, total: &mut usize);
+    register_log_callback = "cuLogsRegisterCallback"(callback: LogCallback, user_data: *mut c_void, handle: &mut RawHandle);
+    unregister_log_callback = "cuLogsUnregisterCallback"(handle: RawHandle);
     ipc_get = "cuIpcGetEventHandle"(handle: &mut RawIpcHandle, event: RawHandle);
     ipc_open = "cuIpcOpenEventHandle"(event: &mut RawHandle, handle: RawIpcHandle);
 }

@@ -11,6 +11,7 @@ mod event;
 mod event_pool;
 #[cfg(feature = "cupti")]
 pub(crate) mod graph;
+mod memory;
 mod primary;
 mod private_stream;
 #[cfg(feature = "cupti")]
@@ -36,6 +37,7 @@ pub use device_spec::DeviceSpec;
 pub(crate) use driver::{DriverError, check_driver};
 pub use event::{Event, EventOptions, IpcHandle};
 pub(crate) use event_pool::{EventPool, EventSlot};
+pub(crate) use memory::{PoolUse, listen_to_errors, read_totals};
 pub(crate) use private_stream::PrivateStream;
 pub use stream::Stream;
 pub(crate) use stream::{StreamKey, StreamLocation};

@@ -43,6 +43,11 @@ impl Gauges {
                 batch.problems().contains(&problem) || (problem == Problem::LabelLimit && has_lost_labels);
             gauges.set(names::PROBLEMS, problem_labels(problem), f64::from(holds));
         }
+        if let Some(report) = batch.memory() {
+            super::memory::each_gauge(report, |instrument, labels, value| {
+                gauges.set(instrument, labels, value)
+            });
+        }
         gauges
     }
 

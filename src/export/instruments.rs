@@ -21,7 +21,11 @@ pub(super) enum Kind {
 impl Instrument {
     /// The name that Prometheus gives the OpenTelemetry metric, so that one dashboard serves every exporter.
     pub(super) fn prometheus_name(&self) -> String {
-        let unit = if self.unit == "s" { "_seconds" } else { "" };
+        let unit = match self.unit {
+            "s" => "_seconds",
+            "By" => "_bytes",
+            _ => "",
+        };
         let suffix = if matches!(self.kind, Kind::Count | Kind::Sum) { "_total" } else { "" };
         format!("{}{unit}{suffix}", self.name.replace('.', "_"))
     }
@@ -56,13 +60,25 @@ instruments! {
     UNTIMED: "gpu.layer.untimed", Kind::Count, "{entry}",
         "Span entries that are not in gpu.span.duration, by reason.";
     INCIDENTS: "gpu.layer.incidents", Kind::Count, "{incident}",
-        "GPU faults and stalls that were reported.";
+        "GPU faults, stalls and failed calls that were reported.";
     OVERHEAD: "gpu.layer.overhead", Kind::Sum, "s",
         "Calibrated cost of the layer, on the host or the stream.";
     UNSAMPLED_TIME: "gpu.layer.unsampled_time", Kind::Sum, "s",
         "The part of gpu.span.time that was split among spans with no sample from that kind of step.";
     UNATTRIBUTED_TIME: "gpu.layer.unattributed_time", Kind::Sum, "s",
         "Time on streams that several threads launched on at once, which is under no span.";
+    MEMORY_LIMIT: "hw.gpu.memory.limit", Kind::Gauge, "By",
+        "All of a device's memory.";
+    MEMORY_USAGE: "hw.gpu.memory.usage", Kind::Gauge, "By",
+        "A device's memory that is not free, whichever process has it.";
+    MEMORY_STATE: "gpu.memory", Kind::Gauge, "By",
+        "A device's memory by state: pool_used, pool_unused, graphs, outside_pool and free.";
+    MEMORY_HELD: "gpu.span.memory.held", Kind::Gauge, "By",
+        "The pool's bytes in use by the step that allocated them, if the newest are freed first.";
+    MEMORY_KEPT: "gpu.span.memory.kept", Kind::Gauge, "By",
+        "Bytes that a span has allocated less those it has freed, without its children.";
+    MEMORY_PEAK: "gpu.span.memory.peak", Kind::Gauge, "By",
+        "The most bytes that were seen in use in the pool while a span ran.";
     PROBLEMS: "gpu.layer.problems", Kind::Gauge, "{problem}",
         "1 while a kind of problem holds, and otherwise 0.";
     PENDING: "gpu.layer.pending", Kind::Gauge, "{entry}",

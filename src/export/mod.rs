@@ -9,6 +9,7 @@ mod delivery;
 mod facade;
 mod gauges;
 mod instruments;
+mod memory;
 mod meters;
 #[cfg(feature = "opentelemetry")]
 mod otel;

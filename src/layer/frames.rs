@@ -86,6 +86,8 @@ impl Frame {
             id: self.details.id,
             is_timed: self.details.first_event.is_some(),
             is_outermost: self.details.is_split,
+            is_loop: self.details.is_loop,
+            is_recorded: self.details.is_recorded,
             has_stream: matches!(self.scope.stream, Ok(_) | Err(Untimed::Capturing)),
         }
     }

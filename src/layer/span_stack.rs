@@ -16,8 +16,8 @@ use crate::cuda::{self, Binding};
 use crate::model::{EntryId, Fields, Untimed};
 use crate::sampling::{Boundary, OUTSIDE};
 use crate::shared::{
-    Enter, Exit, Interest, Message, ObservedBoundary, Observer, PathKey, Placement, RecordingMask, Shared,
-    SharedThread, SiteId, ThreadPosition, Turn,
+    Enter, Exit, Interest, Message, ObservedBoundary, ObservedStream, Observer, PathKey, Placement,
+    RecordingMask, Shared, SharedThread, SiteId, ThreadPosition, Turn,
 };
 
 /// An entry is taken for a loop once it has been open this long, if it is its path's first, and otherwise this long.
@@ -280,7 +280,7 @@ impl SpanStack {
             kind: FrameKind::General,
             details,
         };
-        self.end_boundary(frame, true, outcome.event.is_ok(), observers);
+        self.end_boundary(frame, true, outcome.event.is_ok(), now, observers);
         Ok(())
     }
 
@@ -332,7 +332,7 @@ impl SpanStack {
         if details.is_scheduled_step {
             self.shared.recordings.exit_step(frame.interest);
         }
-        self.end_boundary(frame, false, outcome.event.is_ok(), observers);
+        self.end_boundary(frame, false, outcome.event.is_ok(), now, observers);
     }
 
     /// Tells the worker of a listed field that was recorded while its span was open on this thread.
@@ -589,9 +589,10 @@ impl SpanStack {
         frame: Frame,
         is_enter: bool,
         has_event: bool,
+        now: u64,
         observers: &[Arc<dyn Observer>],
     ) {
-        let (stream, entry) = (frame.scope.stream, (!observers.is_empty()).then(|| frame.observed()));
+        let (stream, entry) = (frame.scope.stream, frame.observed());
         if is_enter {
             self.frames.push(frame);
         }
@@ -603,24 +604,35 @@ impl SpanStack {
             self.timer.planner.mark_unsent(row);
         }
         self.pass_boundary(innermost.map(|(children, ..)| children));
-        if let Ok(stream) = stream {
-            if has_event && self.shared.settings.synchronize {
-                self.timer.streams.synchronize(stream);
-            }
-            if !is_enter && self.frames.innermost_on(stream).is_none() {
-                self.timer.streams.release(stream);
-            }
+        if let Ok(stream) = stream
+            && has_event
+            && self.shared.settings.synchronize
+        {
+            self.timer.streams.synchronize(stream);
         }
-        let mut unseen = u32::MAX;
-        if let Some(entry) = entry {
-            let boundary =
-                ObservedBoundary { is_enter, entry, open: &self.frames, boundaries: self.boundaries };
-            unseen =
-                observers.iter().fold(unseen, |least, observer| least.min(observer.on_boundary(&boundary)));
+        let own = stream.ok().map(|stream| &self.timer.streams[stream]);
+        let boundary = ObservedBoundary {
+            is_enter,
+            entry,
+            open: &self.frames,
+            boundaries: self.boundaries,
+            stream: own.map(|own| ObservedStream { shared: own.shared(), handle: own.stream.as_ref() }),
+            has_event,
+            now,
+            observers_ns: Default::default(),
+        };
+        let unseen =
+            observers.iter().map(|observer| observer.on_boundary(&boundary)).min().unwrap_or(u32::MAX);
+        let observers_ns = boundary.observers_ns.get();
+        if let Ok(stream) = stream
+            && !is_enter
+            && self.frames.innermost_on(stream).is_none()
+        {
+            self.timer.streams.release(stream);
         }
         self.open_counted_path(unseen);
         if has_event {
-            self.timer.streams.end_boundary();
+            self.timer.streams.end_boundary(observers_ns);
         } else {
             self.timer.streams.end_sharing();
             self.costs.note_general_boundary();

@@ -307,12 +307,13 @@ impl Streams {
     }
 
     /// Call last of all at a boundary that has an event.
+    /// `observers_ns` is time that observers have accounted for themselves, which is no part of what an event costs.
     #[inline]
-    pub(super) fn end_boundary(&mut self) {
+    pub(super) fn end_boundary(&mut self, observers_ns: u64) {
         let Some(last) = &mut self.last else { return };
         last.left_at = clock::now();
         if std::mem::take(&mut last.is_new) {
-            let (id, took_ns) = (last.stream, last.left_at.saturating_sub(last.host_ns));
+            let (id, took_ns) = (last.stream, last.left_at.saturating_sub(last.host_ns + observers_ns));
             self.note_cost(id, took_ns as f64);
         }
         if !self.shared.settings.share_events {

@@ -7,6 +7,7 @@ use super::device::Identity;
 use super::entry::Entry;
 use super::fields::Value;
 use super::incident::Incident;
+use super::memory::MemoryReport;
 use super::problem::Problem;
 use super::step::Step;
 use super::tree::Node;
@@ -53,6 +54,7 @@ pub struct Batch {
     /// The calls of spans with no stream. They join `calls` if their spans are seen to launch work.
     pub(crate) unbound_calls: Vec<Calls>,
     pub(crate) kernel_error: Option<f64>,
+    pub(crate) memory: Option<Arc<MemoryReport>>,
     pub(crate) untimed: UntimedCounts,
     pub(crate) cost_ns: u64,
     pub(crate) unsampled_ns: u64,
@@ -100,7 +102,12 @@ impl Batch {
         self.untimed.iter()
     }
 
-    /// New faults and stalls.
+    /// What holds the GPU's memory, as of about a second ago. `None` until a span has run on a stream.
+    pub fn memory(&self) -> Option<&MemoryReport> {
+        self.memory.as_deref()
+    }
+
+    /// New faults, stalls and failed calls.
     pub fn incidents(&self) -> &[Incident] {
         &self.incidents
     }

@@ -1,4 +1,4 @@
-//! Faults and stalls, and what each stream was doing at the time.
+//! Faults, stalls and failed calls, and what each stream was doing at the time.
 
 use std::fmt;
 use std::sync::Arc;
@@ -7,13 +7,15 @@ use std::time::Duration;
 use super::device::Device;
 use super::entry::Thread;
 use super::fields::{Fields, Value};
+use super::memory::MemoryReport;
 
-/// A fault or a stall, with the entries that could have caused it.
+/// A fault, a stall or a failed call, with the entries that could have caused it.
 #[derive(Clone, Debug)]
 pub struct Incident {
     pub(crate) kind: IncidentKind,
     pub(crate) summary: String,
     pub(crate) streams: Vec<StreamStatus>,
+    pub(crate) memory: Option<Arc<MemoryReport>>,
 }
 
 /// What went wrong in an [`Incident`].
@@ -24,25 +26,36 @@ pub enum IncidentKind {
     Fault,
     /// A stream made no progress for [`Builder::stall_timeout`](crate::Builder::stall_timeout).
     Stall,
+    /// The driver refused an allocation. Only drivers for CUDA 12.9 and later tell the layer of this.
+    OutOfMemory,
+    /// The driver logged another error for a call that the program made inside a span. This too needs CUDA 12.9.
+    DriverError,
 }
 
 impl IncidentKind {
     /// Every kind, so that an exporter can start its counters at zero.
-    pub const ALL: &[Self] = &[Self::Fault, Self::Stall];
+    pub const ALL: &[Self] = &[Self::Fault, Self::Stall, Self::OutOfMemory, Self::DriverError];
 
     /// The name used in metrics.
     pub fn label(self) -> &'static str {
         match self {
             Self::Fault => "fault",
             Self::Stall => "stall",
+            Self::OutOfMemory => "out_of_memory",
+            Self::DriverError => "driver_error",
         }
     }
 }
 
 impl Incident {
-    /// Whether it is a fault or a stall.
+    /// What went wrong.
     pub fn kind(&self) -> IncidentKind {
         self.kind
+    }
+
+    /// What held the memory, if an allocation failed.
+    pub fn memory(&self) -> Option<&MemoryReport> {
+        self.memory.as_deref()
     }
 
     /// The streams that were affected.
@@ -62,6 +75,9 @@ impl fmt::Display for Incident {
         f.write_str(&self.summary)?;
         for stream in &self.streams {
             write!(f, "\n{stream}")?;
+        }
+        if let Some(memory) = &self.memory {
+            write!(f, "\n{memory}")?;
         }
         Ok(())
     }

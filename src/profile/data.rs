@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::activity::{Activity, Wait};
+use super::pool::PoolHistory;
 use super::process::Process;
 use super::roles::{Role, WorkRole};
 use crate::model::{Entry, EntryId, UntimedCounts};
@@ -34,6 +35,7 @@ pub struct Profile {
     pub(super) waits: Vec<Wait>,
     /// Device memory that each entry itself allocated less what it freed, if that was followed.
     pub(super) memory: Option<BTreeMap<EntryId, i64>>,
+    pub(super) pool: PoolHistory,
     pub(super) coverage: Coverage,
     pub(super) process: Process,
 }
@@ -63,7 +65,17 @@ impl Profile {
         // A thread's ids rise in the order of entering, so parents come before their children.
         entries.sort_unstable_by_key(|entry| (entry.host_start_ns, entry.id));
         let (roles, (activities, work_roles, waits)) = (Role::of_entries(&entries), Default::default());
-        Self { entries, roles, activities, work_roles, waits, memory: None, coverage, process }
+        Self {
+            entries,
+            roles,
+            activities,
+            work_roles,
+            waits,
+            memory: None,
+            pool: PoolHistory::default(),
+            coverage,
+            process,
+        }
     }
 
     /// The kernels, copies and fills, in any order.

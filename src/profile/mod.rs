@@ -7,6 +7,7 @@ mod intervals;
 mod launches;
 pub(crate) mod measure;
 mod numbered;
+mod pool;
 mod process;
 pub mod pytorch;
 mod ranks;

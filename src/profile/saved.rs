@@ -11,6 +11,7 @@ use serde_json::json;
 
 use crate::model::text::bounded;
 use crate::profile::activity::ActivityKind;
+use crate::profile::pool::PoolPeak;
 use crate::profile::{EntryId, Fields, Process, Site, Thread, Track, Value};
 
 /// Rises when an older reader would misread a file.
@@ -37,6 +38,9 @@ pub(super) struct SavedHeader {
     /// Whether allocations were followed, so that an entry without `memory_bytes` had none.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(super) has_memory: bool,
+    /// The levels that lead to this peak are counter events.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) peak_memory: Option<PoolPeak>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(super) lacks_kernels: bool,
     pub(super) sites: Vec<Arc<Site>>,
@@ -65,6 +69,12 @@ pub(super) struct SavedEntry<'a> {
     pub(super) untimed: Option<&'a str>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(super) waits: Vec<SavedWait>,
+}
+
+/// The arguments of a counter event, which give a memory pool's level.
+#[derive(Serialize, Deserialize)]
+pub(super) struct SavedLevel {
+    pub(super) bytes: u64,
 }
 
 /// A driver call in which the entry blocked.

@@ -21,7 +21,7 @@ const LONGEST_ADVANCE_NS: u64 = 1_000_000_000;
 
 /// Keeps a running account of spending against a share of the time.
 #[derive(Debug)]
-struct RateLimiter {
+pub(crate) struct RateLimiter {
     /// The bits of an `f64`.
     share: AtomicU64,
     /// The time by which what has been spent will be within the share.
@@ -29,20 +29,20 @@ struct RateLimiter {
 }
 
 impl RateLimiter {
-    fn new() -> Self {
-        Self { share: 1f64.to_bits().into(), even_at: 0.into() }
+    pub(crate) fn with_share(share: f64) -> Self {
+        Self { share: share.to_bits().into(), even_at: 0.into() }
     }
 
     fn share(&self) -> f64 {
         f64::from_bits(self.share.load(Relaxed))
     }
 
-    fn spend(&self, cost_ns: f64, now: u64) {
+    pub(crate) fn spend(&self, cost_ns: f64, now: u64) {
         let time = (cost_ns / self.share()) as u64;
         let _ = self.even_at.fetch_update(Relaxed, Relaxed, |at| Some(at.max(now).saturating_add(time)));
     }
 
-    fn advance_ns(&self, now: u64) -> u64 {
+    pub(crate) fn advance_ns(&self, now: u64) -> u64 {
         self.even_at.load(Relaxed).saturating_sub(now)
     }
 }
@@ -62,7 +62,7 @@ pub(crate) struct Allowance {
 
 impl Allowance {
     pub(crate) fn new(budget: f64) -> Self {
-        let [steps, extras, all_events, windows] = [(); 4].map(|()| RateLimiter::new());
+        let [steps, extras, all_events, windows] = [(); 4].map(|()| RateLimiter::with_share(1.0));
         let allowance = Self {
             budget,
             free_events: FREE_EVENTS.into(),

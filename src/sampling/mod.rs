@@ -17,7 +17,7 @@ mod planning;
 mod split_error;
 mod stretch;
 
-pub(crate) use allowance::Allowance;
+pub(crate) use allowance::{Allowance, RateLimiter};
 pub(crate) use estimator::Estimator;
 pub(crate) use plan::{Key, OUTSIDE, Plan};
 pub(crate) use planner::{Boundary, CursorId, Decision, Planner, Purpose};

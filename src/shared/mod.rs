@@ -16,7 +16,8 @@ mod thread;
 pub(crate) use self::layer_state::{Shared, TICK_NS};
 pub(crate) use self::message::{Counts, Enter, EventMark, Exit, Message};
 pub(crate) use self::observer::{
-    KernelNodes, KernelPart, LaunchedWork, ObservedBoundary, Observer, OpenEntries, OpenEntry, WorkerPass,
+    KernelNodes, KernelPart, LaunchedWork, ObservedBoundary, ObservedStream, Observer, OpenEntries,
+    OpenEntry, WorkerPass,
 };
 pub(crate) use self::paths::{Path, PathId, PathKey, Placement};
 pub(crate) use self::recordings::{Interest, RecordingMask};

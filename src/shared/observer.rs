@@ -1,11 +1,14 @@
 //! The one hook by which optional parts, such as kernel records and distributed traces, follow span boundaries.
 
+use std::cell::Cell;
 use std::sync::Arc;
 
 use tracing::span;
 
 use super::paths::PathId;
+use super::stream::SharedStream;
 use super::thread::SharedThread;
+use crate::cuda::Stream;
 use crate::model::{Batch, EntryId, Identity, Node};
 
 /// Is told of each boundary that takes the general path, on the launching thread, once the layer has handled it.
@@ -44,6 +47,10 @@ pub(crate) struct WorkerPass<'a> {
     pub(crate) is_on: bool,
     /// Somebody is waiting for the worker.
     pub(crate) is_hurried: bool,
+    /// Unset from a flush until the next entry, when the program may be destroying a context.
+    pub(crate) may_call_driver: bool,
+    /// How many flushes have been asked for.
+    pub(crate) flushes: u64,
     /// The exact calls of each path since the last pass, and when they were read.
     pub(crate) calls: &'a [(PathId, u64)],
     pub(crate) counted_at: u64,
@@ -93,6 +100,20 @@ pub(crate) struct ObservedBoundary<'a> {
     pub(crate) open: &'a dyn OpenEntries,
     /// How many span boundaries the thread has passed. It wraps.
     pub(crate) boundaries: u32,
+    /// The entry's stream, if it has one.
+    pub(crate) stream: Option<ObservedStream<'a>>,
+    /// The boundary got an event, so its stream was alive and outside a capture just now.
+    pub(crate) has_event: bool,
+    /// The host's time. It is exact if the entry has a stream.
+    pub(crate) now: u64,
+    /// The time that observers have spent here and have accounted for themselves.
+    pub(crate) observers_ns: Cell<u64>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct ObservedStream<'a> {
+    pub(crate) shared: &'a SharedStream,
+    pub(crate) handle: Option<&'a Stream>,
 }
 
 pub(crate) trait OpenEntries {
@@ -114,6 +135,10 @@ pub(crate) struct OpenEntry {
     pub(crate) is_timed: bool,
     /// The entry is a step, is outermost, or is directly in a loop.
     pub(crate) is_outermost: bool,
+    /// The entry has stayed open for so long that its children are treated as the steps.
+    pub(crate) is_loop: bool,
+    /// A recording has the entry timed.
+    pub(crate) is_recorded: bool,
     /// The entry's stream is alive, or was being captured into a graph.
     pub(crate) has_stream: bool,
 }

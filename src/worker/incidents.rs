@@ -200,6 +200,6 @@ impl Watch {
     ) {
         streams.sort_by_key(|stream| stream.in_flight().is_empty());
         streams.truncate(MAX_STREAMS_LISTED);
-        found.push(self.last.insert(Incident { kind, summary, streams }).clone());
+        found.push(self.last.insert(Incident { kind, summary, streams, memory: None }).clone());
     }
 }

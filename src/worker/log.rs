@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use tracing::dispatcher::{self, WeakDispatch};
 
-use crate::model::{Batch, IncidentKind, Problem, Sink};
+use crate::model::{Batch, Incident, IncidentKind, Problem, Sink};
 
 /// A stall is logged as an incident. A program with no bind or no GPU may want only NVTX ranges or host times.
 const NOT_LOGGED: [Problem; 5] =
@@ -21,6 +21,16 @@ impl Log {
         Self { dispatch, problems: Vec::new() }
     }
 
+    pub(crate) fn write_incident(&self, incident: &Incident) {
+        let kind = incident.kind().label();
+        self.write(|| match incident.kind() {
+            IncidentKind::Fault | IncidentKind::OutOfMemory => {
+                tracing::error!(target: "tracing_cuda", parent: None, kind, "{incident}");
+            }
+            _ => tracing::warn!(target: "tracing_cuda", parent: None, kind, "{incident}"),
+        });
+    }
+
     fn write(&self, log: impl FnOnce()) {
         match self.dispatch.get().and_then(WeakDispatch::upgrade) {
             Some(dispatch) => dispatcher::with_default(&dispatch, log),
@@ -32,11 +42,10 @@ impl Log {
 impl Sink for Log {
     fn consume(&mut self, batch: &Batch) {
         for incident in batch.incidents() {
-            let kind = incident.kind().label();
-            self.write(|| match incident.kind() {
-                IncidentKind::Fault => tracing::error!(target: "tracing_cuda", kind, "{incident}"),
-                IncidentKind::Stall => tracing::warn!(target: "tracing_cuda", kind, "{incident}"),
-            });
+            // A failed call has been logged by the thread that made it.
+            if !matches!(incident.kind(), IncidentKind::OutOfMemory | IncidentKind::DriverError) {
+                self.write_incident(incident);
+            }
         }
         for problem in batch.problems() {
             if !self.problems.contains(problem) && !NOT_LOGGED.contains(problem) {

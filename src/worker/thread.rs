@@ -214,7 +214,7 @@ impl Worker {
             if flushed.0 != flushes && oldest_pending.is_none() {
                 flushed = (flushes, entered);
             }
-            let is_observer_busy = self.tell_observers(now, urgency, &mut batch);
+            let is_observer_busy = self.tell_observers(now, urgency, may_call_idle, &mut batch);
             batch.problems.extend(self.own_problems());
 
             // Sinks hear from an idle layer too, so that their gauges stay fresh.
@@ -242,11 +242,19 @@ impl Worker {
     }
 
     /// Says whether an observer needs the next pass soon.
-    fn tell_observers(&self, counted_at: u64, urgency: Urgency, batch: &mut Batch) -> bool {
+    fn tell_observers(
+        &self,
+        counted_at: u64,
+        urgency: Urgency,
+        may_call_driver: bool,
+        batch: &mut Batch,
+    ) -> bool {
         let calls = lock(&self.tracker).take_calls_by_path();
         let (is_on, is_hurried) = (self.shared.is_on(), self.waiters.load(Relaxed) > 0);
         let nodes = &TrackedNodes { tracker: &self.tracker, urgency };
-        let pass = WorkerPass { is_on, is_hurried, calls: &calls, counted_at, nodes };
+        let flushes = self.flushes.load(SeqCst);
+        let pass =
+            WorkerPass { is_on, is_hurried, may_call_driver, flushes, calls: &calls, counted_at, nodes };
         self.observers.iter().fold(false, |is_busy, observer| observer.on_pass(&pass, batch) | is_busy)
     }
 

@@ -351,6 +351,17 @@ impl Tracker {
         self.last_error
     }
 
+    /// The spans that a thread has open, with their listed fields. `path` is the innermost.
+    pub(crate) fn open_spans(&self, thread_id: u64, path: PathId) -> Option<StreamStatus> {
+        let reader = self.readers.iter().rfind(|reader| reader.thread.id == thread_id)?;
+        Some(view!(self, clock::now()).of_thread(reader, path))
+    }
+
+    /// Keeps an incident that another thread has found, for the status.
+    pub(crate) fn note_incident(&mut self, incident: Incident) {
+        self.watch.last = Some(incident);
+    }
+
     pub(crate) fn last_incident(&self) -> Option<Incident> {
         self.watch.last.clone()
     }

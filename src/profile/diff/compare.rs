@@ -52,6 +52,8 @@ pub struct Diff {
     drift_share: f64,
     /// Which profile, if any, lacks the records for the kernel time that is compared.
     pub(super) lacks_records: Option<&'static str>,
+    /// The peak of GPU memory before and after, if both profiles have one.
+    pub(super) peak_bytes: Option<(u64, u64)>,
     pub(super) caveats: Vec<String>,
 }
 
@@ -152,6 +154,7 @@ impl Diff {
             fewest_steps: sides.iter().map(|side| side.steps.measured.len()).min().unwrap_or(0),
             drift_share,
             lacks_records: None,
+            peak_bytes: profiles[0].peak_memory().zip(profiles[1].peak_memory()),
             caveats,
         };
 

@@ -62,6 +62,11 @@ impl Diff {
         Ok(slower)
     }
 
+    /// By how many percent the [peak of GPU memory](crate::Profile::peak_memory) rose. `None` unless both profiles have one.
+    pub fn peak_memory_percent(&self) -> Option<f64> {
+        self.peak_bytes.map(|(before, after)| 100.0 * (after as f64 - before as f64) / before.max(1) as f64)
+    }
+
     /// The step's length and the totals, as far as they grew by more than `percent` but within their noise.
     pub(crate) fn in_doubt(&self, percent: f64) -> impl Iterator<Item = &DiffRow> {
         let totals = self.lengths.iter().chain(&self.totals).filter(|row| row.kind == RowKind::Total);

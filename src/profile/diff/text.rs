@@ -6,7 +6,7 @@ use super::compare::Diff;
 use super::row::{Change, DiffRow};
 use crate::profile::measure::Measure;
 use crate::profile::text::escape::printable;
-use crate::profile::text::format::{MISSING, format_ns};
+use crate::profile::text::format::{MISSING, format_bytes, format_ns};
 use crate::profile::text::grid::Grid;
 use crate::profile::text::short::{distinct, plain_kernel, wrap};
 use crate::profile::text::table::tail;
@@ -57,6 +57,10 @@ impl Diff {
             [Measure::Gpu, _] => format!("Spans: {middle} of GPU time, which includes idle gaps."),
             [measure, _] => format!("Spans: {middle} of {measure}."),
         }];
+        if let Some(((before, after), percent)) = self.peak_bytes.zip(self.peak_memory_percent()) {
+            let [before, after] = [before, after].map(|bytes| format_bytes(bytes as i64));
+            notes.push(format!("Peak memory: {before} before, {after} after ({percent:+.1}%)."));
+        }
         if !others.is_empty() {
             let same = others.iter().filter(|row| row.change() == Change::Same).count();
             let smaller = changed - listed.len();

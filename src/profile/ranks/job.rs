@@ -166,6 +166,9 @@ fn move_later(profile: &mut Profile, shift_ns: u64) {
             shift(launch_ns);
         }
     }
+    for level in &mut profile.pool.levels {
+        shift(&mut level.at_ns);
+    }
     for wait in &mut profile.waits {
         shift(&mut wait.start_ns);
     }

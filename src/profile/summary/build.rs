@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use super::data::{DeviceSplit, DeviceSummary, MAX_FINDINGS, StepTimes, Summary, VERSION};
 use super::idle::{HostPlaces, Idle};
+use super::memory::PoolSummary;
 use super::{findings, top};
 use crate::model::Entry;
 use crate::profile::data::Profile;
@@ -41,6 +42,7 @@ impl Profile {
             main_device: None,
             idle: Vec::new(),
             gaps: Vec::new(),
+            memory: PoolSummary::of(self),
             findings: Vec::new(),
             notes: Vec::new(),
         };

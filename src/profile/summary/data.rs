@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use serde::Serialize;
 
+use super::memory::PoolSummary;
+
 /// Rises when a member of the JSON changes its meaning or goes away.
 pub(super) const VERSION: u32 = 1;
 pub(super) const MAX_FINDINGS: usize = 3;
@@ -41,6 +43,8 @@ pub struct Summary {
     pub(super) main_device: Option<u32>,
     pub(super) idle: Vec<TopRow>,
     pub(super) gaps: Vec<GapRow>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) memory: Option<PoolSummary>,
     pub(super) findings: Vec<Finding>,
     pub(super) notes: Vec<String>,
 }

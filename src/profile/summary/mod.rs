@@ -4,6 +4,7 @@ mod build;
 mod data;
 mod findings;
 mod idle;
+mod memory;
 mod text;
 mod top;
 mod waits;

@@ -36,6 +36,9 @@ impl fmt::Display for Summary {
         };
         wrap(f, "", &title, WIDTH)?;
         wrap(f, "", &format!("Verdict: {}; {}.", self.verdict, self.reason), WIDTH)?;
+        if let Some(memory) = &self.memory {
+            wrap(f, "", &memory.to_string(), WIDTH)?;
+        }
         self.write_devices(f)?;
 
         let time = if self.span_time == "gpu" { "GPU" } else { self.span_time };

@@ -23,6 +23,15 @@ pub fn format_memory(bytes: i64) -> String {
     }
 }
 
+/// Such as `1.5 GiB`. [`format_memory`] is for the tables that have to look like PyTorch's.
+pub(crate) fn format_bytes(bytes: i64) -> String {
+    let units = [(1u64 << 40, "TiB"), (1 << 30, "GiB"), (1 << 20, "MiB"), (1 << 10, "KiB")];
+    match units.into_iter().find(|&(size, _)| bytes.unsigned_abs() >= size) {
+        Some((size, unit)) => format!("{:.1} {unit}", bytes as f64 / size as f64),
+        None => format!("{bytes} B"),
+    }
+}
+
 /// The cell of a value that is not known.
 pub(crate) const MISSING: &str = "--";
 

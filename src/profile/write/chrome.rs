@@ -14,9 +14,10 @@ use super::output::{EventWriter, Point};
 use super::overlap::{self, Slice};
 use crate::error::Result;
 use crate::profile::measure::Tree;
+use crate::profile::pool::track_name;
 use crate::profile::roles::Role;
 use crate::profile::saved::{
-    HEADER_EVENT, SavedActivity, SavedEntry, SavedGpuTime, SavedHeader, SavedWait, VERSION,
+    HEADER_EVENT, SavedActivity, SavedEntry, SavedGpuTime, SavedHeader, SavedLevel, SavedWait, VERSION,
 };
 use crate::profile::{Activity, Entry, Measure, Profile, Site, Thread, Track};
 
@@ -68,6 +69,7 @@ pub(crate) fn write(profiles: &[&Profile], out: &mut dyn Write) -> io::Result<()
         writer.host_slices()?;
         writer.gpu_slices()?;
         writer.activity_slices()?;
+        writer.memory_counters()?;
     }
     out.write_all(b"\n]}\n")
 }
@@ -75,7 +77,16 @@ pub(crate) fn write(profiles: &[&Profile], out: &mut dyn Write) -> io::Result<()
 fn first_ns(profile: &Profile) -> Option<u64> {
     let gpu = profile.entries.iter().filter_map(Entry::timed).map(|gpu| gpu.start_ns);
     let activities = profile.activities.iter().map(|activity| activity.start_ns);
-    profile.entries.first().map(|entry| entry.host_start_ns).into_iter().chain(gpu).chain(activities).min()
+    let levels = profile.pool.levels.iter().map(|level| level.at_ns);
+    profile
+        .entries
+        .first()
+        .map(|entry| entry.host_start_ns)
+        .into_iter()
+        .chain(levels)
+        .chain(gpu)
+        .chain(activities)
+        .min()
 }
 
 #[derive(Clone, Copy, Default)]
@@ -128,6 +139,7 @@ impl<'a, 'out> ProfileWriter<'a, 'out> {
             open: coverage.open,
             notes: coverage.notes.clone(),
             has_memory: self.profile.memory.is_some(),
+            peak_memory: self.profile.pool.peak,
             lacks_kernels: coverage.lacks_kernels,
             sites: self.sites.items.clone(),
             threads: self.threads.items.clone(),
@@ -137,6 +149,15 @@ impl<'a, 'out> ProfileWriter<'a, 'out> {
         let rank = process.rank.map(|rank| format!("{rank}: ")).unwrap_or_default();
         self.events.metadata("process_name", 0, json!({ "name": format!("{rank}{process}") }))?;
         self.events.metadata("process_sort_index", 0, json!({ "sort_index": position }))
+    }
+
+    fn memory_counters(&mut self) -> io::Result<()> {
+        for level in &self.profile.pool.levels {
+            self.events.open('C', &track_name(level.device), 0, level.at_ns)?;
+            self.events.member("args", SavedLevel { bytes: level.bytes })?;
+            self.events.close()?;
+        }
+        Ok(())
     }
 
     /// Draws a track, and those beside it for slices that overlap. `tid` is the track's own, if it is a thread.

@@ -24,6 +24,19 @@ pub(super) struct ProfileQuery {
     steps: Option<u32>,
     /// Starting CUPTI can slow the program for the rest of its run, so the client has to ask for kernels.
     has_kernels: bool,
+    /// CUPTI's exact account of allocations, which needs its kernel records too.
+    has_exact_memory: bool,
+}
+
+/// Reads the options of a route whose only one is `format=text` or `format=json`.
+pub(super) fn wants_json(query: &str) -> Result<bool, String> {
+    form_urlencoded::parse(query.as_bytes()).try_fold(false, |_, (name, value)| match (&*name, &*value) {
+        ("format", "text" | "json") => Ok(value == "json"),
+        _ => Err(format!(
+            "{:?} is not allowed: use format=text or format=json",
+            text::bounded(format_args!("{name}={value}"))
+        )),
+    })
 }
 
 impl ProfileQuery {
@@ -45,9 +58,14 @@ impl ProfileQuery {
                     let steps = value.parse().ok().filter(|&steps| steps > 0);
                     parsed.steps = Some(steps.ok_or_else(|| refuse("a whole number above 0"))?);
                 }
-                Some("kernels") => {
-                    parsed.has_kernels = switch(&value).ok_or_else(|| refuse("true or false"))?;
-                    if parsed.has_kernels && cfg!(not(feature = "cupti")) {
+                Some(option @ ("kernels" | "memory")) => {
+                    let is_on = switch(&value).ok_or_else(|| refuse("true or false"))?;
+                    *(if option == "kernels" {
+                        &mut parsed.has_kernels
+                    } else {
+                        &mut parsed.has_exact_memory
+                    }) = is_on;
+                    if is_on && cfg!(not(feature = "cupti")) {
                         return Err(refuse("a program built with the feature cupti"));
                     }
                 }
@@ -76,8 +94,9 @@ impl ProfileQuery {
             options = options.schedule(Schedule::new(0, 0, steps));
         }
         #[cfg(feature = "cupti")]
-        if self.has_kernels {
-            options = options.kernels(handle.shared().settings.kernels.clone().unwrap_or_default());
+        if self.has_kernels || self.has_exact_memory {
+            let kernels = handle.shared().settings.kernels.clone().unwrap_or_default();
+            options = options.kernels(if self.has_exact_memory { kernels.memory(true) } else { kernels });
         }
         handle.record_with(options)
     }

@@ -20,6 +20,7 @@ GET  /status   what is timed and, if nothing is, why
 GET  /slow     the slow steps of the last day, and what made each slow. Add ?format=json for JSON
 GET  /tree     calls and GPU time by call path and labels, as JSON: so far, or over ?seconds=10
 GET  /debug/pprof/gpu  the same as a pprof profile
+GET  /memory   what holds the GPU's memory, and what is growing. Add ?format=json for every span
 GET  /flight   the last and the slowest steps, as a profile
 POST /profile  records a profile: ?seconds=2 or ?steps=20. Add &format=summary to read it here, and
                &kernels=true for kernels, after which CUDA graphs replay 7 to 10% more slowly for good";
@@ -90,6 +91,18 @@ impl Routes {
                 require(request, "GET, HEAD")?;
                 if path == "/tree" { self.tree.json(request) } else { self.tree.pprof(request) }
             }
+            "/memory" => {
+                self.check_access(request)?;
+                require(request, "GET, HEAD")?;
+                let wants_json = super::query::wants_json(&request.query).map_err(Response::bad_request)?;
+                let report = handle.memory();
+                Ok(match wants_json {
+                    true => {
+                        Response::ok("application/json", move |out| writeln!(out, "{}", report.to_json()))
+                    }
+                    false => Response::ok(TEXT, move |out| writeln!(out, "{report}")),
+                })
+            }
             "/flight" => {
                 self.check_access(request)?;
                 require(request, "GET, HEAD")?;
@@ -101,7 +114,7 @@ impl Routes {
             "/profile" => {
                 self.check_access(request)?;
                 require(request, "POST")?;
-                let names = ["seconds", "steps", "kernels", "format"];
+                let names = ["seconds", "steps", "kernels", "format", "memory"];
                 let query = ProfileQuery::parse(&request.query, &names).map_err(Response::bad_request)?;
                 let turn = RouteTurn::take(&self.is_recording)?;
                 Ok(send_profile(record(&handle, &query, request)?, query.format, turn))

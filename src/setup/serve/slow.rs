@@ -1,22 +1,11 @@
 //! `GET /slow`: the slow steps of the last day, as text or as JSON.
 
 use super::http::{Response, TEXT};
-use crate::{Handle, text};
+use super::query::wants_json;
+use crate::Handle;
 
 pub(super) fn answer(handle: &Handle, query: &str) -> Result<Response<'static>, Response<'static>> {
-    let mut is_json = false;
-    for (name, value) in form_urlencoded::parse(query.as_bytes()) {
-        is_json = match (&*name, &*value) {
-            ("format", "json") => true,
-            ("format", "text") => false,
-            _ => {
-                let option = text::bounded(format_args!("{name}={value}"));
-                return Err(Response::bad_request(format!(
-                    "{option:?} is not allowed: use format=text or format=json"
-                )));
-            }
-        };
-    }
+    let is_json = wants_json(query).map_err(Response::bad_request)?;
     let steps = handle.slow_steps();
     if is_json {
         Ok(Response::ok("application/json", move |out| steps.write_json(out)))

@@ -30,6 +30,7 @@ from account import (
     require_every_kernel,
     require_no_misuse,
 )
+from memory import out_of_memory
 from server import Server, driver_settings, serving, wait_until
 
 # The tokens of each prompt and of its answer.
@@ -145,6 +146,7 @@ CHECKS: dict[str, Callable[[Path], str]] = {
     "minilm": partial(default_mode, "minilm"),
     "llama-kernels": partial(kernels_and_graph, "llama"),
     "minilm-kernels": partial(kernels_and_graph, "minilm"),
+    "out-of-memory": out_of_memory,
     "wrong-stream": wrong_stream,
 }
 DEFAULT_CHECKS = [name for name in CHECKS if name != "wrong-stream"]

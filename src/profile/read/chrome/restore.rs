@@ -5,8 +5,9 @@ use std::sync::Arc;
 use serde::Deserialize;
 
 use super::event::{FieldCache, TraceEvent};
+use crate::profile::pool::{PoolHistory, PoolLevel, device_of_track};
 use crate::profile::read::source::push;
-use crate::profile::saved::{SavedActivity, SavedEntry, SavedGpuTime, SavedHeader, VERSION};
+use crate::profile::saved::{SavedActivity, SavedEntry, SavedGpuTime, SavedHeader, SavedLevel, VERSION};
 use crate::profile::{
     Activity, Coverage, Entry, EntryId, GpuTime, Lag, Profile, Untimed, UntimedCounts, Wait,
 };
@@ -18,6 +19,7 @@ pub(super) struct Restorer {
     activities: Vec<Activity>,
     waits: Vec<Wait>,
     memory: Vec<(EntryId, i64)>,
+    levels: Vec<PoolLevel>,
     kernel_names: foldhash::HashSet<Arc<str>>,
     fields: FieldCache,
 }
@@ -39,11 +41,11 @@ impl Restorer {
         for (label, &count) in &header.lost {
             lost.add(reason(label), count.min(u64::MAX - lost.total()));
         }
-        let (entries, activities, waits, memory, kernel_names, fields) = Default::default();
-        Ok(Self { header, lost, entries, activities, waits, memory, kernel_names, fields })
+        let (entries, activities, waits, memory, levels, kernel_names, fields) = Default::default();
+        Ok(Self { header, lost, entries, activities, waits, memory, levels, kernel_names, fields })
     }
 
-    /// Events with neither an entry nor an activity are there for viewers.
+    /// Events with no entry, activity or memory level are there for viewers.
     pub(super) fn take(&mut self, event: &TraceEvent<'_>) -> Result<(), String> {
         if let Some(saved) = event.entry.present() {
             let saved = saved.parse("entry")?;
@@ -59,16 +61,24 @@ impl Restorer {
         } else if let Some(saved) = event.activity.present() {
             let activity = self.activity(event, &saved.parse("activity")?)?;
             push(&mut self.activities, activity)?;
+        } else if event.ph.unquoted() == b"C"
+            && let Some(device) = device_of_track(&event.name.text())
+        {
+            let SavedLevel { bytes } = event.args.parse("args")?;
+            let at_ns = self.unix_ns(event.start_ns()?)?;
+            push(&mut self.levels, PoolLevel { at_ns, device, bytes })?;
         }
         Ok(())
     }
 
     pub(super) fn finish(self) -> Profile {
-        let SavedHeader { process, over_limit, open, notes, has_memory, lacks_kernels, .. } = self.header;
+        let SavedHeader { process, over_limit, open, notes, has_memory, peak_memory, lacks_kernels, .. } =
+            self.header;
         let coverage = Coverage { over_limit, lost: self.lost, open, lacks_kernels, notes };
         let mut profile = Profile::new(self.entries, coverage, process);
         profile.set_activities(self.activities);
         profile.set_waits(self.waits);
+        profile.pool = PoolHistory { levels: self.levels, peak: peak_memory };
         if has_memory {
             profile.set_memory(self.memory);
         }
