@@ -38,6 +38,9 @@ impl Gauges {
         gauges.set(names::PENDING, Labels::new(), batch.pending() as f64);
         gauges.set(names::PENDING_AGE, Labels::new(), batch.oldest_pending().as_secs_f64());
         gauges.set(names::SPLIT_ERROR, Labels::new(), batch.split_error());
+        if let Some(error) = batch.kernel_time_error() {
+            gauges.set(names::KERNEL_TIME_ERROR, Labels::new(), error);
+        }
         for &problem in Problem::ALL {
             let holds =
                 batch.problems().contains(&problem) || (problem == Problem::LabelLimit && has_lost_labels);

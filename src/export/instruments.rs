@@ -85,6 +85,8 @@ instruments! {
         "Span entries that the host has exited and the GPU has not.";
     PENDING_AGE: "gpu.layer.pending_age", Kind::Gauge, "s",
         "Age of the oldest unfinished event or open step.";
+    KERNEL_TIME_ERROR: "gpu.layer.kernel_time_error", Kind::Gauge, "{share}",
+        "Estimated share of sampled gpu.span.kernel_time that is missing or under the wrong span, from 0 to 1.";
     SPLIT_ERROR: "gpu.layer.split_error", Kind::Gauge, "{share}",
         "Estimated share of gpu.span.time that sampling puts under the wrong span, from 0 to 1.";
 }

@@ -128,7 +128,11 @@ impl<B: Backend> Meters<B> {
         }
         for time in batch.kernel_times() {
             let kernel = time.kernel().map(|name| Value::Text(name.into()));
-            let mut key = SeriesKey { name: time.name(), device_id: time.device_id(), fields: Vec::new() };
+            // A span with no bound stream has no device of its own, but its kernels have one.
+            let mut key = SeriesKey {
+                device_id: time.device_id(),
+                ..SeriesKey::of(time.node()).without("kernel_name")
+            };
             key.fields.extend(kernel.as_ref().map(|name| ("kernel.name", name)));
             let series = self.kernels.of_key(key, Labelled::new);
             series.record(backend, names::KERNEL_TIME, time.time().as_secs_f64());

@@ -50,5 +50,8 @@ impl Sink for NodeSums {
         for time in batch.times() {
             sum_of(&mut sums, time.node()).time += time.time();
         }
+        for time in batch.kernel_times() {
+            sum_of(&mut sums, time.node()).kernel_time += time.time();
+        }
     }
 }

@@ -105,10 +105,35 @@ fn flame_draws_a_running_process() {
     assert!(flame(&["--time", "host"]).unwrap_err().contains("only a recording"));
 }
 
+#[cfg(feature = "cupti")]
+#[test]
+fn kernel_time_has_labels_and_is_the_second_value() {
+    sim::Subprocess::new().env("CUPTI_LIBRARY_PATH", "libcuda.so").run(|| {
+        let (sim, folder) = (Sim::start(), tempfile::tempdir().unwrap());
+        let device = sim.gpu(0);
+        let kernels = tracing_cuda::cupti::Options::default();
+        let (layer, gpu) = builder().attributes(["model"]).kernels(kernels).listen("0").build();
+        under(layer, || {
+            // CUPTI has started once this returns.
+            assert!(gpu.flush(PATIENCE));
+            run_two_models(&sim, &device, &gpu, &folder.path().join("saved.json"));
+            let page = gpu.prometheus_text();
+            let of_code =
+                page.lines().filter(|line| line.contains("attn<T>") && line.contains(r#"model="code""#));
+            let of_code = Vec::from_iter(of_code).join("\n");
+            assert!((crate::value(&of_code, "gpu_span_kernel_time_seconds_total", "") - 0.018).abs() < 1e-6);
+
+            let mut socket = TcpStream::connect(gpu.listen_address().unwrap()).unwrap();
+            std::io::Write::write_all(&mut socket, b"GET /debug/pprof/gpu HTTP/1.0\r\n\r\n").unwrap();
+            let kernel_ns: i64 = read_pprof(socket).samples.iter().map(|sample| sample.values[1]).sum();
+            assert_eq!(kernel_ns, 36_000_000);
+        });
+    });
+}
+
 /// Runs steps with known times, and saves their profile: `attn<T>` takes 6 ms for `chat` and 18 ms for `code`, and
 /// `mlp` takes 12 ms in all. Gives the line on which `mlp` is written.
-fn run_two_models(sim: &Sim, gpu: &Handle, saved: &Path) -> u32 {
-    let device = sim.gpu(0);
+fn run_two_models(sim: &Sim, device: &sim::Gpu, gpu: &Handle, saved: &Path) -> u32 {
     let stream = device.stream();
     let (_bound, recording, gate) = (Stream::from(&stream).bind(), gpu.record(), sim.gate(&stream));
     let (mlp, line) = (|| info_span!("mlp"), line!());
@@ -118,6 +143,7 @@ fn run_two_models(sim: &Sim, gpu: &Handle, saved: &Path) -> u32 {
         mlp().in_scope(|| device.spin(&stream, 2 * MS));
     }
     gate.open();
+    stream.synchronize().unwrap();
     recording.finish_within(PATIENCE).export_chrome_trace(saved).unwrap();
     assert!(gpu.flush(PATIENCE));
     line
@@ -127,10 +153,11 @@ fn run_two_models(sim: &Sim, gpu: &Handle, saved: &Path) -> u32 {
 #[ignore = "needs Go, which .ci/pprof installs"]
 fn go_tool_pprof_reads_live_and_saved_profiles() {
     let (sim, folder) = (Sim::start(), tempfile::tempdir().unwrap());
+    let device = sim.gpu(0);
     let (saved, converted) = (folder.path().join("saved.json"), folder.path().join("saved.pb.gz"));
     let (layer, gpu) = builder().attributes(["model"]).listen("0").build();
     under(layer, || {
-        let line = run_two_models(&sim, &gpu, &saved);
+        let line = run_two_models(&sim, &device, &gpu, &saved);
         let converted = converted.to_str().unwrap();
         run(&["flame", saved.to_str().unwrap(), "-o", converted]).unwrap();
         let pprof = |source: &str, options: &[&str]| {
