@@ -25,7 +25,10 @@ impl Telemetry {
             exporter.map(|exporter| SdkTracerProvider::builder().with_batch_exporter(exporter).build());
         let tracer = traces.as_ref().map(|provider| provider.tracer("server"));
 
-        let mut builder = tracing_cuda::builder().listen(port.to_string()).work_field("tokens");
+        let mut builder = tracing_cuda::builder()
+            .listen(port.to_string())
+            .attributes(["model", "phase"])
+            .work_field("tokens");
         if let Some(tracer) = &tracer {
             builder = builder.gpu_spans(tracer.clone());
         }
