@@ -8,6 +8,7 @@ use sim::{Event, Gpu, Sim};
 use tracing::trace_span;
 use tracing_cuda::{Budget, Stream, Untimed, builder};
 
+use crate::models::fresh_span;
 use crate::peers::Peer;
 use crate::{mean, thread_cpu_time};
 
@@ -39,6 +40,31 @@ pub fn untimed(gpu: &Gpu) {
             .iter()
             .map(|rounds| format!("{:10.1}", mean(&rounds.iter().map(cost).collect::<Vec<_>>())));
         println!("{:28}{}", peer.name, cells.collect::<String>());
+    }
+}
+
+/// What making, entering and closing a span with four unread fields costs, beside the registry's own cost for that.
+pub fn fresh(gpu: &Gpu) {
+    let _bound = Stream::from(gpu.stream()).bind();
+    let starved = Budget::new(1e-6).expect("a share");
+    let peers = [
+        Peer::bare(),
+        Peer::ours("switched off", builder().enabled(false)),
+        Peer::ours("counted", builder().budget(starved)),
+    ];
+    let each = |peer: &Peer| {
+        peer.run(|| {
+            let (_step, start) = (trace_span!("step").entered(), thread_cpu_time());
+            (0..20_000).for_each(|_| fresh_span(0).in_scope(|| ()));
+            (thread_cpu_time() - start).as_nanos() as f64 / 20_000.0
+        })
+    };
+    let rounds: Vec<_> = (0..41).map(|_| peers.each_ref().map(each)).skip(1).collect();
+    let [bare, rest @ ..] =
+        [0, 1, 2].map(|peer| mean(&rounds.iter().map(|round| round[peer]).collect::<Vec<_>>()));
+    println!("A fresh span with four unread fields costs the bare registry {bare:.0} ns");
+    for (peer, ns) in peers[1..].iter().zip(rest) {
+        println!("  added when {:14}{:6.0} ns, {:.2} times that", peer.name, ns - bare, ns / bare - 1.0);
     }
 }
 

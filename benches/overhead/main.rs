@@ -10,12 +10,23 @@ mod soak;
 mod sums;
 mod worker;
 
+// The loads that vary are those of the accuracy tests.
+#[allow(dead_code, reason = "the tests use more of it")]
+#[path = "../../tests/accuracy/judge.rs"]
+mod judge;
+#[path = "../../tests/accuracy/loads.rs"]
+mod loads;
+#[path = "../../tests/accuracy/on_the_driver.rs"]
+mod on_the_driver;
+#[path = "../../tests/accuracy/world.rs"]
+mod world;
+
 use std::time::Duration;
 
 use sim::{Gpu, Sim};
 
 /// The soak comes first, so that the memory it reports is its own.
-const PARTS: [&str; 7] = ["soak", "entries", "timed", "worker", "models", "memory", "sums"];
+const PARTS: [&str; 9] = ["soak", "entries", "fresh", "timed", "worker", "models", "memory", "sums", "loads"];
 
 fn main() {
     let wanted: Vec<_> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
@@ -35,6 +46,8 @@ fn main() {
         match part {
             "soak" => soak::run(&gpu),
             "entries" => entries::untimed(&gpu),
+            "fresh" => entries::fresh(&gpu),
+            "loads" => sums::varying(&gpu, sim.as_ref()),
             "timed" => entries::timed(&gpu, sim.as_ref()),
             "worker" => worker::run(&gpu),
             "memory" => memory::run(&gpu, sim.as_ref()),
@@ -44,7 +57,7 @@ fn main() {
     }
 }
 
-/// A median would hide the few steps that have a window.
+/// A median would hide the few steps that have more samples.
 fn mean(values: &[f64]) -> f64 {
     values.iter().sum::<f64>() / values.len() as f64
 }

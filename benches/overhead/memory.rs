@@ -6,7 +6,7 @@ use sim::{Gpu, Sim, Workload};
 use tracing_cuda::{Stream, builder};
 
 use crate::mean;
-use crate::models::{mean_step, spans};
+use crate::models::{Style, mean_step, spans};
 use crate::peers::Peer;
 
 const ROUNDS: usize = 30;
@@ -28,8 +28,8 @@ pub fn run(gpu: &Gpu, sim: Option<&Sim>) {
             let (none, ours) = (Peer::none(), Peer::ours("default mode", builder()));
             let (no_spans, our_spans) = (spans(&workload, &none), spans(&workload, &ours));
             let mut round = |_| {
-                let plain = none.run(|| mean_step(&mut replay, &no_spans));
-                let followed = ours.run(|| mean_step(&mut replay, &our_spans));
+                let plain = none.run(|| mean_step(&mut replay, &no_spans, Style::Stored));
+                let followed = ours.run(|| mean_step(&mut replay, &our_spans, Style::Stored));
                 ours.flush();
                 100.0 * (followed / plain - 1.0)
             };

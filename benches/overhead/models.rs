@@ -3,24 +3,53 @@
 use std::time::{Duration, Instant};
 
 use sim::{Gpu, Replay, Workload};
-use tracing::Span;
+use tracing::{Span, trace_span};
 use tracing_cuda::{Budget, Stream, builder};
 
 use crate::mean;
 use crate::peers::Peer;
 
 const ROUNDS: usize = 30;
-/// Long enough for several windows, and short enough that the machine's speed drifts little within a round.
+/// Long enough for many steps, and short enough that the machine's speed drifts little within a round.
 const TURN: Duration = Duration::from_millis(200);
 
 pub fn spans(workload: &Workload, peer: &Peer) -> Vec<Span> {
     peer.run(|| workload.spans().iter().map(|site| sim::recorded_span!(site.name)).collect())
 }
 
-pub fn mean_step(replay: &mut Replay, spans: &[Span]) -> f64 {
+/// How a program makes its spans.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Style {
+    Stored,
+    /// A new span with four fields for each entry.
+    Fresh,
+    /// Stored spans inside a new one with three labels, of which one has 200 values.
+    Labelled,
+}
+
+/// A span with four fields that nobody reads. Each `site` has a callsite of its own, up to 16.
+pub fn fresh_span(site: usize) -> Span {
+    macro_rules! by_site {
+        ($($index:literal)*) => {
+            match site % 16 {
+                $($index => trace_span!(stringify!($index), site, rows = 128, scale = 0.5, dtype = "bf16"),)*
+                _ => unreachable!(),
+            }
+        };
+    }
+    by_site!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15)
+}
+
+pub fn mean_step(replay: &mut Replay, spans: &[Span], style: Style) -> f64 {
     let (start, mut steps) = (Instant::now(), 0);
     while start.elapsed() < TURN {
-        replay.step(|site| spans[site].enter());
+        let tenant = fastrand::u32(..200);
+        let _request = (style == Style::Labelled)
+            .then(|| trace_span!("request", model = "small", phase = "decode", tenant).entered());
+        match style {
+            Style::Fresh => replay.step(|site| fresh_span(site).entered()),
+            _ => replay.step(|site| spans[site].enter()),
+        }
         steps += 1;
     }
     start.elapsed().as_secs_f64() / f64::from(steps)
@@ -42,11 +71,21 @@ pub fn overhead(gpu: &Gpu) {
             Peer::ours("timing everything", builder().budget(Budget::UNLIMITED)),
             Peer::pooled_pairs(&stream),
             Peer::synchronizing(&stream),
+            Peer::ours("default, 200 tenants", builder().attributes(["model", "phase", "tenant"])),
+            Peer::bare(),
+            Peer::ours("default, fresh spans", builder()),
         ];
+        let style = |index| match index {
+            7 => Style::Labelled,
+            8.. => Style::Fresh,
+            _ => Style::Stored,
+        };
+        // Fresh spans are compared with the bare registry's cost for them.
+        let base = |index| if index == 9 { 8 } else { 0 };
         let spans = peers.each_ref().map(|peer| spans(&workload, peer));
-        let mut round = |_| -> [f64; 7] {
+        let mut round = |_| -> [f64; 10] {
             std::array::from_fn(|index| {
-                let step = peers[index].run(|| mean_step(&mut replay, &spans[index]));
+                let step = peers[index].run(|| mean_step(&mut replay, &spans[index], style(index)));
                 peers[index].flush();
                 step
             })
@@ -61,8 +100,9 @@ pub fn overhead(gpu: &Gpu) {
             workload.name(),
             1e3 * mean(&rounds.iter().map(|it| it[0]).collect::<Vec<_>>())
         );
-        for (index, peer) in peers.iter().enumerate().skip(1) {
-            let added: Vec<_> = rounds.iter().map(|round| 100.0 * (round[index] / round[0] - 1.0)).collect();
+        for (index, peer) in peers.iter().enumerate().filter(|&(index, _)| index != 0 && index != 8) {
+            let added: Vec<_> =
+                rounds.iter().map(|round| 100.0 * (round[index] / round[base(index)] - 1.0)).collect();
             let squares: Vec<_> = added.iter().map(|one| (one - mean(&added)).powi(2)).collect();
             let error = (mean(&squares) / (ROUNDS - 1) as f64).sqrt();
             print!("  {:26}{:+7.2}% ± {error:.2}", peer.name, mean(&added));

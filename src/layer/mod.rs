@@ -5,9 +5,11 @@
 //! boundary gets an event, records that, and tells the worker.
 
 mod costs;
+mod counted_path;
 mod cuda_layer;
 mod frames;
 mod outbox;
+mod roles;
 mod rows;
 mod span_fields;
 mod span_stack;

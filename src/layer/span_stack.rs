@@ -1,42 +1,26 @@
 //! All that one layer keeps for one thread, and the two paths that a span boundary takes through it.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::Ordering::Release;
 
 use tracing::span;
 
 use super::costs::Costs;
+use super::counted_path::CountedPath;
 use super::frames::{Details, Frame, FrameKind, Frames, Scope};
+use super::roles;
 use super::rows::{ChildKey, OUTSIDE_ROW, RowId, Rows};
 use super::span_fields::Registry;
 use super::streams::StreamId;
 use super::timer::{Outcome, Request, Timer};
-use crate::clock::{self, MILLISECOND, SECOND};
-use crate::cuda::{self, Binding};
+use crate::clock;
+use crate::cuda::Binding;
 use crate::model::{EntryId, Fields, Untimed};
 use crate::sampling::{Boundary, OUTSIDE};
 use crate::shared::{
     Enter, Exit, Interest, Message, ObservedBoundary, ObservedStream, Observer, PathKey, Placement,
     RecordingMask, Shared, SharedThread, SiteId, ThreadPosition, Turn,
 };
-
-/// An entry is taken for a loop once it has been open this long, if it is its path's first, and otherwise this long.
-const FIRST_LOOP_NS: u64 = 400 * MILLISECOND;
-const LOOP_NS: u64 = 10 * SECOND;
-
-/// The conditions under which boundaries may take the counted path. Each general boundary sets them anew.
-struct CountedPath {
-    /// The layer's epoch and the thread's barriers, as the last general boundary saw them.
-    epoch: u64,
-    barriers: u64,
-    turn: Turn,
-    /// The count of boundaries at which the general path is needed again.
-    until: u32,
-    /// Full recordings, which want to know how many entries they have missed. The other two are where that count began.
-    dropped_by: RecordingMask,
-    opened_at: u32,
-    depth: usize,
-}
 
 pub(super) struct SpanStack {
     counted: CountedPath,
@@ -51,8 +35,6 @@ pub(super) struct SpanStack {
     tick: u64,
     about_now: u64,
     costs: Costs,
-    /// Set while the counted path is closed only so that the next enter can be timed. It is where to close it again.
-    until_after_probe: Option<u32>,
     /// Some open entry has a listed field, and the worker has not been told of it.
     has_unsent_labels: bool,
 }
@@ -64,17 +46,8 @@ impl SpanStack {
         observers.iter().for_each(|observer| observer.add_thread(&thread));
         let mut timer = Timer::new(shared, &thread, now ^ thread.thread.id.rotate_right(20));
         timer.planner.add_path(OUTSIDE);
-        let (turn, dropped_by) = (Turn::uncontested(), RecordingMask::default());
         Some(Self {
-            counted: CountedPath {
-                epoch: shared.epoch(),
-                barriers: 0,
-                turn,
-                until: 0,
-                dropped_by,
-                opened_at: 0,
-                depth: 0,
-            },
+            counted: CountedPath::new(shared.epoch()),
             boundaries: 0,
             frames: Frames::default(),
             rows: Rows::new(shared, &thread),
@@ -84,7 +57,6 @@ impl SpanStack {
             tick: shared.ticks(),
             about_now: now,
             costs: Costs::new(),
-            until_after_probe: None,
             has_unsent_labels: false,
         })
     }
@@ -95,16 +67,6 @@ impl SpanStack {
 
     pub(super) fn is_empty(&self) -> bool {
         self.frames.is_empty()
-    }
-
-    /// A stack that has seen this `epoch` belongs to the layer that it is from, since layers have separate ranges.
-    #[inline(always)]
-    fn may_count(&self, epoch: u64) -> bool {
-        let counted = &self.counted;
-        counted.epoch == epoch
-            && self.boundaries != counted.until
-            && counted.barriers == cuda::barriers()
-            && counted.turn.is_held()
     }
 
     #[inline(always)]
@@ -119,7 +81,7 @@ impl SpanStack {
     /// The counted path of an enter. If it finds anything unusual, it changes nothing and returns `false`.
     #[inline(always)]
     pub(super) fn count_enter(&mut self, span: &span::Id, site: SiteId, epoch: u64) -> bool {
-        if !self.may_count(epoch) {
+        if !self.counted.is_open(epoch, self.boundaries) {
             return false;
         }
         let Some(&Frame { children, scope, interest, .. }) = self.frames.parent_with_room() else {
@@ -142,7 +104,10 @@ impl SpanStack {
     #[inline(always)]
     pub(super) fn count_exit(&mut self, span: &span::Id, epoch: u64) -> bool {
         let [.., parent, frame] = &self.frames[..] else { return false };
-        if frame.span != *span || frame.kind != FrameKind::Counted || !self.may_count(epoch) {
+        if frame.span != *span
+            || frame.kind != FrameKind::Counted
+            || !self.counted.is_open(epoch, self.boundaries)
+        {
             return false;
         }
         if frame.scope.stream.is_ok() && !self.timer.planner.count_exit(parent.row) {
@@ -157,7 +122,7 @@ impl SpanStack {
 
     /// Opens the counted path if it was closed only so that one enter can be timed, and says whether it was.
     pub(super) fn start_probe(&mut self) -> bool {
-        self.until_after_probe.take().map(|until| self.counted.until = until).is_some()
+        self.counted.start_probe()
     }
 
     pub(super) fn note_probe(&mut self, ns: u64) {
@@ -201,7 +166,7 @@ impl SpanStack {
         }
         let stream = self.current_stream(binding);
         let row = self.find_row(site, stream);
-        let (is_step, mut details) = self.role(row, stream);
+        let (is_step, mut details) = roles::role(&self.frames, &self.rows, row, stream, &self.shared);
         let outer = self.frames.innermost_live().map(|parent| parent.interest).unwrap_or_default();
         let recordings = &self.shared.recordings;
         let interest =
@@ -355,16 +320,9 @@ impl SpanStack {
         }
     }
 
+    #[inline]
     fn close_counted_path(&mut self) {
-        let dropped_by = std::mem::take(&mut self.counted.dropped_by);
-        if !dropped_by.is_empty() {
-            // Each counted boundary was an enter or an exit, and the change in depth is their difference.
-            let passed = self.boundaries.wrapping_sub(self.counted.opened_at) as usize;
-            self.shared
-                .recordings
-                .add_dropped(dropped_by, ((passed + self.frames.len() - self.counted.depth) / 2) as u64);
-        }
-        (self.counted.until, self.until_after_probe) = (self.boundaries, None);
+        self.counted.close(self.boundaries, self.frames.len(), &self.shared.recordings);
     }
 
     /// Takes in what has happened since the last general boundary. Gives the time, which is exact only if it is needed.
@@ -372,7 +330,7 @@ impl SpanStack {
     fn begin_boundary(&mut self, needs_time: bool) -> u64 {
         // The epoch is read first, so that a change in what follows is seen at the next boundary at the latest.
         let epoch = self.shared.epoch();
-        let has_changed = std::mem::replace(&mut self.counted.epoch, epoch) != epoch;
+        let has_changed = self.counted.see_epoch(epoch);
         let is_needed = needs_time || has_changed || !self.shared.recordings.running().is_empty();
         let now = if is_needed { clock::now() } else { self.about_now };
         self.close_counted_path();
@@ -388,19 +346,8 @@ impl SpanStack {
         let ticks = tick - std::mem::replace(&mut self.tick, tick);
         self.timer.on_tick((ticks >= 2).then(|| now.saturating_sub(before)));
         self.costs.charge(self.boundaries, &self.thread);
-        self.until_after_probe = Some(self.boundaries);
-        let mut is_in_loop = false;
-        for frame in self.frames.iter_mut().filter(|frame| frame.scope.stream.is_ok()) {
-            // The counted path must not lead back to a loop, whose children all need the general one.
-            if std::mem::take(&mut is_in_loop) {
-                frame.kind = FrameKind::General;
-            }
-            let counts = &self.rows[frame.row].counts;
-            let longest_ns = if counts.calls.get() == 0 { FIRST_LOOP_NS } else { LOOP_NS };
-            if now.saturating_sub(counts.entered_at.get()) >= longest_ns {
-                (frame.details.is_loop, frame.kind, is_in_loop) = (true, FrameKind::General, true);
-            }
-        }
+        self.counted.ask_for_probe();
+        roles::mark_loops(&mut self.frames, &self.rows, now);
     }
 
     #[inline]
@@ -443,35 +390,6 @@ impl SpanStack {
     fn owner(&self, stream: StreamId) -> (ChildKey, RowId) {
         let outside = (self.rows[OUTSIDE_ROW].children, OUTSIDE_ROW);
         self.frames.innermost_on(stream).map_or(outside, |frame| (frame.children, frame.row))
-    }
-
-    /// Whether a new entry is a step, and what follows from its place on the stack.
-    #[inline]
-    fn role(&self, row: RowId, stream: Result<StreamId, Untimed>) -> (bool, Details) {
-        let (shared, parent, is_named) =
-            (&self.shared, self.frames.innermost_live(), self.rows[row].path().is_named_step);
-        let is_outermost = |parent: &Frame| {
-            // A loop that was running before a recording began is not in it, so the recording's steps are its children.
-            let is_left_out = parent.details.is_loop
-                && !parent.details.is_recorded
-                && !parent.details.is_scheduled_step
-                && self.rows[parent.row].counts.calls.get() == 0
-                && !shared.recordings.running().is_empty();
-            // The first bound entry inside an unbound one is outermost as far as the GPU can tell.
-            is_left_out || (stream.is_ok() && parent.scope.stream == Err(Untimed::Unbound))
-        };
-        let is_step =
-            if shared.settings.steps.is_empty() { parent.is_none_or(is_outermost) } else { is_named };
-        let owner = stream.map_or(parent, |stream| self.frames.innermost_on(stream));
-        // A server's other threads would use a schedule up with their polls.
-        let is_scheduled_step = is_step
-            && !shared.recordings.running_schedules().is_empty()
-            && (is_named || stream != Err(Untimed::Unbound) || !shared.is_bound.load(Relaxed));
-        let is_split = is_step || owner.is_none_or(|owner| owner.details.is_loop);
-        (
-            is_step,
-            Details { is_split, is_scheduled_step, is_loop: self.rows[row].was_loop, ..Details::default() },
-        )
     }
 
     #[inline]
@@ -551,7 +469,7 @@ impl SpanStack {
     fn count_call(&mut self, frame: &Frame, now: u64, registry: &impl Registry) -> Fields {
         let own = &mut self.rows[frame.row];
         if frame.details.is_loop {
-            own.set_loop(now.saturating_sub(own.counts.entered_at.get()) >= LOOP_NS);
+            own.set_loop(now.saturating_sub(own.counts.entered_at.get()) >= roles::LOOP_NS);
         }
         own.counts.calls.add(1);
         if own.path().has_work && own.path().key.place.is_bound() {
@@ -642,8 +560,7 @@ impl SpanStack {
     /// Lets up to `unseen` boundaries take the counted path, unless the next one needs more than counting.
     #[inline]
     fn open_counted_path(&mut self, unseen: u32) {
-        let wants_probe = self.until_after_probe.take().is_some();
-        self.counted.until = self.boundaries;
+        self.counted.keep_closed(self.boundaries);
         let Some(top) = self.frames.last() else { return };
         if self.is_recorded(top.interest)
             || !top.is_live()
@@ -652,7 +569,7 @@ impl SpanStack {
         {
             return;
         }
-        self.counted.turn = match top.scope.stream {
+        let turn = match top.scope.stream {
             Ok(_)
                 if self.timer.planner.is_timing_segment() || self.timer.times_everything(self.about_now) =>
             {
@@ -663,15 +580,8 @@ impl SpanStack {
             Err(Untimed::Unbound) if self.shared.settings.default_stream.is_none() => Turn::uncontested(),
             Err(_) => return,
         };
-        let (recordings, until) = (&self.shared.recordings, self.boundaries.wrapping_add(unseen));
-        self.counted.dropped_by = recordings.interest(top.interest).kept & recordings.full();
-        (self.counted.barriers, self.counted.opened_at, self.counted.depth) =
-            (cuda::barriers(), self.boundaries, self.frames.len());
-        if wants_probe {
-            self.until_after_probe = Some(until);
-        } else {
-            self.counted.until = until;
-        }
+        let dropped_by = self.shared.recordings.interest(top.interest).kept & self.shared.recordings.full();
+        self.counted.open(self.boundaries, unseen, turn, dropped_by, self.frames.len());
     }
 }
 

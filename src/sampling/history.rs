@@ -50,8 +50,11 @@ pub(super) struct Prediction {
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct PathFigures {
     samples: f64,
-    /// The geometric mean of the path's samples, for slots that have none yet. One long slot hardly moves it.
-    log_scale: f64,
+    /// How many slots have had a sample, and the sums of their means and of the squares of those. A slot that has had
+    /// no sample is taken to be like one of them, drawn at random.
+    known_slots: f64,
+    sum_of_means: f64,
+    sum_of_squares: f64,
     /// The mean square of the samples' [`miss`].
     pub(super) square_miss: f64,
     /// The mean miss of the last few samples. It follows a change long before each slot has had samples of it.
@@ -158,6 +161,7 @@ impl PathHistory {
     pub(super) fn learn(&mut self, slot: Option<u32>, ns: f64) {
         let own = slot.and_then(|slot| self.slots.get_mut(slot as usize));
         let (slot, memory) = own.map_or((&mut self.later, PATH_MEMORY), |slot| (slot, SLOT_MEMORY));
+        self.figures.count_slot(slot, -1.0);
         // A program's first steps can be far slower than all later ones, and are then forgotten.
         if slot.samples <= 3.0 && f64::from(slot.mean_ns) > SPIKE * scale_ns(ns) {
             *slot = Slot { uses: slot.uses, ..Slot::default() };
@@ -171,9 +175,21 @@ impl PathHistory {
         }
         slot.learn(usual_ns, memory);
         figures.samples = (figures.samples + 1.0).min(PATH_MEMORY.into());
-        figures.log_scale += (scale_ns(usual_ns).ln() - figures.log_scale) / figures.samples;
+        figures.count_slot(slot, 1.0);
         slot.excess_ns += (ns - usual_ns) as f32;
         self.spike_ns += ns - usual_ns;
+    }
+}
+
+impl PathFigures {
+    /// Adds a slot to the sums or, with a sign of -1, takes it out.
+    fn count_slot(&mut self, slot: &Slot, sign: f64) {
+        if slot.samples > 0.0 {
+            let mean_ns = f64::from(slot.mean_ns);
+            self.known_slots += sign;
+            self.sum_of_means += sign * mean_ns;
+            self.sum_of_squares += sign * mean_ns * mean_ns;
+        }
     }
 }
 
@@ -191,8 +207,9 @@ impl Slot {
     pub(super) fn expectation(&self, path: &PathFigures) -> (f64, f64) {
         let noise = TIMER_NOISE_NS * TIMER_NOISE_NS;
         if self.samples == 0.0 {
-            let ns = (path.log_scale.exp() - scale_ns(0.0)).max(0.0);
-            return (ns, ns * ns * (path.square_miss + 1.0) + noise);
+            let ns = (path.sum_of_means / path.known_slots.max(1.0)).max(0.0);
+            let mean_square = (path.sum_of_squares / path.known_slots.max(1.0)).max(0.0);
+            return (ns, mean_square * (path.square_miss + 1.0) + noise);
         }
         let (ns, own) = (f64::from(self.mean_ns).max(0.0), f64::from(self.samples) - 1.0);
         let variance = (own * f64::from(self.variance) + 4.0 * path.square_miss * ns * ns) / (own + 4.0);

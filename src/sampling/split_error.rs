@@ -8,6 +8,8 @@ use super::plan::Key;
 
 /// The error is that of about this much of the latest GPU time.
 const MEMORY_NS: f64 = 10e9;
+/// The share of estimated time that is misplaced however many samples there are.
+const BIAS: f64 = 0.002;
 
 #[derive(Clone, Copy, Debug, Default)]
 struct PathError {
@@ -66,6 +68,10 @@ impl SplitError {
         let deviation =
             |path: (&PathError, _)| (path.0.variance + of_means(path) * (1.0 - of_means(path) / all)).sqrt();
         let deviations: f64 = paths().map(deviation).sum();
-        ((1.25 * deviations + self.unexplained_ns) / self.total_ns.max(1.0)).min(1.0)
+        // Surprises are guessed wrongly in both directions, so most of their time evens out.
+        let ns = 1.05 * deviations
+            + 0.3 * self.unexplained_ns
+            + BIAS * paths().map(|(path, _)| path.estimated_ns).sum::<f64>();
+        (ns / self.total_ns.max(1.0)).min(1.0)
     }
 }

@@ -3,7 +3,7 @@
 use super::plan::Key;
 
 /// A long step is split in several stretches, so that it reports as it goes and its memory is bounded.
-const LONGEST_NS: f64 = 250e6;
+const LONGEST_NS: f64 = 1e9;
 const MOST_PARTS: usize = 4096;
 
 /// Segments of one call path that followed each other.

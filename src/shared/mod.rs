@@ -5,6 +5,7 @@
 
 mod layer_state;
 mod message;
+#[cfg_attr(not(all(feature = "cupti", feature = "otel-spans")), allow(dead_code))]
 mod observer;
 mod paths;
 mod recordings;
@@ -20,7 +21,7 @@ pub(crate) use self::observer::{
     OpenEntry, WorkerPass,
 };
 pub(crate) use self::paths::{Path, PathId, PathKey, Placement};
-pub(crate) use self::recordings::{Interest, RecordingMask};
+pub(crate) use self::recordings::{Interest, RecordingMask, Recordings};
 pub use self::schedule::Schedule;
 pub(crate) use self::sites::SiteId;
 pub(crate) use self::stream::{FIRST_GUESS_AT_COST_NS, SharedStream, Turn};

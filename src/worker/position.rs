@@ -11,6 +11,8 @@ use crate::shared::{EventMark, SharedStream};
 const MAX_SLEW: f64 = 1e-4;
 /// With more lag than this the GPU had work queued, so an event cost the stream's time rather than the host's.
 const BACKLOG_LAG: u64 = 15 * MICROSECOND;
+/// No shorter interval holds a kernel.
+const SHORTEST_WITH_KERNEL_NS: f64 = 4000.0;
 /// The part of an event's cost on the host that comes after its record has returned.
 const AFTER_RECORD: f64 = 0.1;
 
@@ -83,8 +85,13 @@ impl StreamPosition {
             false => cost_when_host_bound(on_host_ns, on_stream_ns, behind_ns, self.delay_ns),
         };
         let cost_ns = self.cost_ns + cost_ns;
-        let queued_ns =
-            error_ns.map_or(0, |error_ns| lag_ns.saturating_sub(4 * BACKLOG_LAG + u64::from(error_ns)));
+        // Events alone can queue up too, but they follow each other faster than any kernel allows.
+        let queued_ns = match error_ns {
+            Some(error_ns) if elapsed >= SHORTEST_WITH_KERNEL_NS => {
+                lag_ns.saturating_sub(4 * BACKLOG_LAG + u64::from(error_ns))
+            }
+            _ => 0,
+        };
         Self {
             event: self.event + 1,
             ns,

@@ -14,14 +14,14 @@ use super::outputs::{Measurement, Outputs};
 use super::poller::Reading;
 use super::position::StreamPosition;
 use super::results::{Amount, Urgency};
-use crate::clock::MILLISECOND;
+use crate::clock::SECOND;
 use crate::cuda::EventSlot;
 use crate::model::{Evidence, GpuTime, Interval, StepSpan, StepSplit, Thread, Track, Untimed};
 use crate::sampling::{OUTSIDE, Pause, SlotRange, Stretch};
 use crate::shared::{EventMark, PathId, SharedStream};
 
 /// Intervals that have waited this long for the end of their step are reported without it.
-const LONGEST_WAIT: u64 = 250 * MILLISECOND;
+const LONGEST_WAIT: u64 = SECOND;
 
 /// What the thread sent, waiting for the GPU to get there.
 pub(super) enum TimelineOp {

@@ -243,6 +243,7 @@ fn assert_each_stretch_within(name: &str, share: f64) {
 }
 
 #[test]
+#[cfg_attr(debug_assertions, ignore = "the budget buys a debug build a tenth of the samples")]
 fn a_prefill_whose_tree_does_not_fit_the_queue_is_within_5_percent() {
     assert_each_stretch_within("prefill", 0.05);
     let Outcome { status, .. } = &OUTCOMES["prefill"];
@@ -250,6 +251,7 @@ fn a_prefill_whose_tree_does_not_fit_the_queue_is_within_5_percent() {
 }
 
 #[test]
+#[cfg_attr(debug_assertions, ignore = "the budget buys a debug build a tenth of the samples")]
 fn a_loop_that_never_waits_is_within_5_percent_with_no_time_on_the_step() {
     for name in NEVER_WAITS {
         assert_each_stretch_within(name, 0.05);
@@ -260,6 +262,7 @@ fn a_loop_that_never_waits_is_within_5_percent_with_no_time_on_the_step() {
 }
 
 #[test]
+#[cfg_attr(debug_assertions, ignore = "the budget buys a debug build a tenth of the samples")]
 fn a_rare_long_step_is_within_5_percent_in_30_seconds_and_10_with_no_work_field() {
     for name in RARE {
         let share = if name.ends_with("work") { 0.05 } else { 0.1 };
@@ -271,6 +274,7 @@ fn a_rare_long_step_is_within_5_percent_in_30_seconds_and_10_with_no_work_field(
 }
 
 #[test]
+#[cfg_attr(debug_assertions, ignore = "the budget buys a debug build a tenth of the samples")]
 fn requests_have_exact_work_and_times_within_10_percent_whether_or_not_steps_are_named() {
     for name in REQUESTS {
         assert_each_stretch_within(name, 0.1);
@@ -279,6 +283,7 @@ fn requests_have_exact_work_and_times_within_10_percent_whether_or_not_steps_are
 }
 
 #[test]
+#[cfg_attr(debug_assertions, ignore = "the budget buys a debug build a tenth of the samples")]
 fn a_span_that_becomes_twice_as_long_is_within_5_percent_after_10_seconds() {
     for stretch in &OUTCOMES["slower"].stretches[1..] {
         assert_within("slower", &stretch.times, &stretch.truth, 0.05);
@@ -286,6 +291,7 @@ fn a_span_that_becomes_twice_as_long_is_within_5_percent_after_10_seconds() {
 }
 
 #[test]
+#[cfg_attr(debug_assertions, ignore = "the budget buys a debug build a tenth of the samples")]
 fn the_distribution_of_a_shared_name_is_that_of_all_its_calls() {
     let mut times: Vec<_> =
         OUTCOMES["shared name"].stretches.iter().flat_map(|it| &it.typical["linear"]).collect();
@@ -298,6 +304,7 @@ fn the_distribution_of_a_shared_name_is_that_of_all_its_calls() {
 }
 
 #[test]
+#[cfg_attr(debug_assertions, ignore = "the budget buys a debug build a tenth of the samples")]
 fn a_server_loop_keeps_its_idle_time_to_itself() {
     assert_each_stretch_within("server", 0.05);
     assert!(OUTCOMES["server"].stretches.iter().all(|it| it.times["serve"] > 5.0));

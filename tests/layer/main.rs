@@ -13,6 +13,7 @@ mod no_harm;
 mod properties;
 mod recordings;
 mod rig;
+mod safe_defaults;
 mod sampling;
 mod subscribers;
 mod true_numbers;

@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use super::world::World;
 
-pub(super) type Load = Box<dyn FnMut(&mut World)>;
+pub type Load = Box<dyn FnMut(&mut World)>;
 
 fn log_normal(world: &mut World, sigma: f64) -> f64 {
     let (radius, angle) = (1.0 - world.rng.f64(), world.rng.f64() * std::f64::consts::TAU);
@@ -115,7 +115,7 @@ fn short_step(world: &mut World, stall: impl FnOnce(&mut World)) {
     world.work(10.0);
 }
 
-pub(super) fn named(name: &str) -> Load {
+pub fn named(name: &str) -> Load {
     macro_rules! recording {
         ($file:literal) => {{
             static ROWS: LazyLock<Vec<(Option<&str>, f64)>> =
@@ -153,7 +153,9 @@ pub(super) fn named(name: &str) -> Load {
             steps += 1;
             scale_one(world, "all_reduce", if steps % 8 == 0 { 8.0 } else { 0.02 });
         }),
-        "regression" => Box::new(|world| scale_one(world, "attn", if world.now > 40e9 { 1.5 } else { 1.0 })),
+        "regression" => {
+            Box::new(|world| scale_one(world, "attn", if world.machine.seconds() > 30.0 { 1.5 } else { 1.0 }))
+        }
         "host blocks" => Box::new(|world| {
             world.span("step", |world| {
                 layers(world, 16, &mut |_, _, _| 1.0);

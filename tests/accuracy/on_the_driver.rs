@@ -1,0 +1,161 @@
+//! The whole layer at its default settings, on the simulated driver.
+//!
+//! The loads take real time, since the budget does. So they all run at once, each with a layer and a stream of its own. A gate
+//! holds the stream back while the host launches, so that the truth does not depend on how busy the machine is.
+
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use cudarc::driver::CudaStream;
+use fastrand::Rng;
+use sim::{Gate, Gpu};
+use tracing::span::EnteredSpan;
+use tracing::{Span, info_span};
+use tracing_cuda::{Batch, Stream};
+use tracing_subscriber::prelude::*;
+
+use crate::judge::{HARD, Second, Sums, USUAL};
+use crate::loads;
+use crate::world::{Machine, World};
+
+const WARM_UP: usize = 3;
+const SECONDS: usize = WARM_UP + 60;
+
+macro_rules! spans {
+    ($($name:literal)*) => {
+        const NAMES: &[&str] = &[$($name,)* "step"];
+
+        fn span(name: &str, size: f32) -> Span {
+            match name {
+                $($name => info_span!($name),)*
+                _ => info_span!("step", size),
+            }
+        }
+    };
+}
+spans!("layer" "norm" "qkv" "attn" "proj" "mlp" "all_reduce" "head" "sample" "fetch" "router" "vision" "linear"
+    "e0" "e1" "e2" "e3" "e4" "e5" "e6" "e7");
+
+struct Simulated {
+    gpu: Gpu,
+    stream: Arc<CudaStream>,
+    started_at: Instant,
+    open: Vec<(&'static str, EnteredSpan)>,
+    truth: Sums,
+    gate: Option<Gate>,
+    /// The work behind the gate.
+    queued: Duration,
+    /// The span in which the stream has fallen idle, and when it did.
+    idle: Option<(&'static str, Instant)>,
+}
+
+impl Simulated {
+    /// Lets the queued work run, and waits for it. Gives the time at which it ended.
+    fn wait(&mut self) -> Instant {
+        self.gate.take().into_iter().for_each(Gate::open);
+        let opened_at = Instant::now();
+        if let Some((name, since)) = self.idle.take() {
+            *self.truth.entry(name).or_default() += (opened_at - since).as_nanos() as f64;
+        }
+        self.stream.synchronize().unwrap();
+        opened_at + std::mem::take(&mut self.queued)
+    }
+}
+
+impl Machine for Simulated {
+    fn enter(&mut self, name: &'static str, size: f32) {
+        if self.open.is_empty() {
+            self.gate = Some(Gate::close(&self.stream));
+        }
+        self.open.push((name, span(name, size).entered()));
+    }
+
+    fn exit(&mut self) {
+        self.open.pop();
+        if self.open.is_empty() {
+            self.wait();
+        }
+    }
+
+    fn work(&mut self, micros: f64) {
+        if micros >= 1.0 {
+            let time = Duration::from_secs_f64(micros / 1e6);
+            self.gpu.spin(&self.stream, time);
+            self.queued += time;
+            if let Some((name, _)) = self.open.last() {
+                *self.truth.entry(name).or_default() += micros * 1e3;
+            }
+        }
+    }
+
+    fn block(&mut self, micros: f64) {
+        if micros >= 1e3 {
+            let ended_at = self.wait();
+            self.idle = self.open.last().map(|(name, _)| (*name, ended_at));
+            std::thread::sleep(Duration::from_secs_f64(micros / 1e6));
+            self.gate = Some(Gate::close(&self.stream));
+        }
+    }
+
+    fn seconds(&self) -> f64 {
+        self.started_at.elapsed().as_secs_f64()
+    }
+}
+
+fn run(gpu: &Gpu, load: &str) -> Vec<Second> {
+    let reported = Arc::<Mutex<Sums>>::default();
+    let for_sink = Arc::clone(&reported);
+    let sink = move |batch: &Batch| {
+        for time in batch.times() {
+            let name = NAMES.iter().find(|name| **name == time.name()).unwrap();
+            *for_sink.lock().unwrap().entry(name).or_default() += time.time().as_nanos() as f64;
+        }
+    };
+    let (layer, handle) = tracing_cuda::builder().sink(sink).build();
+    let _subscriber = tracing_subscriber::registry().with(layer).set_default();
+    let mut machine = Simulated {
+        gpu: gpu.clone(),
+        stream: gpu.stream(),
+        started_at: Instant::now(),
+        open: Vec::new(),
+        truth: Sums::new(),
+        gate: None,
+        queued: Duration::ZERO,
+        idle: None,
+    };
+    let _bound = Stream::from(&machine.stream).bind();
+    let (mut step, mut rng, mut seconds) = (loads::named(load), Rng::with_seed(7), Vec::new());
+    for end in 1..=SECONDS {
+        let mut world = World { rng: rng.fork(), size: 0.0, machine: &mut machine };
+        while world.machine.seconds() < end as f64 {
+            step(&mut world);
+        }
+        assert!(handle.flush(Duration::from_secs(30)));
+        let (truth, reported) =
+            (std::mem::take(&mut machine.truth), std::mem::take(&mut *reported.lock().unwrap()));
+        seconds.push(Second { truth, reported, error: handle.status().split_error(), ..Second::default() });
+    }
+    seconds.split_off(WARM_UP)
+}
+
+/// Gives each load with its limits and what happened in each second.
+pub fn run_all(gpu: &Gpu) -> [(&'static str, (f64, f64), Vec<Second>); 12] {
+    let loads = [
+        ("log-normal", USUAL),
+        ("pareto", HARD),
+        ("lengths", USUAL),
+        ("prefills", USUAL),
+        ("experts", USUAL),
+        ("spike in all_reduce", USUAL),
+        ("spike in every attn", USUAL),
+        ("spike in one attn", HARD),
+        ("periodic", USUAL),
+        ("host blocks", USUAL),
+        ("changing shape", USUAL),
+        ("rare long step with a field", USUAL),
+    ];
+    std::thread::scope(|scope| {
+        let running = loads.map(|(load, limits)| scope.spawn(move || (load, limits, run(gpu, load))));
+        running.map(|running| running.join().unwrap())
+    })
+}
