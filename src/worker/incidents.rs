@@ -129,6 +129,18 @@ impl Watch {
             && streams_of(reader, timelines).all(is_quiet)
     }
 
+    /// Whether work that the driver finds on this stream would be its own thread's. The answer for a default stream covers
+    /// the other streams of its context, so those have to be silent too.
+    pub(super) fn is_only_user(&self, timeline: &Timeline, timelines: &Timelines, now: u64) -> bool {
+        let own = &timeline.stream.location;
+        timelines.values().filter(|other| other.stream.key != timeline.stream.key).all(|other| {
+            let location = &other.stream.location;
+            let is_silent = other.ops.is_empty() && self.is_overdue(other.moved_at, now);
+            let answers_too = own.is_default && location.context == own.context;
+            location.stream_id != own.stream_id && (is_silent || !answers_too)
+        })
+    }
+
     /// `busy_streams` are those of silent loops that the driver has just said have unfinished work.
     pub(super) fn find_stalls(
         &mut self,
@@ -145,16 +157,19 @@ impl Watch {
             !it.is_stall_reported && it.stuck_since.is_some_and(|at| self.is_overdue(at, view.now))
         };
         stalled.streams.extend(timelines.values().filter(is_stuck).map(|timeline| timeline.stream.key));
-        let is_certain = !stalled.streams.is_empty() || !busy_streams.is_empty();
+        // The work that was found on a default stream may be that of a thread which the layer does not see.
+        let is_surely_busy = |key: &u64| {
+            busy_streams.contains(key) && timelines.get(key).is_some_and(|it| !it.stream.location.is_default)
+        };
+        let is_certain = !stalled.streams.is_empty() || busy_streams.iter().any(is_surely_busy);
 
         // A thread that blocks on a hung kernel may have recorded no event that could be seen not to finish.
         let (mut streams, mut blocked_in) = (Vec::new(), String::new());
         for (index, reader) in view.readers.iter().enumerate() {
             let Some(path) = reader.position.path else { continue };
             let keys = || streams_of(reader, timelines).map(|timeline| timeline.stream.key);
-            let is_loop_stuck = keys().any(|key| busy_streams.contains(&key));
-            let is_blocked = is_loop_stuck
-                || keys().any(|key| stalled.streams.contains(&key))
+            let is_loop_stuck = keys().any(|key| is_surely_busy(&key));
+            let is_blocked = keys().any(|key| busy_streams.contains(&key) || stalled.streams.contains(&key))
                 || (self.is_silent(reader, timelines, view.now)
                     && wait_of(reader, view) == ThreadWait::InStep);
             if !is_blocked {

@@ -133,6 +133,16 @@ impl Poller {
         weak.is_busy()
     }
 
+    /// Whether a default stream has work at each of several moments. The legacy stream answers for it, so the work may
+    /// be that of any blocking stream in the context.
+    pub(super) fn is_default_stream_busy(&mut self, stream: &SharedStream) -> bool {
+        let id = stream.location.context;
+        let can_hold = self.contexts.get(&id).is_some_and(|context| context.owners.can_hold(id));
+        can_hold
+            && !stream.has_captured.load(Relaxed)
+            && (0..10).all(|_| self.has_program_work(stream) == Some(true))
+    }
+
     /// Whether the program has work on the stream at this moment, or `None` if our own events hide that. A stream that
     /// cannot be asked safely counts as busy.
     pub(super) fn has_program_work(&mut self, stream: &SharedStream) -> Option<bool> {

@@ -195,8 +195,17 @@ impl Worker {
             drop(tracker);
 
             poller.poll(may_call_idle, look_for_faults);
-            let busy_loops: Vec<_> =
-                silent_loops.iter().filter(|it| Poller::is_busy(it)).map(|it| it.key).collect();
+            let mut busy_loops = Vec::new();
+            for stream in &silent_loops {
+                let is_busy = if stream.location.is_default {
+                    may_call_idle && poller.is_default_stream_busy(stream)
+                } else {
+                    Poller::is_busy(stream)
+                };
+                if is_busy {
+                    busy_loops.push(stream.key);
+                }
+            }
             for stream in suspected.iter().flat_map(|stream| [stream; 2]) {
                 if let Some(is_busy) = poller.has_program_work(stream) {
                     lock(&self.tracker).note_answer(stream, is_busy);

@@ -116,11 +116,11 @@ impl Tracker {
                 continue;
             }
             let wait = incidents::wait_of(reader, view!(self, now));
-            let users = |id| self.timelines.values().filter(|it| it.stream.location.stream_id == id).count();
-            let own = incidents::streams_of(reader, &self.timelines).map(|timeline| &timeline.stream);
-            streams.extend(
-                own.filter(|it| wait == ThreadWait::InLoop && users(it.location.stream_id) == 1).cloned(),
-            );
+            for timeline in incidents::streams_of(reader, &self.timelines) {
+                if wait == ThreadWait::InLoop && self.watch.is_only_user(timeline, &self.timelines, now) {
+                    streams.push(Arc::clone(&timeline.stream));
+                }
+            }
             self.readers[index].is_position_judged = wait != ThreadWait::InStep;
         }
         streams

@@ -286,3 +286,19 @@ fn a_loop_span_with_no_requests_is_no_stall_unless_its_stream_is_stuck() {
         }
     }
 }
+
+#[test]
+fn a_loop_span_on_a_per_thread_stream_is_a_stall_only_if_the_stream_is_stuck() {
+    for is_stuck in [false, true] {
+        let rig = Rig::with(tracing_cuda::builder().stall_timeout(ms(200)));
+        let _bound = Stream::per_thread().bind();
+        let _serving = info_span!("serve").entered();
+        let _gate = is_stuck.then(|| rig.sim.gate(&rig.gpu.per_thread()));
+        if is_stuck {
+            assert_eq!(suspects(&first_incident(&rig)), ["serve"]);
+        } else {
+            std::thread::sleep(ms(1000));
+            assert!(rig.flushed().incidents.is_empty());
+        }
+    }
+}
