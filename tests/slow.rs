@@ -1,5 +1,4 @@
-//! Slow steps of a server with two models, in default mode: the list, its endpoint and its command.
-#![cfg(all(feature = "serve", feature = "cli"))]
+//! Slow steps of a server with two models, in default mode: the list, its endpoint and command, and the flight recorder.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,7 +8,7 @@ use serde_json::Value;
 use sim::{Gpu, Sim};
 use tracing::dispatcher::DefaultGuard;
 use tracing::{Span, info_span, trace_span};
-use tracing_cuda::{BindGuard, Builder, Handle, Stream};
+use tracing_cuda::{BindGuard, Builder, Handle, Stream, Untimed};
 use tracing_subscriber::prelude::*;
 
 const LAYERS: u32 = 12;
@@ -82,6 +81,25 @@ impl Server {
         self.stream.synchronize().unwrap();
     }
 
+    /// Runs a prefill and then 30 decode steps, of a model and a length that depend on `request`.
+    fn serve(&self, request: u32) -> &'static str {
+        let model = ["text", "code"][request as usize % 2];
+        self.run(Work { model, tokens: 1500 + request * 137 % 500, context: 0, slowed: None });
+        (0..30).for_each(|token| self.run(Work { model, context: USUAL_CONTEXT + token, ..DECODE }));
+        model
+    }
+
+    /// Serves until the events that are free at start-up are used up.
+    fn warm_up(&self) {
+        self.run(Work { slowed: Some(("mlp", [0, 1])), ..DECODE });
+        for request in 0..6 {
+            self.serve(request);
+        }
+        assert!(
+            self.handle.status().untimed().any(|(reason, count)| reason == Untimed::SampledOut && count > 0)
+        );
+    }
+
     fn slow_steps(&self) -> Vec<Value> {
         assert!(self.handle.flush(Duration::from_secs(60)));
         let mut json = Vec::new();
@@ -90,6 +108,61 @@ impl Server {
     }
 }
 
+#[test]
+fn nine_in_ten_injected_steps_are_found_with_their_span_and_no_ordinary_step_is() {
+    let server = Server::start(tracing_cuda::builder().flight_recorder(0, 16));
+    server.warm_up();
+    let span_of = |request: u32| ["attention", "attention", "mlp", "norm"][request as usize % 4];
+    for request in 0..20 {
+        // About one step in a hundred is slow, and there are three prefills for each.
+        let models = [0, 1, 2].map(|turn| server.serve(3 * request + turn));
+        let (model, slowed) = (models[2], Some((span_of(request), [0, LAYERS])));
+        server.run(Work { model, context: LONG_CONTEXT + request, slowed, ..DECODE });
+    }
+    let (steps, text) = (server.slow_steps(), server.handle.slow_steps());
+    println!("{text}");
+    let mut named = 0;
+    for step in &steps {
+        assert_eq!(step["labels"]["phase"], "decode", "{text}");
+        assert_eq!(step["fields"][0]["name"], "context", "{text}");
+        assert_eq!(step["late"], "gpu", "{text}");
+        let request = step["fields"][0]["value"].as_u64().unwrap() as u32 - LONG_CONTEXT;
+        for span in step["spans"].as_array().unwrap() {
+            assert_eq!(span["path"], format!("batch/layer/{}", span_of(request)), "{text}");
+            named += 1;
+        }
+    }
+    assert!(named >= 18, "{text}");
+
+    let flight = server.handle.flight_record();
+    let contexts = flight.entries().iter().filter_map(|entry| entry.field("context")?.as_f64());
+    assert_eq!(contexts.map(|context| context >= LONG_CONTEXT.into()).collect::<Vec<_>>(), [true; 16]);
+}
+
+#[test]
+fn a_spike_that_no_field_announces_is_never_put_on_the_wrong_span() {
+    let server = Server::start(tracing_cuda::builder());
+    server.warm_up();
+    // The spikes are in one span for a while, and then in another. The context tells the test which one it was.
+    let span_of = |number: u32| if number < 30 { "attention" } else { "mlp" };
+    for number in 0..45 {
+        (0..8).for_each(|_| server.run(DECODE));
+        let layer = number * 5 % LAYERS;
+        let slowed = Some((span_of(number), [layer, layer + 1]));
+        server.run(Work { context: 2 * USUAL_CONTEXT + number, slowed, ..DECODE });
+    }
+    let (steps, text) = (server.slow_steps(), server.handle.slow_steps());
+    println!("{text}");
+    assert!(!steps.is_empty(), "{text}");
+    for step in &steps {
+        let number = step["fields"][0]["value"].as_u64().unwrap() as u32 - 2 * USUAL_CONTEXT;
+        for span in step["spans"].as_array().unwrap() {
+            assert_eq!(span["path"], format!("batch/layer/{}", span_of(number)), "{text}");
+        }
+    }
+}
+
+#[cfg(all(feature = "serve", feature = "cli"))]
 #[test]
 fn the_endpoint_and_the_command_keep_text_as_text_and_serve_no_unlisted_field() {
     use std::io::{Read, Write};

@@ -107,8 +107,12 @@ impl Allowance {
     }
 
     /// Takes the cost of an unusual step's extra samples out of their own part of the allowance, if that has any left.
-    pub(super) fn take_extra(&self, cost_ns: f64, now: u64) -> bool {
-        let has_any_left = self.extras.advance_ns(now) <= 4 * LONGEST_ADVANCE_NS;
+    ///
+    /// `frequency` is the share of steps that are unusual in the same field. Rarer steps may run further ahead of the
+    /// allowance, so that a server's many prefills leave some of it for the one decode step with a huge context.
+    pub(super) fn take_extra(&self, cost_ns: f64, frequency: f32, now: u64) -> bool {
+        let longest_advance_ns = 8.0 * LONGEST_ADVANCE_NS as f32 / (1.0 + 200.0 * frequency);
+        let has_any_left = self.extras.advance_ns(now) <= longest_advance_ns as u64;
         if has_any_left {
             self.extras.spend(cost_ns, now);
         }

@@ -33,6 +33,17 @@ struct PathInStretch {
     deviation: f64,
 }
 
+impl PathInStretch {
+    /// By how many standard deviations the samples are above their means.
+    fn score(&self) -> f64 {
+        if self.samples > 0.0 { self.weighted_misses / self.weights } else { 0.0 }
+    }
+
+    fn has_surprising_samples(&self) -> bool {
+        self.score().abs() > SURPRISE && self.misses.abs() > 0.5 * self.samples
+    }
+}
+
 #[derive(Debug, Default)]
 pub(crate) struct Estimator {
     pub(super) history: History,
@@ -146,8 +157,7 @@ impl Estimator {
     /// Moves a prediction towards what the path's samples in this stretch took. Gives the result and its variance.
     fn believe_samples(&self, key: Key, prediction: &Prediction) -> (f64, f64) {
         let own = &self.paths[key as usize];
-        let score = if own.samples > 0.0 { own.weighted_misses / own.weights } else { 0.0 };
-        if score.abs() > SURPRISE && own.misses.abs() > 0.5 * own.samples {
+        if own.has_surprising_samples() {
             // The usual variation says nothing of such a step, so the other segments are scaled like the samples.
             let shift_ns = prediction.ns * own.ratios / own.samples;
             return (
@@ -157,7 +167,7 @@ impl Estimator {
         }
         let correlation = self.history.paths[key as usize].correlation();
         let belief = own.samples * correlation / (own.samples * correlation + 1.0 - correlation);
-        let shift_ns = belief * score * prediction.deviation;
+        let shift_ns = belief * own.score() * prediction.deviation;
         let shared_variance = correlation * prediction.deviation.powi(2) + shift_ns * shift_ns;
         let variance = (1.0 - correlation) * prediction.variance + (1.0 - belief) * shared_variance;
         ((prediction.ns + shift_ns).max(0.0), variance)
@@ -179,6 +189,7 @@ impl Estimator {
                 parts[index].ns += remainder(parts).min(2.0 * longer_ns);
             }
         }
+        parts.iter_mut().for_each(|part| part.guessed_ns = part.ns);
         let beyond_ns = remainder(parts) - SURPRISE * variance.sqrt();
         let surprise_ns = (2.0 * beyond_ns).min(remainder(parts)).max(0.0);
 
@@ -198,6 +209,11 @@ impl Estimator {
         }
         if surprise_ns > 0.0 {
             self.give_surprise(parts, surprise_ns);
+        }
+        // Until here, `guessed_ns` has held each part's time from before the remainder was given out.
+        for part in parts {
+            let is_shown = self.paths[part.key as usize].has_surprising_samples();
+            part.guessed_ns = if is_shown { 0.0 } else { (part.ns - part.guessed_ns).abs() };
         }
     }
 

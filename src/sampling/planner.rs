@@ -20,6 +20,8 @@ const FIRST_GAP_NS: f64 = 1e9;
 const LONGEST_INTERVAL_NS: u64 = 100_000_000;
 /// A step is unusual if a numeric field is this many times its running mean.
 const UNUSUAL_SIZE: f32 = 4.0;
+/// How often a field is unusual is remembered for about this many steps.
+const UNUSUAL_MEMORY: f32 = 2048.0;
 
 /// A call path's place in one planner.
 pub(crate) type CursorId = u32;
@@ -50,6 +52,8 @@ struct StepPace {
     mean_gap_ns: f64,
     gaps: u32,
     mean_sizes: [f32; 4],
+    /// The share of recent steps in which each field was unusual.
+    unusual_shares: [f32; 4],
 }
 
 /// What happens at a span boundary.
@@ -206,7 +210,9 @@ impl Planner {
         if let Boundary::StepEnter(sizes) = boundary {
             let pace = &mut self.paces[next as usize];
             let extra_ns = 2.0 * event_ns * (self.last_step.len() + 1) as f64;
-            let is_unusual = pace.is_unusual(sizes) && allowance.take_extra(extra_ns, now);
+            let is_unusual = pace
+                .note_sizes(sizes)
+                .is_some_and(|frequency| allowance.take_extra(extra_ns, frequency, now));
             let interval_ns = allowance.step_interval_ns(2.0 * event_ns, now);
             let idle_ns = now.saturating_sub(std::mem::replace(&mut self.step_ended_at, u64::MAX));
             self.between_steps.1 += idle_ns;
@@ -372,13 +378,19 @@ impl StepPace {
         if gap_ns >= LONG_GAP * interval_ns { 1.0 } else { self.mean_gap_ns / interval_ns }
     }
 
-    fn is_unusual(&mut self, sizes: &[f32]) -> bool {
-        let mut is_unusual = false;
-        for (&size, mean) in sizes.iter().zip(&mut self.mean_sizes) {
-            is_unusual |= self.gaps > 0 && size > UNUSUAL_SIZE * mean.max(1.0);
+    /// If a field of the step is unusual, gives how often that happens. Of several such fields, the rarest counts.
+    fn note_sizes(&mut self, sizes: &[f32]) -> Option<f32> {
+        let mut rarest: Option<f32> = None;
+        for ((&size, mean), share) in sizes.iter().zip(&mut self.mean_sizes).zip(&mut self.unusual_shares) {
+            let is_unusual = self.gaps > 0 && size > UNUSUAL_SIZE * mean.max(1.0);
+            if is_unusual {
+                rarest = Some(rarest.unwrap_or(1.0).min(*share));
+            }
+            // The least share keeps the arithmetic clear of subnormal numbers, which are slow.
+            *share = (*share + (f32::from(is_unusual) - *share) / UNUSUAL_MEMORY).max(1e-9);
             // One huge step must not make the next huge one look usual.
             *mean += (size.min(UNUSUAL_SIZE * mean.max(1.0)) - *mean) / (self.gaps + 1).min(32) as f32;
         }
-        is_unusual
+        rarest
     }
 }

@@ -46,6 +46,9 @@ pub(crate) struct Part<T> {
     pub(crate) ns: f64,
     /// The square of about how far that may be off.
     pub(crate) variance: f64,
+    /// How far the part was moved to make its interval add up, with no sample of this stretch to show that it should be.
+    /// Such guesses are good over many steps, but say nothing of a single one.
+    pub(crate) guessed_ns: f64,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -83,7 +86,7 @@ impl<T> Stretch<T> {
         {
             return part.slots.extend(slots);
         }
-        self.parts.push(Part { key, tag, slots, ns: 0.0, variance: 0.0 });
+        self.parts.push(Part { key, tag, slots, ns: 0.0, variance: 0.0, guessed_ns: 0.0 });
     }
 
     pub(crate) fn end_interval(&mut self, ns: Option<f64>, pause: Option<Pause>, is_extra: bool) {

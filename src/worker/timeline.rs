@@ -281,7 +281,7 @@ impl Timeline {
                 };
                 let span = step.spans.entry(part.key).or_insert_with(new);
                 span.ns += part.ns;
-                span.error_ns += part.variance.sqrt();
+                span.error_ns += part.variance.sqrt().max(part.guessed_ns);
                 span.queued_ns += if part.tag.was_queued { part.ns } else { 0.0 };
             }
         }
