@@ -7,8 +7,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cudarc::driver::sys::{CUfunction, CUgraphInstantiate_flags, CUstreamCaptureMode};
-use cudarc::driver::{CudaContext, CudaGraph, CudaStream, DriverError, result};
+use cudarc::driver::{CudaContext, CudaGraph, CudaSlice, CudaStream, DriverError, result};
 
+use super::memory::PoolUse;
 use super::stream::Stream;
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::Device;
@@ -63,6 +64,18 @@ impl TestDevice {
         let flags = CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
         let graph = self.stream.end_capture(flags).map_err(failed("end a graph capture"))?;
         graph.map(TestGraph).ok_or_else(|| Error::invalid_input("the capture gave no graph"))
+    }
+
+    /// Allocates as candle does for a tensor: from the device's memory pool, if it has one.
+    pub(crate) fn allocate(&self, bytes: usize) -> Result<CudaSlice<u8>> {
+        // SAFETY: nothing reads the memory.
+        unsafe { self.stream.alloc(bytes) }.map_err(failed("allocate memory"))
+    }
+
+    /// Reads the memory pool as the layer does at a span's boundary.
+    pub(crate) fn read_pool(&self) -> Result<()> {
+        PoolUse::read(self.stream.context().cu_device())?;
+        Ok(())
     }
 }
 

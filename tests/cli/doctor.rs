@@ -39,10 +39,14 @@ fn a_sound_driver_passes_and_the_json_names_no_folder() {
     assert_eq!(report["devices"][1]["name"], "Simulated GPU");
     assert_eq!(report["is_gpu_busy"], false);
     assert!(report["event_ns"].as_u64().unwrap() >= 1000, "{json}");
+    assert!(report["pool_read_ns"].as_u64().unwrap() > 0, "{json}");
 
     let checks = report["checks"].as_array().unwrap();
     let names: Vec<_> = checks.iter().map(|check| check["name"].as_str().unwrap()).collect();
-    assert_eq!(names, ["events", "steady", "varying", "host-bound", "recording", "kernels", "graph"]);
+    assert_eq!(
+        names,
+        ["events", "steady", "varying", "host-bound", "recording", "kernels", "graph", "memory"]
+    );
     for check in checks {
         let is_excused = check["outcome"] == "unsure" && check["was_host_late"] == true;
         assert!(check["outcome"] == "passed" || is_excused, "{check:#}");

@@ -29,6 +29,8 @@ pub(super) enum CheckName {
     Kernels,
     /// Spans inside a CUDA graph, which needs libcupti
     Graph,
+    /// The memory that spans keep, and that they use for a moment
+    Memory,
 }
 
 impl CheckName {
@@ -45,6 +47,7 @@ impl CheckName {
                 "Do not rely on the GPU times in recordings. If `kernels` passed, use kernel times."
             }
             Self::Kernels => "Do not record kernels. Try another libcupti, by setting CUPTI_LIBRARY_PATH.",
+            Self::Memory => "Do not rely on the memory report. The times are not affected.",
             Self::Graph => {
                 "Do not record kernels in a program that replays graphs. Try another libcupti, by setting \
                  CUPTI_LIBRARY_PATH."
@@ -80,6 +83,10 @@ impl TruthAndReading {
     pub(super) fn times(of: &str, truth: Duration, reading: Duration) -> Self {
         let [truth, reading] = [truth, reading].map(|time| time.as_nanos() as u64);
         Self { of: of.into(), unit: ComparedUnit::Nanoseconds, truth, reading }
+    }
+
+    pub(super) fn bytes(of: &str, truth: usize, reading: u64) -> Self {
+        Self { of: of.into(), unit: ComparedUnit::Bytes, truth: truth as u64, reading }
     }
 
     /// The signed error, as a share of the truth.

@@ -63,6 +63,7 @@ pub(super) fn run(check: CheckName, device: Device) -> Result<LoadResult> {
         CheckName::Recording => runner.recording(),
         CheckName::Kernels => runner.kernels(),
         CheckName::Graph => runner.graph(),
+        CheckName::Memory => runner.memory(),
     }?;
     result.notes.extend_from_slice(runner.handle.status().problems());
     Ok(result)
@@ -148,19 +149,28 @@ impl LoadRunner {
         Ok(LoadResult { was_host_late, ..self.compare_elapsed(planned, truth, self.live_times()?) })
     }
 
-    fn live_times(&self) -> Result<SpanTimes> {
-        if !self.handle.flush(PATIENCE) {
-            return Err(Error::new(ErrorKind::TimedOut, "the layer did not deliver its times"));
+    fn flush(&self) -> Result<()> {
+        if self.handle.flush(PATIENCE) {
+            Ok(())
+        } else {
+            Err(Error::new(ErrorKind::TimedOut, "the layer did not deliver its results"))
         }
+    }
+
+    fn live_times(&self) -> Result<SpanTimes> {
+        self.flush()?;
         Ok(SPANS.map(|span| lock(&self.live_times).get(span).copied().unwrap_or_default()))
     }
 
+    /// What the layer says that it has cost, as a share of `time`.
+    fn overhead_share(&self, time: Duration) -> Option<f64> {
+        Some((self.handle.status().overhead() - self.overhead_before.get()).div_duration_f64(time))
+    }
+
     fn compare_elapsed(&self, planned: Duration, truth: SpanTimes, reading: SpanTimes) -> LoadResult {
-        let overhead = (self.handle.status().overhead() - self.overhead_before.get())
-            .div_duration_f64(truth.iter().sum());
         LoadResult {
             figures: compare(truth, reading),
-            overhead: Some(overhead),
+            overhead: self.overhead_share(truth.iter().sum()),
             planned_ns: Some(planned.as_nanos() as u64),
             ..LoadResult::default()
         }
@@ -217,6 +227,43 @@ impl LoadRunner {
         let was_host_late = queue.was_host_late();
         end.synchronize()?;
         Ok((start.elapsed_time(&end)?.into(), was_host_late))
+    }
+
+    /// Loads weights, and then runs steps in which one span grows a cache and another has a large temporary.
+    fn memory(&self) -> Result<LoadResult> {
+        const STEPS: usize = 40;
+        const WEIGHTS: usize = 8 << 20;
+        const CACHE_PAGE: usize = 256 << 10;
+        const TEMPORARY: usize = 4 << 20;
+        if let Err(error) = self.device.read_pool() {
+            let notes = vec![format!("The device's memory pool cannot be read: {error}")];
+            return Ok(LoadResult { notes, ..LoadResult::default() });
+        }
+        let mut kept = vec![info_span!("weights").in_scope(|| self.device.allocate(WEIGHTS))?];
+        for _ in 0..STEPS {
+            let _step = info_span!("step").entered();
+            self.launch_layers()?;
+            kept.push(info_span!("cache").in_scope(|| self.device.allocate(CACHE_PAGE))?);
+            info_span!("temporary").in_scope(|| self.device.allocate(TEMPORARY).map(drop))?;
+            self.device.stream().synchronize()?;
+        }
+        self.flush()?;
+        let report = self.handle.memory();
+        let span = |name: &str| report.spans.iter().find(|span| span.name == name);
+        let kept_by = |name| span(name).map_or(0, |span| span.self_kept_bytes.max(0) as u64);
+        let temporary = span("temporary").map_or(0, |span| span.temporary_bytes);
+        let figures = vec![
+            TruthAndReading::bytes("weights", WEIGHTS, kept_by("weights")),
+            TruthAndReading::bytes("temporary", TEMPORARY, temporary),
+            TruthAndReading::bytes("cache", CACHE_PAGE * STEPS, kept_by("cache")),
+        ];
+        let overhead = self.overhead_share(KERNELS.iter().sum::<Duration>() * LAYERS * STEPS as u32);
+        Ok(LoadResult {
+            figures,
+            overhead,
+            notes: Vec::from_iter(report.off_reason),
+            ..LoadResult::default()
+        })
     }
 
     fn cupti_state(&self) -> String {

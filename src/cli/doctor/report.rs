@@ -89,7 +89,11 @@ impl DoctorReport {
             let mark = if index == survey.tested_device { " (checked)" } else { "" };
             writeln!(out, "cuda:{index}: {name}, compute capability {capability}, {memory}{mark}")?;
         }
-        writeln!(out, "Recording an event costs the host {}.", format_ns(survey.event_ns))?;
+        write!(out, "Recording an event costs the host {}", format_ns(survey.event_ns))?;
+        match survey.pool_read_ns {
+            Some(ns) => writeln!(out, ", and reading the memory pool {}.", format_ns(ns))?,
+            None => writeln!(out, ". The memory pool cannot be read.")?,
+        }
         if self.is_gpu_busy {
             writeln!(out, "The GPU is busy with other work, which makes times longer.")?;
         }

@@ -21,6 +21,8 @@ pub(super) struct Survey {
     pub(super) tested_device: u32,
     /// What recording a timed event costs the host.
     pub(super) event_ns: u64,
+    /// What reading the memory pool costs the host, if the device has a pool.
+    pub(super) pool_read_ns: Option<u64>,
     pub(super) events: EventTrial,
 }
 
@@ -53,6 +55,7 @@ impl Survey {
             devices: Device::all()?.into_iter().map(SurveyedDevice::of).collect::<Result<_>>()?,
             tested_device: tested.index(),
             event_ns: event_cost(&device)?,
+            pool_read_ns: median_cost(|| device.read_pool()).ok(),
             events: EventTrial::run(&device)?,
         })
     }
