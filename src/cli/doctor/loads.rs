@@ -78,7 +78,7 @@ impl LoadRunner {
     /// Attention follows a length that changes with each step, and every kernel is up to 10% off its usual time.
     fn varying(&self) -> Result<LoadResult> {
         let mut random = fastrand::Rng::with_seed(1);
-        let lengths: Vec<_> = (0..180).map(|_| 0.5 + 2.5 * random.f64()).collect();
+        let lengths: Vec<_> = (0..180).map(|_| 1.5 + 2.5 * random.f64()).collect();
         let mut kernels = |step: usize| {
             [KERNELS[0].mul_f64(lengths[step]), KERNELS[1]]
                 .map(|usual| usual.mul_f64(0.9 + 0.2 * random.f64()))
