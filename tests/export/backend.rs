@@ -9,7 +9,7 @@ use opentelemetry_proto::tonic::collector::metrics::v1::{
     ExportMetricsPartialSuccess, ExportMetricsServiceRequest, ExportMetricsServiceResponse,
 };
 use opentelemetry_proto::tonic::common::v1::any_value;
-use opentelemetry_proto::tonic::metrics::v1::{ResourceMetrics, metric, number_data_point};
+use opentelemetry_proto::tonic::metrics::v1::{NumberDataPoint, ResourceMetrics, metric, number_data_point};
 use prost::Message;
 
 use crate::PATIENCE;
@@ -139,18 +139,26 @@ impl Backend {
 }
 
 impl Request {
+    fn points(&self, counter: &str) -> &[NumberDataPoint] {
+        let mut metrics = self.metrics.scope_metrics.iter().flat_map(|scope| &scope.metrics);
+        match metrics.find(|it| it.name == counter).and_then(|it| it.data.as_ref()) {
+            Some(metric::Data::Sum(sum)) => &sum.data_points,
+            _ => &[],
+        }
+    }
+
     /// A counter, summed over its series.
     pub fn total(&self, name: &str) -> f64 {
-        let mut metrics = self.metrics.scope_metrics.iter().flat_map(|scope| &scope.metrics);
-        let Some(metric::Data::Sum(sum)) = metrics.find(|it| it.name == name).and_then(|it| it.data.as_ref())
-        else {
-            return 0.0;
-        };
-        let values = sum.data_points.iter().map(|point| match point.value.unwrap() {
+        let values = self.points(name).iter().map(|point| match point.value.unwrap() {
             number_data_point::Value::AsDouble(value) => value,
             number_data_point::Value::AsInt(value) => value as f64,
         });
         values.sum()
+    }
+
+    /// How many series a counter has.
+    pub fn series(&self, name: &str) -> usize {
+        self.points(name).len()
     }
 
     pub fn resource(&self, key: &str) -> &str {

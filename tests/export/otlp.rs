@@ -48,6 +48,25 @@ fn dropping_the_guard_exports_the_last_sample() {
 }
 
 #[test]
+fn counters_keep_more_series_than_the_sdk_does_by_default() {
+    alone(|sim, backend| {
+        let (layer, guard) = aimed_at(backend, &[]).attributes(["tenant"]).build_with_otlp().unwrap();
+        let stream = sim.gpu(0).stream();
+        let _bound = tracing_cuda::Stream::from(&stream).bind();
+        under(layer, || {
+            for tenant in 0..700 {
+                let _step = tracing::info_span!("step", tenant).entered();
+                tracing::info_span!("attn").in_scope(|| ());
+                tracing::info_span!("mlp").in_scope(|| ());
+            }
+            assert!(guard.flush(PATIENCE));
+        });
+        drop(guard);
+        assert_eq!(backend.requests().last().unwrap().series("gpu.span.calls"), 2100);
+    });
+}
+
+#[test]
 fn exports_go_on_without_the_guard() {
     alone(|sim, backend| {
         let (layer, _) = aimed_at(backend, &[OFTEN]).build_with_otlp().unwrap();
