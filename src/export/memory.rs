@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use super::instruments::{self as names, Instrument};
-use super::series::{Labels, text_label};
-use crate::model::{DeviceMemory, MemoryReport, OTHER};
+use super::series::{Labels, OTHER, text_label};
+use crate::model::{DeviceMemory, MemoryReport};
 
 /// Further names on a device share one series.
 const MAX_NAMES: usize = 128;

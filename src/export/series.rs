@@ -10,7 +10,7 @@ use foldhash::{HashMap, HashSet};
 use crate::model::{Node, Value};
 
 /// What stands for names and values beyond a limit.
-const OTHER: &str = "(other)";
+pub(super) const OTHER: &str = "(other)";
 
 /// The labels that tell processes apart, in Prometheus's spelling.
 const IDENTITY: [&str; 6] =

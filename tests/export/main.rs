@@ -32,7 +32,9 @@ use tracing_subscriber::prelude::*;
 /// What `src/export` imports from its crate, for the test that compiles it here.
 mod model {
     pub use tracing_cuda::profile::Verdict;
-    pub use tracing_cuda::{Batch, IncidentKind, Node, Problem, Sample, Sink, Untimed, Value};
+    pub use tracing_cuda::{
+        Batch, DeviceMemory, IncidentKind, MemoryReport, Node, Problem, Sample, Sink, Untimed, Value,
+    };
 }
 
 mod shared {
