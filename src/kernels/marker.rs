@@ -5,13 +5,14 @@
 //! after a new call path or a capture. A capture that is noticed later than that leaves its first nodes unplaced.
 //!
 //! Only the thread that captures may read the graph, and the driver does not say which that is. CUPTI does, if it saw
-//! the capture begin. Otherwise it is taken to be the only thread with spans on the stream, and none if there are more.
+//! the capture begin. Otherwise a thread reads it only if no other has spans on the stream, and `capturer` agrees.
 
 use std::cell::{Cell, RefCell};
 
 use tracing::span;
 
 use super::capture::{CaptureStore, CapturedNode, MarkerIds, NodeShape, SharedCapture};
+use super::capturer::is_own_capture;
 use super::spans::{OpenSpans, SpanName};
 use crate::cuda::graph::{NodeKind, NodeList, OpenCapture};
 use crate::cuda::process::thread_id;
@@ -145,7 +146,9 @@ fn at_boundary(layer: MarkingLayer<'_>, is_late: bool, change: impl FnOnce(&mut 
         cupti::note_capture();
         let is_first = slot.is_none();
         let marking = slot.get_or_insert_with(|| {
-            let is_contested = shared_stream.is_some_and(|stream| layer.spans.is_open_elsewhere_on(&stream));
+            let is_contested = shared_stream.is_some_and(|stream| {
+                layer.spans.is_open_elsewhere_on(&stream) || !is_own_capture(&stream, capture.id)
+            });
             Marking::new(layer.id, capture.id, is_contested)
         });
         if marking.layer == layer.id && marking.add_new_nodes(&capture, is_first && is_late) {

@@ -12,9 +12,12 @@
 //! For graphs, the `marker` notes during a `capture` which nodes each span creates, and `placement` finds that
 //! capture again from a replay's records.
 
+#[cfg(test)]
+mod accuracy;
 mod assemble;
 mod calls;
 mod capture;
+mod capturer;
 mod collected;
 mod estimator;
 mod inbox;

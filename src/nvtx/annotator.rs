@@ -6,7 +6,7 @@ use tracing::{Event, Subscriber, span};
 use tracing_subscriber::layer::Context;
 use tracing_subscriber::registry::{LookupSpan, SpanRef};
 
-use super::fields::Fields;
+use super::fields::RangeFields;
 use super::options::Options;
 use super::stack::{self, Owner};
 use super::tool::{self, Label, Started, Target, Text};
@@ -95,7 +95,7 @@ struct Notes(Vec<Note>);
 
 struct Note {
     layer: u64,
-    fields: Fields,
+    fields: RangeFields,
     label: Label,
     lifetime: Option<Started>,
 }
@@ -166,7 +166,8 @@ impl Attached {
         if *event.metadata().level() > self.options.marks {
             return;
         }
-        let Some(fields) = Fields::read(true, self.options.payload, |visitor| event.record(visitor)) else {
+        let Some(fields) = RangeFields::read(true, self.options.payload, |visitor| event.record(visitor))
+        else {
             return;
         };
         let text =
@@ -196,11 +197,11 @@ impl Attached {
         self.options.fields || self.options.payload.is_some()
     }
 
-    fn read_fields(&self, record: impl FnOnce(&mut dyn tracing::field::Visit)) -> Fields {
-        Fields::read(self.options.fields, self.options.payload, record).unwrap_or_default()
+    fn read_fields(&self, record: impl FnOnce(&mut dyn tracing::field::Visit)) -> RangeFields {
+        RangeFields::read(self.options.fields, self.options.payload, record).unwrap_or_default()
     }
 
-    fn label(&self, name: &'static str, fields: &Fields) -> Label {
+    fn label(&self, name: &'static str, fields: &RangeFields) -> Label {
         let text =
             if fields.has_text() { Text::format(format_args!("{name} {fields}")) } else { Text::name(name) };
         self.target.label(name, text, fields.payload)

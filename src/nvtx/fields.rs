@@ -1,11 +1,12 @@
 //! The fields of spans and events, as text and payloads.
 
 use std::cell::Cell;
-use std::fmt::{self, Debug, Display};
+use std::fmt::{self, Display};
 
-use tracing::field::{Field, Visit};
+use tracing::field::Visit;
 
 use super::tool::Payload;
+use crate::field_visitor::{RecordedField, visit_fields};
 use crate::text;
 
 thread_local! {
@@ -14,12 +15,12 @@ thread_local! {
 
 /// The values that were asked for, in the order in which they came.
 #[derive(Debug, Default)]
-pub(super) struct Fields {
+pub(super) struct RangeFields {
     values: Vec<(&'static str, String)>,
     pub(super) payload: Option<Payload>,
 }
 
-impl Fields {
+impl RangeFields {
     /// Keeps the text of every field if `as_text`, and the number in the field `payload`.
     ///
     /// This runs users' `Debug` code, so no lock may be held. Returns `None` when called from that code, which
@@ -32,9 +33,16 @@ impl Fields {
         if READING.replace(true) {
             return None;
         }
-        let mut reader = Reader { as_text, payload, fields: Self::default() };
-        record(&mut reader);
-        Some(std::mem::take(&mut reader.fields))
+        let (_reading, mut fields) = (ReadingGuard, Self::default());
+        visit_fields(record, &mut |name, value| {
+            if payload == Some(name) {
+                fields.payload = payload_of(value).or(fields.payload);
+            }
+            if as_text {
+                fields.values.push((name, text::bounded(value)));
+            }
+        });
+        Some(fields)
     }
 
     pub(super) fn update(&mut self, newer: Self) {
@@ -53,7 +61,7 @@ impl Fields {
 }
 
 /// The message, if there is one, and then `name=value` for the rest.
-impl Display for Fields {
+impl Display for RangeFields {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut space = "";
         for (_, message) in self.values.iter().filter(|(name, _)| *name == "message") {
@@ -66,51 +74,19 @@ impl Display for Fields {
     }
 }
 
-struct Reader<'a> {
-    as_text: bool,
-    payload: Option<&'a str>,
-    fields: Fields,
-}
-
-impl Reader<'_> {
-    fn text(&mut self, field: &Field, value: impl Display) {
-        if self.as_text {
-            self.fields.values.push((field.name(), text::bounded(value)));
-        }
-    }
-
-    fn number(&mut self, field: &Field, value: impl Display, payload: Payload) {
-        if self.payload == Some(field.name()) {
-            self.fields.payload = Some(payload);
-        }
-        self.text(field, value);
+fn payload_of(value: RecordedField<'_>) -> Option<Payload> {
+    match value {
+        RecordedField::Unsigned(value) => Some(Payload::Unsigned(value)),
+        RecordedField::Signed(value) => Some(Payload::Signed(value)),
+        RecordedField::Float(value) => Some(Payload::Float(value)),
+        _ => None,
     }
 }
 
-impl Visit for Reader<'_> {
-    fn record_u64(&mut self, field: &Field, value: u64) {
-        self.number(field, value, Payload::Unsigned(value));
-    }
+/// Clears [`READING`] when it is dropped, also if a `Debug` panics.
+struct ReadingGuard;
 
-    fn record_i64(&mut self, field: &Field, value: i64) {
-        self.number(field, value, Payload::Signed(value));
-    }
-
-    fn record_f64(&mut self, field: &Field, value: f64) {
-        self.number(field, value, Payload::Float(value));
-    }
-
-    fn record_str(&mut self, field: &Field, value: &str) {
-        self.text(field, value);
-    }
-
-    fn record_debug(&mut self, field: &Field, value: &dyn Debug) {
-        self.text(field, format_args!("{value:?}"));
-    }
-}
-
-// Also when a `Debug` panics.
-impl Drop for Reader<'_> {
+impl Drop for ReadingGuard {
     fn drop(&mut self) {
         READING.set(false);
     }

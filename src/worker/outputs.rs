@@ -78,7 +78,8 @@ impl Outputs {
                 Amount::Calls { count, work: path.has_work.then_some(work) },
             );
         } else if self.label_history.is_some() {
-            self.results.add(path.id, labels, None, Amount::Calls { count, work: None });
+            // A thread with no stream does not send its counts when its labels change, so their labels are not known.
+            self.results.add(path.id, &None, None, Amount::Calls { count, work: None });
         }
     }
 

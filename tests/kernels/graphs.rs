@@ -1,5 +1,7 @@
 //! Spans inside replayed graphs.
 
+use std::time::{Duration, Instant};
+
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
@@ -301,6 +303,45 @@ fn a_second_thread_on_a_capturing_stream_leaves_the_graph_unread_and_its_kernels
             assert_says(&profile, "let no other thread have a span open on it");
         }
     });
+}
+
+/// One thread enters spans on a stream, while another that has no span makes captures of this length on it.
+fn check_captures_without_spans(length: Duration) {
+    Rig::run(|rig| {
+        let (gpu, stream) = (&rig.gpu, &rig.stream);
+        std::thread::scope(|scope| {
+            let capturer = scope.spawn(|| {
+                let start = Instant::now();
+                while start.elapsed() < Duration::from_secs(1) {
+                    let begun = Instant::now();
+                    let work = || {
+                        gpu.spin(stream, us(1));
+                        while begun.elapsed() < length {}
+                    };
+                    drop(gpu.capture(stream, CaptureMode::Global, work));
+                }
+            });
+            while !capturer.is_finished() {
+                let _bound = Stream::from(stream).bind();
+                info_span!("bystander").in_scope(|| ());
+            }
+        });
+        assert!(rig.sim.calls().of("cuStreamGetCaptureInfo_v2") > 0, "no span met a capture");
+        assert_eq!(
+            (rig.sim.calls().of("cuGraphGetNodes"), rig.sim.counters().uses_of_destroyed_handles),
+            (0, 0)
+        );
+    });
+}
+
+#[test]
+fn short_captures_of_a_thread_without_spans_are_not_read() {
+    check_captures_without_spans(Duration::ZERO);
+}
+
+#[test]
+fn long_captures_of_a_thread_without_spans_are_not_read() {
+    check_captures_without_spans(Duration::from_millis(300));
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use sim::{RecordedGraph, Subprocess, Workload};
 use tracing::info_span;
@@ -126,4 +126,68 @@ fn a_fatal_error_ends_the_estimates() {
         assert_eq!(*sums.lock().unwrap(), before);
         assert_says(cupti_status(&rig.handle), "not available: it stopped after a fatal error");
     });
+}
+
+/// Runs steps for two minutes on a bound stream, and compares each span's kernel time with what it launched. A step
+/// gets a function that runs a kernel of so many microseconds in a span, and two evenly spread numbers between 0 and 1.
+fn check_for_two_minutes(step: impl Fn(&mut dyn FnMut(&'static str, f64), f64, f64)) {
+    with_windows(|rig, sums| {
+        let _bound = Stream::from(&rig.stream).bind();
+        let (start, mut truth, mut steps) = (Instant::now(), HashMap::<_, Duration>::new(), 0.0);
+        while start.elapsed() < Duration::from_secs(120) {
+            steps += 1.0;
+            let mut kernel = |name: &'static str, micros: f64| {
+                match name {
+                    "norm" => info_span!("norm"),
+                    "qkv" => info_span!("qkv"),
+                    "attn" => info_span!("attn"),
+                    "mlp" => info_span!("mlp"),
+                    "all_reduce" => info_span!("all_reduce"),
+                    _ => info_span!("head"),
+                }
+                .in_scope(|| rig.spin(micros as u64));
+                *truth.entry(name).or_default() += us(micros as u64);
+            };
+            info_span!("step")
+                .in_scope(|| step(&mut kernel, steps * 0.618_033_99 % 1.0, steps * 0.414_213_56 % 1.0));
+            rig.stream.synchronize().unwrap();
+        }
+        assert!(rig.handle.flush(PATIENCE));
+        let (sums, all) = (sums.lock().unwrap(), truth.values().sum::<Duration>());
+        let error = |name: &str| sums.get(name).copied().unwrap_or_default().abs_diff(truth[name]);
+        let misplaced = truth.keys().map(|name| error(name)).sum::<Duration>().div_duration_f64(all);
+        let large = truth.iter().filter(|(_, time)| **time >= all / 20);
+        let worst = large.map(|(name, time)| error(name).div_duration_f64(*time)).fold(0.0, f64::max);
+        let report = format!("misplaced {misplaced:.3}, worst {worst:.3}; {}", cupti_status(&rig.handle));
+        println!("{report}");
+        assert!(misplaced <= 0.05 && worst <= 0.1, "{report}: {sums:?} for {truth:?}");
+    });
+}
+
+fn model(kernel: &mut dyn FnMut(&'static str, f64), layer_scale: f64, all_reduce_scale: f64) {
+    for (name, micros) in [("norm", 16.0), ("qkv", 62.0), ("attn", 70.0), ("mlp", 120.0)].repeat(32) {
+        kernel(name, micros * layer_scale);
+    }
+    kernel("all_reduce", 700.0 * all_reduce_scale);
+    kernel("head", 730.0);
+}
+
+#[test]
+#[ignore = "it takes two minutes"]
+fn two_minutes_with_a_rare_spike() {
+    check_for_two_minutes(|kernel, chance, _| model(kernel, 1.0, if chance < 0.01 { 50.0 } else { 1.0 }));
+}
+
+#[test]
+#[ignore = "it takes two minutes"]
+fn two_minutes_with_prefills() {
+    check_for_two_minutes(|kernel, chance, size| {
+        model(kernel, if chance < 0.1 { 1.0 + 30.0 * size } else { 1.0 }, 1.0)
+    });
+}
+
+#[test]
+#[ignore = "it takes two minutes"]
+fn two_minutes_of_one_long_span() {
+    check_for_two_minutes(|kernel, _, _| kernel("mlp", 140_000.0));
 }
