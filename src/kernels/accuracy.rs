@@ -119,7 +119,9 @@ fn run(program: Program, seed: u64, load: impl Fn(f64, f64) -> Vec<(u64, f64)>) 
             opened_at = Some(now);
         }
         estimates.iter().for_each(|(_, part, ns)| found[part.path as usize] += ns);
-        reported += estimator.error(0.0) * step_ns;
+        if now / SECOND > (now - step_ns as u64) / SECOND {
+            reported += estimator.error(0.0) * SECOND as f64;
+        }
     }
     let all: f64 = truth.iter().sum();
     let errors = || truth.iter().zip(found).map(|(truth, found)| (*truth, (found - truth).abs()));

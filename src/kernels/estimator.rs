@@ -17,6 +17,8 @@ const FADE: f64 = 0.5;
 /// Over this range of busy shares, the estimate moves from calls to time. A share cannot be much higher outside a
 /// window than these, so CUPTI's slowdown can bias it only a little.
 const BUSY_SHARES: Range<f64> = 0.8..0.9;
+/// Where the steps as a whole are that busy, the gaps between small kernels are not the host's doing. This share is then enough.
+const LEAST_SHARE_IN_BUSY_STEPS: f64 = 0.5;
 /// With a larger share than this, the kernels did not run in the time that was measured.
 const LARGEST_SHARE: f64 = 1.25;
 /// Steps whose host times differ by more than about this share show whether kernel time follows host time.
@@ -40,6 +42,17 @@ struct PathModel {
     /// What calls alone and time alone have given lately for the kernels in `per_time`.
     by_calls_ns: f64,
     by_time_ns: f64,
+}
+
+impl PathModel {
+    /// How much the busy share has risen since the windows. Calls that take longer have larger kernels, and the same gaps.
+    fn growth(&self) -> f64 {
+        let share = self.per_time.rate();
+        if self.by_time_ns <= self.by_calls_ns || share >= 1.0 || share == 0.0 {
+            return 1.0;
+        }
+        (1.0 - (1.0 - share) * self.by_calls_ns / self.by_time_ns) / share
+    }
 }
 
 /// The calls and time of a node whose path no window has seen.
@@ -79,8 +92,10 @@ impl KernelEstimator {
         self.estimated_calls += calls;
         let timed_path = model.step.unwrap_or(path);
         let call_weight = 1.0 - self.paths.get(&timed_path).map_or(0.0, |timed| timed.time_weight);
-        let amounts =
-            [(&model.per_call, call_weight * calls as f64), (&model.per_time, model.time_weight * ns)];
+        let amounts = [
+            (&model.per_call, call_weight * calls as f64),
+            (&model.per_time, model.time_weight * model.growth() * ns),
+        ];
         for (ratio, amount) in amounts {
             if amount > 0.0 {
                 let scale = amount / ratio.amount;
@@ -106,11 +121,19 @@ impl KernelEstimator {
             model.per_call.merge(ratio, FADE);
             model.step = lesson.steps_of_paths.remove(&path).or(model.step);
         }
+        let sum = |of: fn(&KernelRatio) -> f64| lesson.per_time.values().map(of).sum::<f64>();
+        let weight_of_steps = time_weight(sum(KernelRatio::total_ns) / sum(|ratio| ratio.amount).max(1.0));
         for (path, ratio) in lesson.per_time {
             let model = self.paths.entry(path).or_default();
             model.per_time.merge(ratio, FADE);
-            let follows = lesson.host_steps.get(&path).map_or(1.0, |steps| follows_host_time(steps));
-            model.time_weight = follows * time_weight(model.per_time.rate());
+            let share = model.per_time.rate();
+            model.time_weight = match lesson.host_steps.get(&path) {
+                Some(steps) => follows_host_time(steps) * time_weight(share),
+                None if (LEAST_SHARE_IN_BUSY_STEPS..1.0).contains(&share) => {
+                    time_weight(share).max(weight_of_steps)
+                }
+                None => time_weight(share),
+            };
         }
         for (id, mut unseen) in std::mem::take(&mut self.unseen) {
             unseen.windows += 1;

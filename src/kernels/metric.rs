@@ -16,6 +16,9 @@ use crate::shared::{KernelPart, LaunchedWork, PathId};
 /// The most records that wait for the worker. Only a window of several seconds can reach this.
 const MAX_WORK: usize = 512 * 1024;
 
+/// A parent path, and the address of a span's site.
+type SiteInParent = (Option<PathId>, usize);
+
 /// The work that was launched in some period.
 pub(super) struct MetricRecords {
     pub(super) during_ns: RangeInclusive<u64>,
@@ -29,8 +32,8 @@ pub(super) struct MetricRecords {
     has_kernel_names: bool,
     devices: HashMap<u32, Option<&'static Identity>>,
     spans: Arc<OpenSpans>,
-    /// The paths of spans in graphs, by parent and by the address of the site. Holding the site keeps that address its own.
-    captured_paths: HashMap<(Option<PathId>, usize), (Option<PathId>, Arc<Site>)>,
+    /// The paths of spans in graphs, each with its site, so that no other site can get its address.
+    captured_paths: HashMap<SiteInParent, (Option<PathId>, Arc<Site>)>,
 }
 
 impl MetricRecords {

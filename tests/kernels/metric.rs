@@ -65,3 +65,17 @@ fn kernel_names_are_attributes_on_request() {
         assert_eq!((&*labels["kernel.name"], *time), ("spin", us(5)));
     });
 }
+
+#[test]
+fn sampled_kernel_time_has_a_gauge_for_its_error() {
+    Subprocess::new().run(|| {
+        Rig::new(tracing_cuda::builder().kernels(simulated().sampled(true)).prometheus()).check(|rig| {
+            eventually(|| {
+                info_span!("a").in_scope(|| rig.spin(5));
+                rig.handle.prometheus_text().contains("\ngpu_span_kernel_time_seconds_total{")
+            });
+            assert!(rig.handle.flush(PATIENCE));
+            assert_says(rig.handle.prometheus_text(), "\ngpu_layer_kernel_time_error ");
+        });
+    });
+}

@@ -128,13 +128,16 @@ fn a_fatal_error_ends_the_estimates() {
     });
 }
 
-/// Runs steps for two minutes on a bound stream, and compares each span's kernel time with what it launched. A step
+/// A subprocess is taken to hang after two minutes.
+const LONG_RUN: Duration = Duration::from_secs(112);
+
+/// Runs steps for nearly two minutes on a bound stream, and compares each span's kernel time with what it launched. A step
 /// gets a function that runs a kernel of so many microseconds in a span, and two evenly spread numbers between 0 and 1.
 fn check_for_two_minutes(step: impl Fn(&mut dyn FnMut(&'static str, f64), f64, f64)) {
     with_windows(|rig, sums| {
         let _bound = Stream::from(&rig.stream).bind();
         let (start, mut truth, mut steps) = (Instant::now(), HashMap::<_, Duration>::new(), 0.0);
-        while start.elapsed() < Duration::from_secs(120) {
+        while start.elapsed() < LONG_RUN {
             steps += 1.0;
             let mut kernel = |name: &'static str, micros: f64| {
                 match name {
@@ -159,7 +162,7 @@ fn check_for_two_minutes(step: impl Fn(&mut dyn FnMut(&'static str, f64), f64, f
         let large = truth.iter().filter(|(_, time)| **time >= all / 20);
         let worst = large.map(|(name, time)| error(name).div_duration_f64(*time)).fold(0.0, f64::max);
         let report = format!("misplaced {misplaced:.3}, worst {worst:.3}; {}", cupti_status(&rig.handle));
-        println!("{report}");
+        eprintln!("{report}");
         assert!(misplaced <= 0.05 && worst <= 0.1, "{report}: {sums:?} for {truth:?}");
     });
 }
@@ -173,13 +176,13 @@ fn model(kernel: &mut dyn FnMut(&'static str, f64), layer_scale: f64, all_reduce
 }
 
 #[test]
-#[ignore = "it takes two minutes"]
+#[ignore = "it takes two minutes, and needs a host that keeps ahead of the GPU"]
 fn two_minutes_with_a_rare_spike() {
     check_for_two_minutes(|kernel, chance, _| model(kernel, 1.0, if chance < 0.01 { 50.0 } else { 1.0 }));
 }
 
 #[test]
-#[ignore = "it takes two minutes"]
+#[ignore = "it takes two minutes, and needs a host that keeps ahead of the GPU"]
 fn two_minutes_with_prefills() {
     check_for_two_minutes(|kernel, chance, size| {
         model(kernel, if chance < 0.1 { 1.0 + 30.0 * size } else { 1.0 }, 1.0)
@@ -187,7 +190,7 @@ fn two_minutes_with_prefills() {
 }
 
 #[test]
-#[ignore = "it takes two minutes"]
+#[ignore = "it takes two minutes, and needs a host that keeps ahead of the GPU"]
 fn two_minutes_of_one_long_span() {
     check_for_two_minutes(|kernel, _, _| kernel("mlp", 140_000.0));
 }
