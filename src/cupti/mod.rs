@@ -35,6 +35,6 @@ pub(crate) use hazards::{
     capturing_stream, has_begun_capture, is_capturing, note_capture, saw_capture_begin_on,
 };
 pub(crate) use locate::is_libtorch_loaded;
-pub use options::Options;
+pub use options::CuptiOptions as Options;
 pub(crate) use record::{ActivityRecord, WorkRecord, hash_symbol};
 pub(crate) use session::{CuptiPhase, CuptiSession, RecordsGuard};

@@ -13,7 +13,7 @@ use std::path::PathBuf;
 /// ```
 #[derive(Clone, Debug, Default)]
 #[must_use]
-pub struct Options {
+pub struct CuptiOptions {
     pub(crate) memory: bool,
     pub(crate) kernel_names: bool,
     pub(crate) sampled: bool,
@@ -22,7 +22,7 @@ pub struct Options {
     pub(crate) library: Option<PathBuf>,
 }
 
-impl Options {
+impl CuptiOptions {
     /// Kernels, copies and fills, from whichever libcupti is found.
     pub fn new() -> Self {
         Self::default()

@@ -18,7 +18,7 @@ use std::time::Duration;
 use super::attachment::{Attachment, Switches};
 use super::callbacks::{self, CuptiListener};
 use super::hazards;
-use super::options::Options;
+use super::options::CuptiOptions;
 use crate::clock::{self, SECOND};
 use crate::cuda::process::Origin;
 use crate::model::lock;
@@ -104,7 +104,7 @@ impl CuptiSession {
     }
 
     /// Asks for records, and returns at once. They are on when the [phase](Self::phase) says so.
-    pub(crate) fn begin(self: &Arc<Self>, options: &Options) -> RecordsGuard {
+    pub(crate) fn begin(self: &Arc<Self>, options: &CuptiOptions) -> RecordsGuard {
         let mut machine = lock(&self.machine);
         machine.uses += 1;
         machine.uses_of_memory += u32::from(options.memory);

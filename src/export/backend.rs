@@ -2,7 +2,7 @@
 
 use super::gauges::Gauges;
 use super::instruments::Instrument;
-use super::series::Labels;
+use super::series::SeriesLabels;
 
 /// A metrics library.
 pub(crate) trait Backend: Send + 'static {
@@ -14,7 +14,7 @@ pub(crate) trait Backend: Send + 'static {
         100_000
     }
 
-    fn series(&self, instrument: &'static Instrument, labels: &Labels) -> Self::Series;
+    fn series(&self, instrument: &'static Instrument, labels: &SeriesLabels) -> Self::Series;
     /// Adds to a counter, or puts a value in a histogram.
     fn record(series: &Self::Series, value: f64);
     /// Replaces the values of all gauges. It is called last for each batch.

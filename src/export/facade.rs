@@ -11,8 +11,8 @@ use metrics::{Key, Label, Level, Metadata, Recorder, with_recorder};
 use super::backend::Backend;
 use super::delivery::Delivery;
 use super::gauges::Gauges;
-use super::instruments::{self as names, Instrument, Kind};
-use super::series::{Labels, prometheus_label};
+use super::instruments::{self as names, Instrument, InstrumentKind};
+use super::series::{SeriesLabels, prometheus_label};
 use crate::shared::lock;
 
 static SOURCE: Metadata = Metadata::new("tracing_cuda", Level::INFO, Some(module_path!()));
@@ -22,7 +22,7 @@ pub(crate) struct Facade {
     pub(crate) delivery: Delivery,
 }
 
-pub(crate) struct Series {
+pub(crate) struct FacadeSeries {
     instrument: &'static Instrument,
     key: Key,
 }
@@ -54,40 +54,40 @@ fn watch(gauges: &Weak<Mutex<Gauges>>) {
 fn publish(gauges: &Gauges) {
     for instrument in names::gauges() {
         for (labels, value) in gauges.read(instrument) {
-            Facade::record(&Series::new(instrument, labels), value);
+            Facade::record(&FacadeSeries::new(instrument, labels), value);
         }
     }
 }
 
-impl Series {
-    fn new(instrument: &'static Instrument, labels: &Labels) -> Self {
+impl FacadeSeries {
+    fn new(instrument: &'static Instrument, labels: &SeriesLabels) -> Self {
         let labels = labels.iter().map(|(key, value)| Label::new(prometheus_label(key), value.to_string()));
         let key = Key::from_parts(instrument.prometheus_name(), Vec::from_iter(labels));
         let (name, description) = (key.name_shared(), instrument.description.into());
         with_recorder(|recorder| match instrument.kind {
-            Kind::Count => recorder.describe_counter(name, None, description),
-            Kind::Sum | Kind::Gauge => recorder.describe_gauge(name, None, description),
-            Kind::Histogram(_) => recorder.describe_histogram(name, None, description),
+            InstrumentKind::Count => recorder.describe_counter(name, None, description),
+            InstrumentKind::Sum | InstrumentKind::Gauge => recorder.describe_gauge(name, None, description),
+            InstrumentKind::Histogram(_) => recorder.describe_histogram(name, None, description),
         });
         Self { instrument, key }
     }
 }
 
 impl Backend for Facade {
-    type Series = Series;
+    type Series = FacadeSeries;
 
-    fn series(&self, instrument: &'static Instrument, labels: &Labels) -> Series {
-        Series::new(instrument, labels)
+    fn series(&self, instrument: &'static Instrument, labels: &SeriesLabels) -> FacadeSeries {
+        FacadeSeries::new(instrument, labels)
     }
 
-    fn record(Series { instrument, key }: &Series, value: f64) {
+    fn record(FacadeSeries { instrument, key }: &FacadeSeries, value: f64) {
         with_recorder(|recorder| match instrument.kind {
-            Kind::Count => recorder.register_counter(key, &SOURCE).increment(value as u64),
+            InstrumentKind::Count => recorder.register_counter(key, &SOURCE).increment(value as u64),
             // The crate's counters hold whole numbers, which would round GPU time to seconds. A gauge that only
             // rises is the one way to give it a fraction, and `rate` treats that as it does a counter.
-            Kind::Sum => recorder.register_gauge(key, &SOURCE).increment(value),
-            Kind::Histogram(_) => recorder.register_histogram(key, &SOURCE).record(value),
-            Kind::Gauge => recorder.register_gauge(key, &SOURCE).set(value),
+            InstrumentKind::Sum => recorder.register_gauge(key, &SOURCE).increment(value),
+            InstrumentKind::Histogram(_) => recorder.register_histogram(key, &SOURCE).record(value),
+            InstrumentKind::Gauge => recorder.register_gauge(key, &SOURCE).set(value),
         });
     }
 

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::instruments::{self as names, Instrument};
-use super::series::{Labels, text_label};
+use super::series::{SeriesLabels, text_label};
 use crate::model::{Batch, Problem};
 
 /// Batches come at least once a second, unless the worker is blocked.
@@ -21,7 +21,7 @@ pub(crate) struct Gauges {
 #[derive(Clone)]
 struct GaugeValue {
     instrument: &'static Instrument,
-    labels: Labels,
+    labels: SeriesLabels,
     value: f64,
 }
 
@@ -35,11 +35,11 @@ impl Gauges {
     /// `has_lost_labels` says that the exporter has reached a limit of its own.
     pub(super) fn of(batch: &Batch, has_lost_labels: bool) -> Self {
         let mut gauges = Self { taken_at: Some(Instant::now()), values: Vec::new() };
-        gauges.set(names::PENDING, Labels::new(), batch.pending() as f64);
-        gauges.set(names::PENDING_AGE, Labels::new(), batch.oldest_pending().as_secs_f64());
-        gauges.set(names::SPLIT_ERROR, Labels::new(), batch.split_error());
+        gauges.set(names::PENDING, SeriesLabels::new(), batch.pending() as f64);
+        gauges.set(names::PENDING_AGE, SeriesLabels::new(), batch.oldest_pending().as_secs_f64());
+        gauges.set(names::SPLIT_ERROR, SeriesLabels::new(), batch.split_error());
         if let Some(error) = batch.kernel_time_error() {
-            gauges.set(names::KERNEL_TIME_ERROR, Labels::new(), error);
+            gauges.set(names::KERNEL_TIME_ERROR, SeriesLabels::new(), error);
         }
         for &problem in Problem::ALL {
             let holds =
@@ -54,7 +54,7 @@ impl Gauges {
         gauges
     }
 
-    fn set(&mut self, instrument: &'static Instrument, labels: Labels, value: f64) {
+    fn set(&mut self, instrument: &'static Instrument, labels: SeriesLabels, value: f64) {
         self.values.push(GaugeValue { instrument, labels, value });
     }
 
@@ -70,7 +70,7 @@ impl Gauges {
 
     /// The series of one instrument, as of now. A hung GPU can block the worker inside the driver, and no batch can
     /// tell of that. So the age of the values themselves keeps the age of pending work rising, and shows the problem.
-    pub(super) fn read(&self, instrument: &Instrument) -> impl Iterator<Item = (&Labels, f64)> {
+    pub(super) fn read(&self, instrument: &Instrument) -> impl Iterator<Item = (&SeriesLabels, f64)> {
         let age = self.overdue_age().unwrap_or_default();
         self.values.iter().filter(move |it| it.instrument.name == instrument.name).map(move |it| {
             let is = |other: &Instrument| it.instrument.name == other.name;
@@ -89,6 +89,6 @@ impl Gauges {
     }
 }
 
-fn problem_labels(problem: Problem) -> Labels {
+fn problem_labels(problem: Problem) -> SeriesLabels {
     vec![text_label("kind", problem.label())]
 }

@@ -2,13 +2,13 @@
 
 pub(crate) struct Instrument {
     pub(super) name: &'static str,
-    pub(super) kind: Kind,
+    pub(super) kind: InstrumentKind,
     pub(super) unit: &'static str,
     pub(super) description: &'static str,
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Kind {
+pub(super) enum InstrumentKind {
     /// A counter of whole things.
     Count,
     /// A counter with fractions.
@@ -26,7 +26,8 @@ impl Instrument {
             "By" => "_bytes",
             _ => "",
         };
-        let suffix = if matches!(self.kind, Kind::Count | Kind::Sum) { "_total" } else { "" };
+        let suffix =
+            if matches!(self.kind, InstrumentKind::Count | InstrumentKind::Sum) { "_total" } else { "" };
         format!("{}{unit}{suffix}", self.name.replace('.', "_"))
     }
 }
@@ -41,59 +42,59 @@ macro_rules! instruments {
 }
 
 instruments! {
-    DURATION: "gpu.span.duration", Kind::Histogram(duration_buckets), "s",
+    DURATION: "gpu.span.duration", InstrumentKind::Histogram(duration_buckets), "s",
         "Elapsed stream time of a sample of span entries, idle gaps included.";
-    CALLS: "gpu.span.calls", Kind::Count, "{call}",
+    CALLS: "gpu.span.calls", InstrumentKind::Count, "{call}",
         "Span entries on threads with a bound stream, timed or not.";
-    TIME: "gpu.span.time", Kind::Sum, "s",
+    TIME: "gpu.span.time", InstrumentKind::Sum, "s",
         "Estimated elapsed stream time of all entries of a span, less their children, idle gaps included.";
-    KERNEL_TIME: "gpu.span.kernel_time", Kind::Sum, "s",
+    KERNEL_TIME: "gpu.span.kernel_time", InstrumentKind::Sum, "s",
         "Time of the kernels, copies and fills that spans launched themselves.";
-    WORK: "gpu.span.work", Kind::Sum, "{item}",
+    WORK: "gpu.span.work", InstrumentKind::Sum, "{item}",
         "The work field of spans, summed over all entries.";
-    HOST_DURATION: "gpu.step.host_duration", Kind::Histogram(coarse_buckets), "s",
+    HOST_DURATION: "gpu.step.host_duration", InstrumentKind::Histogram(coarse_buckets), "s",
         "Host time of timed steps, from enter to exit.";
-    LAG: "gpu.step.lag", Kind::Histogram(coarse_buckets), "s",
+    LAG: "gpu.step.lag", InstrumentKind::Histogram(coarse_buckets), "s",
         "How long after the host exited a step the GPU finished it.";
-    VERDICTS: "gpu.step.verdicts", Kind::Count, "{step}",
+    VERDICTS: "gpu.step.verdicts", InstrumentKind::Count, "{step}",
         "Steps that showed what held them up, by verdict.";
-    UNTIMED: "gpu.layer.untimed", Kind::Count, "{entry}",
+    UNTIMED: "gpu.layer.untimed", InstrumentKind::Count, "{entry}",
         "Span entries that are not in gpu.span.duration, by reason.";
-    INCIDENTS: "gpu.layer.incidents", Kind::Count, "{incident}",
+    INCIDENTS: "gpu.layer.incidents", InstrumentKind::Count, "{incident}",
         "GPU faults, stalls and failed calls that were reported.";
-    OVERHEAD: "gpu.layer.overhead", Kind::Sum, "s",
+    OVERHEAD: "gpu.layer.overhead", InstrumentKind::Sum, "s",
         "Calibrated cost of the layer, on the host or the stream.";
-    UNSAMPLED_TIME: "gpu.layer.unsampled_time", Kind::Sum, "s",
+    UNSAMPLED_TIME: "gpu.layer.unsampled_time", InstrumentKind::Sum, "s",
         "The part of gpu.span.time that was split among spans with no sample from that kind of step.";
-    UNATTRIBUTED_TIME: "gpu.layer.unattributed_time", Kind::Sum, "s",
+    UNATTRIBUTED_TIME: "gpu.layer.unattributed_time", InstrumentKind::Sum, "s",
         "Time on streams that several threads launched on at once, which is under no span.";
-    MEMORY_LIMIT: "hw.gpu.memory.limit", Kind::Gauge, "By",
+    MEMORY_LIMIT: "hw.gpu.memory.limit", InstrumentKind::Gauge, "By",
         "All of a device's memory.";
-    MEMORY_USAGE: "hw.gpu.memory.usage", Kind::Gauge, "By",
+    MEMORY_USAGE: "hw.gpu.memory.usage", InstrumentKind::Gauge, "By",
         "A device's memory that is not free, whichever process has it.";
-    MEMORY_STATE: "gpu.memory", Kind::Gauge, "By",
+    MEMORY_STATE: "gpu.memory", InstrumentKind::Gauge, "By",
         "A device's memory by state: pool_used, pool_unused, graphs, outside_pool and free.";
-    MEMORY_HELD: "gpu.span.memory.held", Kind::Gauge, "By",
+    MEMORY_HELD: "gpu.span.memory.held", InstrumentKind::Gauge, "By",
         "The pool's bytes in use by the step that allocated them, if the newest are freed first.";
-    MEMORY_KEPT: "gpu.span.memory.kept", Kind::Gauge, "By",
+    MEMORY_KEPT: "gpu.span.memory.kept", InstrumentKind::Gauge, "By",
         "Bytes that a span has allocated less those it has freed, without its children.";
-    MEMORY_PEAK: "gpu.span.memory.peak", Kind::Gauge, "By",
+    MEMORY_PEAK: "gpu.span.memory.peak", InstrumentKind::Gauge, "By",
         "The most bytes that were seen in use in the pool while a span ran.";
-    PROBLEMS: "gpu.layer.problems", Kind::Gauge, "{problem}",
+    PROBLEMS: "gpu.layer.problems", InstrumentKind::Gauge, "{problem}",
         "1 while a kind of problem holds, and otherwise 0.";
-    PENDING: "gpu.layer.pending", Kind::Gauge, "{entry}",
+    PENDING: "gpu.layer.pending", InstrumentKind::Gauge, "{entry}",
         "Span entries that the host has exited and the GPU has not.";
-    PENDING_AGE: "gpu.layer.pending_age", Kind::Gauge, "s",
+    PENDING_AGE: "gpu.layer.pending_age", InstrumentKind::Gauge, "s",
         "Age of the oldest unfinished event or open step.";
-    KERNEL_TIME_ERROR: "gpu.layer.kernel_time_error", Kind::Gauge, "{share}",
+    KERNEL_TIME_ERROR: "gpu.layer.kernel_time_error", InstrumentKind::Gauge, "{share}",
         "Estimated share of sampled gpu.span.kernel_time that is missing or under the wrong span, from 0 to 1.";
-    SPLIT_ERROR: "gpu.layer.split_error", Kind::Gauge, "{share}",
+    SPLIT_ERROR: "gpu.layer.split_error", InstrumentKind::Gauge, "{share}",
         "Estimated share of gpu.span.time that sampling puts under the wrong span, from 0 to 1.";
 }
 
 #[cfg(any(feature = "opentelemetry", feature = "metrics"))]
 pub(super) fn gauges() -> impl Iterator<Item = &'static Instrument> {
-    ALL.iter().copied().filter(|instrument| matches!(instrument.kind, Kind::Gauge))
+    ALL.iter().copied().filter(|instrument| matches!(instrument.kind, InstrumentKind::Gauge))
 }
 
 /// Bucket bounds from `10^first` seconds up to but not including `10^last`, with `steps` hundredths in each decade.

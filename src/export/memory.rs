@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 
 use super::instruments::{self as names, Instrument};
-use super::series::{Labels, OTHER, text_label};
+use super::series::{OTHER, SeriesLabels, text_label};
 use crate::model::{DeviceMemory, MemoryReport};
 
 /// Further names on a device share one series.
 const MAX_NAMES: usize = 128;
 
-pub(super) fn each_gauge(report: &MemoryReport, mut set: impl FnMut(&'static Instrument, Labels, f64)) {
+pub(super) fn each_gauge(report: &MemoryReport, mut set: impl FnMut(&'static Instrument, SeriesLabels, f64)) {
     for memory in &report.devices {
         let device = || text_label("hw.id", memory.device_id);
         if let Some(totals) = memory.totals {

@@ -3,7 +3,7 @@
 use super::backend::Backend;
 use super::gauges::Gauges;
 use super::instruments::{self as names, Instrument};
-use super::series::{Labels, SeriesKey, SeriesTable, text_label};
+use super::series::{SeriesKey, SeriesLabels, SeriesTable, text_label};
 use crate::model::{Batch, IncidentKind, Sample, Sink, Untimed, Value, Verdict};
 
 /// A histogram is about a hundred Prometheus series, so histograms lose their labels long before counters do.
@@ -13,12 +13,12 @@ const VERDICT_LABELS: [&str; 3] = ["host_bound", "gpu_bound", "cannot_tell"];
 
 /// The series that share a set of labels, each made when it first has a value.
 struct Labelled<B: Backend> {
-    labels: Labels,
+    labels: SeriesLabels,
     series: Vec<(&'static str, B::Series)>,
 }
 
 impl<B: Backend> Labelled<B> {
-    fn new(labels: Labels) -> Self {
+    fn new(labels: SeriesLabels) -> Self {
         Self { labels, series: Vec::new() }
     }
 
@@ -40,7 +40,7 @@ impl<B: Backend> Tally<B> {
     fn new(
         backend: &B,
         instrument: &'static Instrument,
-        shared_labels: &Labels,
+        shared_labels: &SeriesLabels,
         label: &str,
         values: impl IntoIterator<Item = &'static str>,
     ) -> Self {
@@ -87,9 +87,9 @@ impl<B: Backend> Meters<B> {
             histograms: SeriesTable::new(MAX_HISTOGRAMS).with_fields_up_to(MAX_HISTOGRAMS_WITH_FIELDS),
             kernels: SeriesTable::new(max_series),
             verdicts: SeriesTable::new(max_series / VERDICT_LABELS.len()),
-            untimed: Tally::new(&backend, names::UNTIMED, &Labels::new(), "reason", reasons),
-            incidents: Tally::new(&backend, names::INCIDENTS, &Labels::new(), "kind", kinds),
-            layer: Labelled::new(Labels::new()),
+            untimed: Tally::new(&backend, names::UNTIMED, &SeriesLabels::new(), "reason", reasons),
+            incidents: Tally::new(&backend, names::INCIDENTS, &SeriesLabels::new(), "kind", kinds),
+            layer: Labelled::new(SeriesLabels::new()),
             last_gauges: None,
             backend,
         }

@@ -8,8 +8,8 @@ use opentelemetry::metrics::{Counter, Histogram, Meter};
 
 use super::backend::Backend;
 use super::gauges::Gauges;
-use super::instruments::{self as names, Instrument, Kind};
-use super::series::Labels;
+use super::instruments::{self as names, Instrument, InstrumentKind};
+use super::series::SeriesLabels;
 use crate::model::Value;
 use crate::shared::lock;
 
@@ -28,7 +28,7 @@ enum Recorder {
     Histogram(Histogram<f64>),
 }
 
-pub(crate) struct Series {
+pub(crate) struct OtelSeries {
     recorder: Recorder,
     attributes: Vec<KeyValue>,
 }
@@ -83,12 +83,12 @@ impl Otel {
         let mut recorders = HashMap::new();
         for instrument in names::ALL {
             let recorder = match instrument.kind {
-                Kind::Count => Recorder::Count(describe!(meter.u64_counter(instrument)).build()),
-                Kind::Sum => Recorder::Sum(describe!(meter.f64_counter(instrument)).build()),
-                Kind::Histogram(bounds) => Recorder::Histogram(
+                InstrumentKind::Count => Recorder::Count(describe!(meter.u64_counter(instrument)).build()),
+                InstrumentKind::Sum => Recorder::Sum(describe!(meter.f64_counter(instrument)).build()),
+                InstrumentKind::Histogram(bounds) => Recorder::Histogram(
                     describe!(meter.f64_histogram(instrument)).with_boundaries(bounds()).build(),
                 ),
-                Kind::Gauge => continue,
+                InstrumentKind::Gauge => continue,
             };
             recorders.insert(instrument.name, recorder);
         }
@@ -96,7 +96,7 @@ impl Otel {
     }
 }
 
-fn attributes(labels: &Labels) -> Vec<KeyValue> {
+fn attributes(labels: &SeriesLabels) -> Vec<KeyValue> {
     labels.iter().map(|(key, value)| attribute(key, value)).collect()
 }
 
@@ -113,17 +113,17 @@ pub(crate) fn attribute(key: &str, value: &Value) -> KeyValue {
 }
 
 impl Backend for Otel {
-    type Series = Series;
+    type Series = OtelSeries;
 
     fn max_series(&self) -> usize {
         self.max_series
     }
 
-    fn series(&self, instrument: &Instrument, labels: &Labels) -> Series {
-        Series { recorder: self.recorders[instrument.name].clone(), attributes: attributes(labels) }
+    fn series(&self, instrument: &Instrument, labels: &SeriesLabels) -> OtelSeries {
+        OtelSeries { recorder: self.recorders[instrument.name].clone(), attributes: attributes(labels) }
     }
 
-    fn record(Series { recorder, attributes }: &Series, value: f64) {
+    fn record(OtelSeries { recorder, attributes }: &OtelSeries, value: f64) {
         match recorder {
             Recorder::Count(counter) => counter.add(value as u64, attributes),
             Recorder::Sum(counter) => counter.add(value, attributes),

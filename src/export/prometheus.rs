@@ -8,8 +8,8 @@ use std::sync::{Arc, Mutex};
 
 use super::backend::Backend;
 use super::gauges::Gauges;
-use super::instruments::{self as names, Instrument, Kind};
-use super::series::{Labels, prometheus_label};
+use super::instruments::{self as names, Instrument, InstrumentKind};
+use super::series::{SeriesLabels, prometheus_label};
 use crate::shared::lock;
 
 /// `Display` gives the page. Clones share their series.
@@ -27,10 +27,10 @@ struct Family {
     /// Empty unless it is a histogram.
     bounds: Arc<[f64]>,
     /// By their labels as written. Values that differ only in type, such as 1 and "1", must be one series.
-    series: Mutex<BTreeMap<String, Arc<Series>>>,
+    series: Mutex<BTreeMap<String, Arc<PageSeries>>>,
 }
 
-pub(crate) struct Series {
+pub(crate) struct PageSeries {
     /// Such as `a="1",b="2"`.
     labels: String,
     /// The bits of an `f64`: a counter's value, or a histogram's sum.
@@ -43,7 +43,8 @@ pub(crate) struct Series {
 impl Page {
     pub(crate) fn new() -> Self {
         let family = |&instrument: &&'static Instrument| {
-            let bounds = if let Kind::Histogram(bounds) = instrument.kind { bounds() } else { Vec::new() };
+            let bounds =
+                if let InstrumentKind::Histogram(bounds) = instrument.kind { bounds() } else { Vec::new() };
             let name = instrument.prometheus_name();
             (instrument.name, Family { instrument, name, bounds: bounds.into(), series: Mutex::default() })
         };
@@ -55,14 +56,14 @@ impl Page {
 }
 
 impl Backend for Page {
-    type Series = Arc<Series>;
+    type Series = Arc<PageSeries>;
 
-    fn series(&self, instrument: &'static Instrument, labels: &Labels) -> Arc<Series> {
+    fn series(&self, instrument: &'static Instrument, labels: &SeriesLabels) -> Arc<PageSeries> {
         let family = &self.0.families[instrument.name];
         let buckets = if family.bounds.is_empty() { 0 } else { family.bounds.len() + 1 };
         let create = |labels: &String| {
             let counts = (0..buckets).map(|_| AtomicU64::new(0)).collect();
-            Arc::new(Series {
+            Arc::new(PageSeries {
                 labels: labels.clone(),
                 sum: 0.into(),
                 bounds: Arc::clone(&family.bounds),
@@ -73,7 +74,7 @@ impl Backend for Page {
     }
 
     /// Only the worker writes, so a load and a store lose nothing.
-    fn record(series: &Arc<Series>, value: f64) {
+    fn record(series: &Arc<PageSeries>, value: f64) {
         series.sum.store((series.sum() + value).to_bits(), Relaxed);
         if let Some(count) = series.counts.get(series.bounds.partition_point(|&bound| bound < value)) {
             count.store(count.load(Relaxed) + 1, Relaxed);
@@ -86,7 +87,7 @@ impl Backend for Page {
 }
 
 /// Prometheus takes a label with an empty value for a missing one, so that is left out.
-fn label_list(labels: &Labels) -> String {
+fn label_list(labels: &SeriesLabels) -> String {
     let mut pairs = Vec::new();
     for (name, value) in labels {
         let value = value.to_string().replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
@@ -115,9 +116,9 @@ impl Family {
             return Ok(());
         }
         let kind = match self.instrument.kind {
-            Kind::Count | Kind::Sum => "counter",
-            Kind::Histogram(_) => "histogram",
-            Kind::Gauge => "gauge",
+            InstrumentKind::Count | InstrumentKind::Sum => "counter",
+            InstrumentKind::Histogram(_) => "histogram",
+            InstrumentKind::Gauge => "gauge",
         };
         let name = &self.name;
         writeln!(f, "# HELP {name} {}\n# TYPE {name} {kind}", self.instrument.description)?;
@@ -138,7 +139,7 @@ impl Family {
     }
 }
 
-impl Series {
+impl PageSeries {
     fn sum(&self) -> f64 {
         f64::from_bits(self.sum.load(Relaxed))
     }

@@ -16,7 +16,7 @@ pub(super) const OTHER: &str = "(other)";
 const IDENTITY: [&str; 6] =
     ["job", "instance", "service_name", "service_namespace", "service_instance_id", "host_name"];
 
-pub(crate) type Labels = Vec<(String, Value)>;
+pub(crate) type SeriesLabels = Vec<(String, Value)>;
 
 pub(super) fn text_label(name: &str, value: &str) -> (String, Value) {
     (name.to_owned(), Value::Text(value.into()))
@@ -59,7 +59,7 @@ impl<'a> SeriesKey<'a> {
         self
     }
 
-    fn labels(&self) -> Labels {
+    fn labels(&self) -> SeriesLabels {
         let mut labels = vec![text_label("span.name", self.name)];
         labels.extend(self.device_id.map(|id| text_label("hw.id", id)));
         labels.extend(self.fields.iter().map(|&(field, value)| (label_of(field), value.clone())));
@@ -106,7 +106,7 @@ impl<T> SeriesTable<T> {
         self.has_reached_limit
     }
 
-    pub(super) fn of_node(&mut self, node: &Node, create: impl FnOnce(Labels) -> T) -> &mut T {
+    pub(super) fn of_node(&mut self, node: &Node, create: impl FnOnce(SeriesLabels) -> T) -> &mut T {
         if self.row_of_node.len() <= node.id() {
             self.row_of_node.resize(node.id() + 1, None);
         }
@@ -115,12 +115,12 @@ impl<T> SeriesTable<T> {
         &mut self.rows[row]
     }
 
-    pub(super) fn of_key(&mut self, key: SeriesKey<'_>, create: impl FnOnce(Labels) -> T) -> &mut T {
+    pub(super) fn of_key(&mut self, key: SeriesKey<'_>, create: impl FnOnce(SeriesLabels) -> T) -> &mut T {
         let row = self.place(key, create);
         &mut self.rows[row]
     }
 
-    fn place(&mut self, key: SeriesKey<'_>, create: impl FnOnce(Labels) -> T) -> usize {
+    fn place(&mut self, key: SeriesKey<'_>, create: impl FnOnce(SeriesLabels) -> T) -> usize {
         if let Some(&row) = self.index.get(&self.hash(&key)) {
             return row;
         }

@@ -9,7 +9,7 @@ use foldhash::HashMap;
 
 use super::capture::CapturedSpan;
 use super::launch::{LaunchCall, OwnerEntry, SlowCall};
-use super::placement::{NodePlace, Placement};
+use super::placement::{KernelPlacement, NodePlace};
 use crate::clock;
 use crate::cupti::{ActivityRecord, CallKind, Options, WorkRecord};
 use crate::model::{Entry, EntryId};
@@ -147,7 +147,12 @@ impl CollectedKernels {
     }
 
     /// Keeps all of a replay or none of it. Each of its spans will be an entry.
-    pub(super) fn add_replay(&mut self, launch: &LaunchCall, records: &[WorkRecord], placement: &Placement) {
+    pub(super) fn add_replay(
+        &mut self,
+        launch: &LaunchCall,
+        records: &[WorkRecord],
+        placement: &KernelPlacement,
+    ) {
         let size = size_of::<GraphReplay>()
             + records.len() * size_of::<(WorkRecord, NodePlace)>()
             + placement.spans.len() * size_of::<Entry>();

@@ -12,7 +12,7 @@ use super::inbox::{CallbackInbox, DroppedMessages, InboxMessage};
 use super::launch::LaunchCall;
 use super::marker::CAPTURES;
 use super::metric::MetricRecords;
-use super::placement::{Placement, Unplaced};
+use super::placement::{KernelPlacement, Unplaced};
 use super::timed_on::LaunchStream;
 use crate::clock;
 use crate::cupti::{ActivityRecord, CallKind, WorkRecord};
@@ -222,9 +222,9 @@ impl RecordJoin {
             let is_remainder = known.is_some_and(|known| std::mem::replace(&mut known.has_record, true));
             self.waiting_records -= records.len();
             let placement = if is_remainder {
-                Placement::nowhere(records.len(), Unplaced::LateRecord)
+                KernelPlacement::nowhere(records.len(), Unplaced::LateRecord)
             } else {
-                Placement::find(
+                KernelPlacement::find(
                     &CAPTURES,
                     &records,
                     launch.at_ns,

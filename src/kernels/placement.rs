@@ -46,14 +46,14 @@ impl Unplaced {
 pub(super) type NodePlace = Result<Option<u32>, Unplaced>;
 
 #[derive(Debug)]
-pub(super) struct Placement {
+pub(super) struct KernelPlacement {
     pub(super) spans: Arc<Vec<CapturedSpan>>,
     /// One for each record.
     pub(super) places: Vec<NodePlace>,
     pub(super) has_conditional: bool,
 }
 
-impl Placement {
+impl KernelPlacement {
     pub(super) fn nowhere(records: usize, why: Unplaced) -> Self {
         Self { spans: Arc::default(), places: vec![Err(why); records], has_conditional: false }
     }

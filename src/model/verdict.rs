@@ -65,7 +65,7 @@ pub(crate) struct Evidence {
 
 /// The time between two events, and how late the GPU reached the second.
 #[derive(Clone, Copy)]
-pub(crate) struct Interval {
+pub(crate) struct TimedInterval {
     pub(crate) ns: u64,
     pub(crate) lag_ns: u64,
     /// The lag may be too high by this much.
@@ -76,7 +76,7 @@ pub(crate) struct Interval {
 
 impl Evidence {
     #[inline]
-    pub(crate) fn add(&mut self, Interval { ns, lag_ns, error_ns, is_timed }: Interval) {
+    pub(crate) fn add(&mut self, TimedInterval { ns, lag_ns, error_ns, is_timed }: TimedInterval) {
         let error_ns = u64::from(error_ns);
         let queued_ns = lag_ns.saturating_sub(LATENCY_NS + error_ns);
         if is_timed || queued_ns >= ns / 2 {
@@ -143,7 +143,7 @@ mod tests {
     fn verdict(event: impl Fn(u64) -> (u64, u32)) -> Verdict {
         let mut evidence = Evidence::default();
         for (lag_ns, error_ns) in (0..200).map(event) {
-            evidence.add(Interval { ns: 25_000, lag_ns, error_ns, is_timed: true });
+            evidence.add(TimedInterval { ns: 25_000, lag_ns, error_ns, is_timed: true });
         }
         evidence.judge(&Evidence::default(), &evidence).unwrap()
     }

@@ -7,16 +7,17 @@ use tracing_subscriber::layer::Context;
 use tracing_subscriber::registry::{LookupSpan, SpanRef};
 
 use super::fields::RangeFields;
-use super::options::Options;
+use super::label::{Label, Started, Target};
+use super::options::NvtxOptions;
 use super::stack::{self, Owner};
-use super::tool::{self, Label, Started, Target, Text};
+use super::tool::{self, Text};
 
 /// The layer's NVTX half. With no tool attached, each callback is one branch.
 #[derive(Debug)]
 pub(crate) struct Annotator(Option<Box<Attached>>);
 
 impl Annotator {
-    pub(crate) fn new(options: Options) -> Self {
+    pub(crate) fn new(options: NvtxOptions) -> Self {
         static LAYERS: AtomicU64 = AtomicU64::new(0);
         Self(tool::is_attached().then(|| {
             let layer = LAYERS.fetch_add(1, Ordering::Relaxed);
@@ -103,7 +104,7 @@ struct Note {
 #[derive(Debug)]
 struct Attached {
     layer: u64,
-    options: Options,
+    options: NvtxOptions,
     target: Target,
 }
 

@@ -3,8 +3,9 @@
 use std::fmt::Display;
 use std::marker::PhantomData;
 
+use super::label::Label;
 use super::stack::{self, MAX_DEPTH, Owner};
-use super::tool::{self, Label, Text};
+use super::tool::{self, Text};
 use crate::{Error, Result};
 
 /// Opens a range on this thread, until [`range_pop`].

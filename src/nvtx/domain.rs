@@ -33,13 +33,13 @@ impl Domain {
         }
     }
 
-    pub(super) fn style(&self, name: &str, text: &Text, payload: Option<Payload>) -> Style {
+    pub(super) fn style(&self, name: &str, text: &Text, payload: Option<Payload>) -> DomainStyle {
         let hash = stable_hash(name);
         let registered = match text {
             Text::Name(name) => self.register(name, hash),
             Text::Formatted(_) => None,
         };
-        Style { domain: self.handle, domain_key: self.key, colour: colour(hash), registered, payload }
+        DomainStyle { domain: self.handle, domain_key: self.key, colour: colour(hash), registered, payload }
     }
 
     fn register(&self, name: &'static str, hash: u64) -> Option<StringHandle> {
@@ -59,7 +59,7 @@ impl fmt::Debug for Domain {
 
 /// How one range or mark looks in a domain.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Style {
+pub(super) struct DomainStyle {
     domain: DomainHandle,
     domain_key: u64,
     colour: u32,
@@ -67,7 +67,7 @@ pub(super) struct Style {
     payload: Option<Payload>,
 }
 
-impl Style {
+impl DomainStyle {
     pub(super) fn domain_key(&self) -> u64 {
         self.domain_key
     }

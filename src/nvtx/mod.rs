@@ -20,13 +20,14 @@ mod calls;
 #[cfg(feature = "nvtx-domains")]
 mod domain;
 mod fields;
+mod label;
 mod options;
 mod stack;
 mod tool;
 
 pub(crate) use annotator::Annotator;
 pub use calls::{Range, mark, range, range_pop, range_push};
-pub use options::Options;
+pub use options::NvtxOptions as Options;
 
 #[doc(inline)]
 pub use crate::__nvtx_range as range;

@@ -15,7 +15,7 @@ use tracing::level_filters::LevelFilter;
 /// ```
 #[derive(Clone, Debug)]
 #[must_use]
-pub struct Options {
+pub struct NvtxOptions {
     pub(super) fields: bool,
     pub(super) marks: LevelFilter,
     pub(super) lifetimes: fn(&Metadata<'_>) -> bool,
@@ -24,7 +24,7 @@ pub struct Options {
     pub(super) domain: Option<String>,
 }
 
-impl Default for Options {
+impl Default for NvtxOptions {
     fn default() -> Self {
         Self {
             fields: false,
@@ -37,7 +37,7 @@ impl Default for Options {
     }
 }
 
-impl Options {
+impl NvtxOptions {
     /// Adds a span's fields to its range's name, as in `decode batch=4`. Nsight's summaries group by the whole
     /// text. A value recorded later shows from the next entry on.
     pub fn fields(self, fields: bool) -> Self {

@@ -5,7 +5,8 @@
 
 use std::cell::RefCell;
 
-use super::tool::{self, Label, Text};
+use super::label::Label;
+use super::tool::{self, Text};
 
 /// The most ranges open on a thread.
 pub(super) const MAX_DEPTH: usize = 1024;
@@ -32,13 +33,13 @@ pub(super) enum Owner {
     RangePop,
 }
 
-struct Frame {
+struct PushedRange {
     owner: Owner,
     label: Label,
     closed: bool,
 }
 
-impl Frame {
+impl PushedRange {
     fn domain(&self) -> Option<u64> {
         self.label.domain()
     }
@@ -54,7 +55,7 @@ impl Frame {
 }
 
 pub(super) struct Stack {
-    frames: Vec<Frame>,
+    frames: Vec<PushedRange>,
     /// Open entries that came past [`MAX_DEPTH`].
     too_deep: usize,
     warned: bool,
@@ -80,7 +81,7 @@ impl Stack {
             return None;
         }
         label.push();
-        self.frames.push(Frame { owner, label, closed: false });
+        self.frames.push(PushedRange { owner, label, closed: false });
         Some(self.frames.len() - 1)
     }
 

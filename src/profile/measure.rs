@@ -216,12 +216,12 @@ pub(crate) fn add(sum: &mut u64, more: u64) {
 /// Gives `visit` each stretch of time in which one entry was its thread's innermost. A thread's come in order.
 pub(super) fn for_each_innermost(entries: &[Entry], mut visit: impl FnMut(usize, Range<u64>)) {
     #[derive(Default)]
-    struct OpenEntries {
+    struct UnendedEntries {
         now_ns: u64,
         open: Vec<usize>,
     }
 
-    let mut advance = |thread: &mut OpenEntries, until_ns: u64| {
+    let mut advance = |thread: &mut UnendedEntries, until_ns: u64| {
         while let Some(&top) = thread.open.last() {
             let end_ns = entries[top].host_end_ns();
             let reached_ns = end_ns.min(until_ns);
@@ -236,7 +236,7 @@ pub(super) fn for_each_innermost(entries: &[Entry], mut visit: impl FnMut(usize,
         }
         thread.now_ns = until_ns;
     };
-    let mut threads: HashMap<u64, OpenEntries> = HashMap::default();
+    let mut threads: HashMap<u64, UnendedEntries> = HashMap::default();
     for (index, entry) in entries.iter().enumerate() {
         let thread = threads.entry(entry.thread.id).or_default();
         advance(thread, entry.host_start_ns);

@@ -8,6 +8,7 @@ mod launches;
 pub(crate) mod measure;
 mod numbered;
 mod pool;
+mod pool_samples;
 mod process;
 pub mod pytorch;
 mod ranks;

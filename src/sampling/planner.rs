@@ -28,7 +28,7 @@ pub(crate) type CursorId = u32;
 
 /// How far a thread has got in one call path.
 #[derive(Debug, Default)]
-struct Cursor {
+struct PlanCursor {
     /// The segments that have begun in this step, which is the slot of the next one.
     slot: u32,
     timed_slot: u32,
@@ -85,7 +85,7 @@ pub(crate) struct Decision {
 
 #[derive(Debug)]
 pub(crate) struct Planner {
-    cursors: Vec<Cursor>,
+    cursors: Vec<PlanCursor>,
     /// Each cursor's pace, which the counted path does not need in its cache.
     paces: Vec<StepPace>,
     /// The cursors that have counted something since the worker was last told.
@@ -143,7 +143,7 @@ impl Planner {
 
     pub(crate) fn add_path(&mut self, key: Key) -> CursorId {
         let id = self.cursors.len() as CursorId;
-        self.cursors.push(Cursor { key, ..Cursor::default() });
+        self.cursors.push(PlanCursor { key, ..PlanCursor::default() });
         self.paces.push(StepPace::default());
         // With this room, counting never allocates.
         self.unsent.reserve(self.cursors.len());
@@ -340,7 +340,7 @@ impl Planner {
     }
 }
 
-impl Cursor {
+impl PlanCursor {
     #[inline(always)]
     fn count_segment(&mut self, id: CursorId, unsent: &mut Vec<CursorId>) {
         self.slot = self.slot.wrapping_add(1);

@@ -13,7 +13,7 @@ const SIZES_PER_DOUBLING: f64 = 3.0;
 const RANKING_OFFSET_NS: f64 = 1e6;
 
 /// A node's id, and a class of the amount of work.
-type StepKind = (usize, Option<i32>);
+type SlowStepKind = (usize, Option<i32>);
 
 /// How a step compares with the earlier steps of its kind.
 pub(super) enum Judgement<'a> {
@@ -33,7 +33,7 @@ pub(super) struct Slowness<'a> {
 #[derive(Debug, Default)]
 pub(crate) struct StepJudge {
     /// Each kind, with the number of its latest step.
-    kinds: HashMap<StepKind, (UsualStep, u64)>,
+    kinds: HashMap<SlowStepKind, (UsualStep, u64)>,
     steps: u64,
     pub(super) bytes: usize,
 }

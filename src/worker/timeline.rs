@@ -16,7 +16,7 @@ use super::position::StreamPosition;
 use super::results::{Amount, Urgency};
 use crate::clock::SECOND;
 use crate::cuda::EventSlot;
-use crate::model::{Evidence, GpuTime, Interval, StepSpan, StepSplit, Thread, Track, Untimed};
+use crate::model::{Evidence, GpuTime, StepSpan, StepSplit, Thread, TimedInterval, Track, Untimed};
 use crate::sampling::{OUTSIDE, Pause, SlotRange, Stretch};
 use crate::shared::{EventMark, PathId, SharedStream};
 
@@ -227,7 +227,7 @@ impl Timeline {
             && is_in_span
         {
             let is_timed = matches!(parts, [only] if only.slots.count() == 1);
-            self.evidence.add(Interval { ns, lag_ns, error_ns, is_timed });
+            self.evidence.add(TimedInterval { ns, lag_ns, error_ns, is_timed });
         }
         parts.iter_mut().for_each(|part| part.tag.was_queued = lag_ns >= ns / 2 && self.position.has_backlog);
         if let Some(innermost) = self.running.last_mut() {

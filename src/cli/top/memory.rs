@@ -5,10 +5,10 @@ use std::collections::HashMap;
 use serde::Deserialize;
 
 /// By path, with names joined by `/`. The figures are since the process started, and include the spans inside.
-pub type MemoryByPath = HashMap<String, PathBytes>;
+pub type MemoryByPath = HashMap<String, ShownBytes>;
 
 #[derive(Clone, Copy, Default, Deserialize)]
-pub struct PathBytes {
+pub struct ShownBytes {
     pub kept_bytes: i64,
     pub peak_bytes: i64,
 }
@@ -22,7 +22,7 @@ struct MemoryAnswer {
 struct MemoryAnswerSpan {
     path: String,
     #[serde(flatten)]
-    bytes: PathBytes,
+    bytes: ShownBytes,
 }
 
 /// A path on several devices gets the sum of what it kept, and the highest of its peaks.

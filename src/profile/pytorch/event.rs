@@ -63,12 +63,12 @@ pub struct FunctionEvent {
     /// An empty stack or list of shapes is not an absent one, but needs no `details` either.
     has_stack: bool,
     has_shapes: bool,
-    details: Option<Box<Details>>,
+    details: Option<Box<EventDetails>>,
 }
 
 /// What most events lack. Keeping it apart halves their size.
 #[derive(Clone, Debug, PartialEq)]
-struct Details {
+struct EventDetails {
     trace_name: Option<Arc<str>>,
     stack: Option<Arc<[Arc<str>]>>,
     shapes: Vec<Vec<i64>>,
@@ -82,7 +82,7 @@ struct Details {
     scope: u8,
 }
 
-static NO_DETAILS: Details = Details {
+static NO_DETAILS: EventDetails = EventDetails {
     trace_name: None,
     stack: None,
     shapes: Vec::new(),
@@ -285,11 +285,11 @@ impl FunctionEvent {
         }
     }
 
-    fn details(&self) -> &Details {
+    fn details(&self) -> &EventDetails {
         self.details.as_deref().unwrap_or(&NO_DETAILS)
     }
 
-    fn details_mut(&mut self) -> &mut Details {
+    fn details_mut(&mut self) -> &mut EventDetails {
         self.details.get_or_insert_with(|| Box::new(NO_DETAILS.clone()))
     }
 }

@@ -13,19 +13,19 @@ use crate::profile::text::table::{Layout, TableLine, TableTimes};
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Table<'a> {
-    rows: Rows<'a>,
+    rows: TableRows<'a>,
     sort_by: Option<SortBy>,
     layout: Layout<'a>,
 }
 
 #[derive(Clone, Copy, Debug)]
-enum Rows<'a> {
+enum TableRows<'a> {
     Events(&'a EventList),
     Averages(&'a Averages),
 }
 
 impl<'a> Table<'a> {
-    fn new(rows: Rows<'a>, columns: Columns) -> Self {
+    fn new(rows: TableRows<'a>, columns: Columns) -> Self {
         Self {
             rows,
             sort_by: None,
@@ -81,8 +81,8 @@ impl<'a> Table<'a> {
 impl fmt::Display for Table<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.rows {
-            Rows::Events(events) => self.write(f, events.iter(), |event| event.totals(), event_line),
-            Rows::Averages(rows) => self.write(f, rows.iter(), FunctionEventAvg::totals, average_line),
+            TableRows::Events(events) => self.write(f, events.iter(), |event| event.totals(), event_line),
+            TableRows::Averages(rows) => self.write(f, rows.iter(), FunctionEventAvg::totals, average_line),
         }
     }
 }
@@ -138,14 +138,14 @@ fn line(event: &FunctionEvent, totals: Totals) -> TableLine<'_> {
 impl EventList {
     /// A table with a row for each event.
     pub fn table(&self) -> Table<'_> {
-        Table::new(Rows::Events(self), self.columns)
+        Table::new(TableRows::Events(self), self.columns)
     }
 }
 
 impl Averages {
     /// A table with a row for each average.
     pub fn table(&self) -> Table<'_> {
-        Table::new(Rows::Averages(self), self.columns)
+        Table::new(TableRows::Averages(self), self.columns)
     }
 }
 

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use foldhash::HashMap;
 
-use super::rounds::{Judgement, RankStep, Rounds, Straggler, median};
+use super::rounds::{RankJudgement, RankStep, Rounds, Straggler, median};
 use crate::error::{Error, Result};
 use crate::profile::measure::{Tree, add};
 use crate::profile::roles::Role;
@@ -240,7 +240,7 @@ impl fmt::Display for Ranks {
 
 impl Ranks {
     fn write_rounds(&self, f: &mut fmt::Formatter<'_>, rounds: &Rounds) -> fmt::Result {
-        let Judgement { straggler, times_behind } = rounds.judge();
+        let RankJudgement { straggler, times_behind } = rounds.judge();
         let first_starts: Vec<_> =
             (0..rounds.count).map(|n| rounds.round(n).map(|step| step.start_ns).min()).collect();
         let row = |(rank, steps): (usize, &Vec<RankStep>)| {

@@ -55,7 +55,7 @@ impl RankStep {
     }
 }
 
-pub(super) struct Judgement {
+pub(super) struct RankJudgement {
     pub(super) straggler: Option<Straggler>,
     /// For each rank, in how many rounds it was behind.
     pub(super) times_behind: Vec<usize>,
@@ -98,7 +98,7 @@ impl Rounds {
 
     /// A collective ends on all ranks at once, so the rank that spends least time in it came last. Where that
     /// shows nobody, or there are no collectives, the ranks' own work is compared.
-    pub(super) fn judge(&self) -> Judgement {
+    pub(super) fn judge(&self) -> RankJudgement {
         let outside_collectives = |n| {
             let longest_ns =
                 self.round(n).map(|step| step.total_ns().max(step.collectives_ns())).max().unwrap_or(0);
@@ -117,7 +117,7 @@ impl Rounds {
 
     /// Of the ranks that are behind in over two thirds of the rounds, the one that is furthest. `own_ns` gives
     /// each rank's own work in a round.
-    fn behind(&self, own_ns: impl Fn(usize) -> Vec<u64>) -> Judgement {
+    fn behind(&self, own_ns: impl Fn(usize) -> Vec<u64>) -> RankJudgement {
         let mut times_behind = vec![0; self.steps.len()];
         let mut excess_ns = vec![Vec::new(); self.steps.len()];
         for n in 0..self.count {
@@ -137,7 +137,7 @@ impl Rounds {
         let furthest = steady.map(|rank| (median(excess_ns[rank].iter().copied()), rank)).max();
         let straggler =
             furthest.map(|(behind_ns, rank)| Straggler { rank, shown_by_collectives: false, behind_ns });
-        Judgement { straggler, times_behind }
+        RankJudgement { straggler, times_behind }
     }
 }
 

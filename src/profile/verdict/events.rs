@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use foldhash::HashMap;
 
-use crate::model::{Entry, Evidence, GpuTime, Interval, Verdict};
+use crate::model::{Entry, Evidence, GpuTime, TimedInterval, Verdict};
 use crate::profile::data::Profile;
 
 /// The GPU reaching an event.
@@ -65,7 +65,7 @@ impl StreamHistory {
         let (mut history, mut last_ns) = (Self::default(), boundaries[0].at_ns);
         for shared in boundaries.chunk_by(|a, b| a.at_ns == b.at_ns) {
             let EventReached { at_ns, lag_ns, error_ns, .. } = shared[0];
-            history.whole.add(Interval { ns: at_ns - last_ns, lag_ns, error_ns, is_timed: true });
+            history.whole.add(TimedInterval { ns: at_ns - last_ns, lag_ns, error_ns, is_timed: true });
             last_ns = at_ns;
             if shared.iter().any(|boundary| boundary.is_of_step) {
                 history.until.push((at_ns, history.whole));

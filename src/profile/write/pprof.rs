@@ -41,7 +41,7 @@ impl Pprof<'_> {
     }
 
     pub(crate) fn encode(&self) -> Vec<u8> {
-        let (mut profile, mut strings) = (ProtoMessage::default(), StringTable::new());
+        let (mut profile, mut strings) = (ProtoMessage::default(), PprofStrings::new());
         let has_kernels = self.tree.nodes.iter().any(|node| node.kernel_ns > 0);
         let time_names = [self.time_name, "kernel"];
         let value_count = 1 + usize::from(has_kernels);
@@ -100,12 +100,12 @@ fn int64(number: impl Into<u128>) -> u64 {
     number.into().min(i64::MAX as u128) as u64
 }
 
-struct StringTable<'a> {
+struct PprofStrings<'a> {
     texts: Vec<&'a str>,
     ids: HashMap<&'a str, u64>,
 }
 
-impl<'a> StringTable<'a> {
+impl<'a> PprofStrings<'a> {
     /// The first string must be the empty one.
     fn new() -> Self {
         Self { texts: vec![""], ids: [("", 0)].into_iter().collect() }

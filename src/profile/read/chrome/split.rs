@@ -12,16 +12,16 @@ use crate::profile::read::resolve::Unresolved;
 
 /// The slices of one process.
 #[derive(Default)]
-pub(super) struct Part {
+pub(super) struct TracePart {
     pub(super) found: Unresolved,
     pub(super) rank: Option<u32>,
     pub(super) note: Option<String>,
 }
 
 /// Gives one part unless the trace is of several ranks.
-pub(super) fn split(found: Unresolved, tracks: &[FileTrack]) -> Vec<Part> {
+pub(super) fn split(found: Unresolved, tracks: &[FileTrack]) -> Vec<TracePart> {
     let Some((mut parts, of_pid)) = by_label(tracks).or_else(|| by_ids(&found, tracks)) else {
-        return vec![Part { found, ..Part::default() }];
+        return vec![TracePart { found, ..TracePart::default() }];
     };
     // What belongs to no rank, such as the profiler's own work, goes with the first.
     let of_track: Vec<_> = tracks.iter().map(|track| of_pid.get(&*track.pid).copied().unwrap_or(0)).collect();
@@ -50,7 +50,7 @@ pub(super) fn split(found: Unresolved, tracks: &[FileTrack]) -> Vec<Part> {
 }
 
 /// Empty parts, and the position among them of each `pid`.
-type SplitPlan<'a> = (Vec<Part>, HashMap<&'a str, usize>);
+type SplitPlan<'a> = (Vec<TracePart>, HashMap<&'a str, usize>);
 
 /// Tools that merge traces add the rank to each `pid`: `[TP01] 83` or `83_rank1`.
 fn label(pid: &str) -> Option<&str> {
@@ -71,8 +71,9 @@ fn by_label(tracks: &[FileTrack]) -> Option<SplitPlan<'_>> {
     }
     let number = |label: &&str| label.split(|c: char| !c.is_ascii_digit()).find_map(|text| text.parse().ok());
     let are_ranks = labels.iter().filter_map(number).collect::<HashSet<u32>>().len() == labels.len();
-    let parts =
-        labels.iter().map(|label| Part { rank: number(label).filter(|_| are_ranks), ..Part::default() });
+    let parts = labels
+        .iter()
+        .map(|label| TracePart { rank: number(label).filter(|_| are_ranks), ..TracePart::default() });
     let positions: HashMap<_, _> = labels.iter().copied().zip(0..).collect();
     let of_pid = tracks.iter().filter_map(|track| Some((&*track.pid, *positions.get(label(&track.pid)?)?)));
     Some((parts.collect(), of_pid.collect()))
@@ -106,7 +107,7 @@ fn by_ids<'a>(found: &Unresolved, tracks: &'a [FileTrack]) -> Option<SplitPlan<'
             counts[host] += 1;
         }
     }
-    let mut parts: Vec<_> = hosts.iter().map(|_| Part::default()).collect();
+    let mut parts: Vec<_> = hosts.iter().map(|_| TracePart::default()).collect();
     for (gpu, counts) in matches.into_iter().filter(|(gpu, _)| !hosts.contains(gpu)) {
         let most = counts.iter().copied().max().unwrap_or(0);
         let likely: Vec<_> = (0..hosts.len()).filter(|&host| counts[host] * 10 >= most * 9).collect();
@@ -117,7 +118,7 @@ fn by_ids<'a>(found: &Unresolved, tracks: &'a [FileTrack]) -> Option<SplitPlan<'
         let note = "Several processes in this file use the same launch ids, and it does not say whose each GPU \
                     is, so kernels are listed apart from operators. Read each rank's own file instead.";
         of_pid.insert(gpu, parts.len());
-        parts.push(Part { note: Some(note.to_owned()), ..Part::default() });
+        parts.push(TracePart { note: Some(note.to_owned()), ..TracePart::default() });
         for host in likely {
             parts[host].note = Some(note.to_owned());
         }

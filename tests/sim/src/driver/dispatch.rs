@@ -62,7 +62,7 @@ impl DriverState {
 
 /// Makes one call and gives its `CUresult`.
 pub fn enter(call: Call, mut body: impl FnMut(&mut DriverState) -> Answer) -> u32 {
-    cupti::around(call, || code_of(run(call, &mut body)))
+    cupti::callbacks::around(call, || code_of(run(call, &mut body)))
 }
 
 fn code_of(answer: Answer) -> u32 {

@@ -3,7 +3,8 @@
 use std::ffi::{c_char, c_void};
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::buffers::{self, DROPPED, Flush, OnComplete, OnRequest};
+use super::buffers::{DROPPED, Flush, OnComplete, OnRequest};
+use super::clock::{STREAM_ID_OFFSET, timestamp};
 use super::records::size_of_kind;
 use super::*;
 use crate::driver::abi::Out;
@@ -86,7 +87,7 @@ exports! {
     cuptiActivityFlushAll(flags: u32) => {
         lock().buffers.client.ok_or(INVALID_OPERATION)?;
         lock().counters.flushes += 1;
-        buffers::flush(if flags & 1 == 0 { Flush::Default } else { Flush::Forced });
+        delivery::flush(if flags & 1 == 0 { Flush::Default } else { Flush::Forced });
         Ok(())
     };
     cuptiActivityGetNumDroppedRecords(_context: *mut c_void, _stream: u32, out: Out<usize>) =>

@@ -6,6 +6,9 @@
 
 mod abi;
 mod buffers;
+pub mod callbacks;
+mod clock;
+mod delivery;
 mod records;
 
 use std::cell::{Cell, RefCell};
@@ -15,21 +18,17 @@ use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use self::buffers::Buffers;
+use self::clock::TICKS_PER_NANOSECOND;
 use self::records::Pending;
 use super::costs;
 use super::device::DRIVER_VERSION;
-use super::entry::{self, MEASURED_COSTS, spin_until};
+use super::entry::{self, MEASURED_COSTS};
 use super::state::activity::Activity;
 use super::state::driver::DriverState;
-use super::symbols::{Call, SYMBOLS};
-use super::timeline::host_now;
+use super::symbols::SYMBOLS;
 
 const DRIVER_API: u32 = 1;
 const STATE: u32 = 6;
-/// From the GPU's clock to CUPTI's.
-const CLOCK_OFFSET: u64 = 1_000_000_000_000_000;
-/// From the driver's id of a stream to CUPTI's. Small, so that the two sets overlap.
-const STREAM_ID_OFFSET: u64 = 1;
 
 /// How the simulated CUPTI behaves. The default is a healthy CUDA 13.0.
 #[derive(Clone, Copy, Debug)]
@@ -163,7 +162,6 @@ static IS_IN_DRIVER: AtomicBool = AtomicBool::new(false);
 static HAS_RECORDED: AtomicBool = AtomicBool::new(false);
 static FINALIZED: AtomicU64 = AtomicU64::new(0);
 static STAGED_DRIVER_VERSION: AtomicI32 = AtomicI32::new(DRIVER_VERSION);
-static TICKS_PER_NANOSECOND: AtomicU64 = AtomicU64::new(1);
 /// A bit for each kind of record.
 static ENABLED_KINDS: AtomicU64 = AtomicU64::new(0);
 static LAST_CORRELATION: AtomicU32 = AtomicU32::new(0);
@@ -207,11 +205,6 @@ pub fn fail() {
         unsafe { on_call(user_data as *mut c_void, STATE, FATAL_ERROR, (&raw const data).cast()) };
     }
     lock().leave_driver();
-}
-
-/// A time on the GPU's clock, as CUPTI gives it.
-fn timestamp(gpu_time: u64) -> u64 {
-    gpu_time * TICKS_PER_NANOSECOND.load(Relaxed) + CLOCK_OFFSET
 }
 
 pub fn note_first_argument(argument: u64) {
@@ -265,51 +258,6 @@ pub fn node_gap() -> u64 {
     cost(costs::TRACED_NODE_GAP, costs::IDLE_CUPTI_NODE_GAP)
 }
 
-/// Makes a driver call between its two callbacks, and files the records of what it queued.
-pub fn around(call: Call, run: impl FnOnce() -> u32) -> u32 {
-    if !IS_IN_DRIVER.load(Relaxed) {
-        return run();
-    }
-    let correlation = LAST_CORRELATION.fetch_add(1, Relaxed).wrapping_add(1);
-    let is_followed = call_back(call, correlation, None);
-    let is_launch = costs::host(call, false) > 0;
-    note_call(call, is_launch);
-    let result = run();
-    if is_launch {
-        lock().submitting_threads -= 1;
-    }
-    let queued = QUEUED.try_with(RefCell::take).unwrap_or_default();
-    if is_launch || !queued.is_empty() {
-        let began = host_now();
-        let is_peer = matches!(call, Call::cuMemcpyPeerAsync);
-        buffers::file(queued.into_iter().map(|pending| pending.of_call(correlation, is_peer)));
-        spin_until(began + cost(costs::TRACED_LAUNCH, costs::IDLE_CUPTI_LAUNCH));
-    }
-    if is_followed {
-        IS_IN_EXIT_CALLBACK.set(true);
-        call_back(call, correlation, Some(result));
-        IS_IN_EXIT_CALLBACK.set(false);
-    }
-    result
-}
-
-/// Applies NVIDIA's rules to a driver call that is past its entry callback.
-fn note_call(call: Call, is_launch: bool) {
-    use Call::*;
-    let touches_graph = matches!(
-        call,
-        cuStreamEndCapture | cuGraphInstantiateWithFlags | cuGraphUpload | cuGraphExecUpdate_v2
-    );
-    if is_launch || touches_graph || matches!(call, cuStreamBeginCapture_v2) {
-        let mut cupti = lock();
-        cupti.counters.misuses += u64::from(cupti.counters.is_finalizing);
-        cupti.submitting_threads += u64::from(is_launch);
-        cupti.has_touched_graph |= touches_graph && is_in_driver();
-        let is_restarted = cupti.counters.subscriptions > 1;
-        cupti.counters.replays_after_restart += u64::from(is_restarted && matches!(call, cuGraphLaunch));
-    }
-}
-
 /// From CUDA 13.2 on, the first call of any function starts CUPTI, which ends the process if the driver is too old.
 fn start_on_first_call() {
     let CuptiStaging { version, driver_version, .. } = lock().staging;
@@ -325,32 +273,6 @@ fn start_on_first_call() {
 
 pub fn driver_version() -> i32 {
     STAGED_DRIVER_VERSION.load(Relaxed)
-}
-
-/// A call's id is one more than its position in [`SYMBOLS`]. Only an exit has a result. Says whether the
-/// subscriber wanted the call.
-fn call_back(call: Call, correlation: u32, result: Option<u32>) -> bool {
-    let id = call as usize + 1;
-    let mut cupti = lock();
-    let Some((on_call, user_data)) = cupti.subscriber.filter(|_| cupti.enabled_calls[id]) else {
-        return false;
-    };
-    cupti.counters.callbacks += 1;
-    drop(cupti);
-    let (argument, code) = (FIRST_ARGUMENT.get(), result.unwrap_or(0));
-    let data = CallbackData {
-        site: result.is_some().into(),
-        function_name: call_name(id).unwrap_or(std::ptr::null()),
-        arguments: &argument,
-        result: &code,
-        unmodelled: [0; 2],
-        context_uid: 0,
-        correlation_data: &mut 0,
-        correlation,
-    };
-    // SAFETY: the subscriber gave this function for this purpose.
-    unsafe { on_call(user_data as *mut c_void, DRIVER_API, id as u32, &data) };
-    true
 }
 
 fn call_name(id: usize) -> Option<*const c_char> {

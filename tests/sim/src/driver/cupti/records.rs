@@ -2,7 +2,7 @@
 
 use std::ffi::CStr;
 
-use super::{STREAM_ID_OFFSET, timestamp};
+use super::clock::{STREAM_ID_OFFSET, timestamp};
 use crate::driver::state::activity::{Activity, Direction, What};
 use crate::driver::timeline::Moment;
 
