@@ -54,13 +54,12 @@ struct OpenStep {
     /// What was chosen, and what holds now. A full reading may have to be given up.
     chosen: ReadAt,
     read_at: ReadAt,
-    is_among_first: bool,
     /// What has been booked to the step as a whole, and where its own begin among the cursor's parts.
     unsplit_growth: i64,
     first_part: usize,
 }
 
-pub(super) struct Cursor {
+pub(super) struct PoolCursor {
     pub(super) account: Arc<DeviceAccount>,
     thread: Arc<SharedThread>,
     origin: Origin,
@@ -77,7 +76,7 @@ pub(super) struct Cursor {
     offered_stream: Option<u64>,
 }
 
-impl Cursor {
+impl PoolCursor {
     pub(super) fn new(account: Arc<DeviceAccount>, thread: Arc<SharedThread>, origin: Origin) -> Self {
         let (entries, steps, parts, paces) = Default::default();
         Self {
@@ -119,15 +118,8 @@ impl Cursor {
         let (entered_at, path, is_recorded) = (entry.entered_at, entry.path, entry.is_recorded);
         let reading =
             if chosen == ReadAt::Nowhere { None } else { self.read(boundary, stream, is_step, context) };
-        let mut step = OpenStep {
-            entered_at,
-            path,
-            chosen,
-            read_at: chosen,
-            is_among_first: false,
-            unsplit_growth: 0,
-            first_part: 0,
-        };
+        let mut step =
+            OpenStep { entered_at, path, chosen, read_at: chosen, unsplit_growth: 0, first_part: 0 };
         let Some((reading, started_at)) = reading else {
             if is_step {
                 self.account.unread.enter(path);
@@ -141,8 +133,8 @@ impl Cursor {
         let mut ledger = lock(&account.ledger);
         let sample = self.book(&mut ledger, reading, boundary.now);
         if is_step {
+            ledger.holdings.begin_step(path);
             step.first_part = self.parts.len();
-            step.is_among_first = self.paces.get(&path).is_some_and(Pace::is_starting);
             self.steps.push(step);
         }
         let (id, start) = (entry.id, reading.used);
@@ -305,8 +297,7 @@ impl Cursor {
         self.cost_ns += (((now - started_at) as f64).min(4.0 * self.cost_ns) - self.cost_ns) / 8.0;
         let limiter = if is_step { &context.allowance.ends } else { &context.allowance.insides };
         limiter.spend(self.cost_ns, now);
-        // Like the first events, a path's first full readings are a cost of starting, and take nothing from sampling.
-        if is_step || !self.steps.last().is_some_and(|step| step.is_among_first) {
+        if !context.allowance.take_free_reading() {
             self.thread.other_cost_ns.add(self.cost_ns as u64);
         }
     }
@@ -327,7 +318,7 @@ impl Cursor {
     }
 }
 
-impl Drop for Cursor {
+impl Drop for PoolCursor {
     fn drop(&mut self) {
         // In a forked child, the lock may be held for ever.
         if !self.origin.is_forked() {

@@ -16,6 +16,8 @@ const TREND_NS: u64 = 30 * SECOND;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Holder {
     Step(PathId),
+    /// Only a report has this holder: see [`Holdings::set_apart_running`].
+    RunningStep(PathId),
     Outside,
     SeveralThreads,
     Unread,
@@ -33,6 +35,8 @@ struct Holding {
     bytes: u64,
     /// The start of the trend, the start of the next one, and the latest.
     checkpoints: Option<[Checkpoint; 3]>,
+    /// The bytes at the start of the holder's latest step, unless that is its first.
+    before_step: Option<u64>,
 }
 
 #[derive(Clone, Default)]
@@ -71,6 +75,21 @@ impl Holdings {
                 self.layers.pop();
             }
         }
+    }
+
+    pub(super) fn begin_step(&mut self, step: PathId) {
+        if let Some(holding) = self.by_holder.get_mut(&Holder::Step(step)) {
+            holding.before_step = holding.checkpoints.map(|_| holding.bytes);
+        }
+    }
+
+    /// Takes what an open step has allocated so far out of what its path holds. That is mostly temporaries, which would
+    /// make a cache look larger than it is. Call this only on a copy, since nothing can be booked afterwards.
+    pub(super) fn set_apart_running(&mut self, step: PathId) {
+        let Some(holding) = self.by_holder.get_mut(&Holder::Step(step)) else { return };
+        let bytes = holding.before_step.map_or(0, |before| holding.bytes.saturating_sub(before));
+        holding.bytes -= bytes;
+        self.by_holder.entry(Holder::RunningStep(step)).or_default().bytes += bytes;
     }
 
     /// Trends are taken at the ends of steps, where no temporary is in the way.

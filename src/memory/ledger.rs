@@ -36,7 +36,7 @@ pub(super) struct Booking {
 }
 
 #[derive(Clone, Copy, Default)]
-pub(super) struct PathBytes {
+pub(super) struct PathMemory {
     pub(super) self_kept: i64,
     pub(super) unsplit: i64,
     pub(super) peak: u64,
@@ -62,7 +62,7 @@ pub(super) struct Ledger {
     /// How many readings have been booked.
     pub(super) readings: u64,
     pub(super) peak: (u64, Option<PathId>),
-    pub(super) paths: HashMap<PathId, PathBytes>,
+    pub(super) paths: HashMap<PathId, PathMemory>,
     pub(super) holdings: Holdings,
     claims: Vec<(u64, Claim)>,
     splits: HashMap<PathId, KnownSplit>,
@@ -81,7 +81,7 @@ impl KnownSplit {
     }
 
     /// Moves the growth that the weight stands for from the step to the spans inside it.
-    fn apply(&mut self, step: PathId, paths: &mut HashMap<PathId, PathBytes>) {
+    fn apply(&mut self, step: PathId, paths: &mut HashMap<PathId, PathMemory>) {
         let (weight, mut left) =
             (std::mem::take(&mut self.weight), std::mem::take(&mut self.weighted_growth));
         paths.entry(step).or_default().unsplit -= left;
@@ -183,8 +183,11 @@ impl Ledger {
         self.learn_split(step, &[(step, growth)]);
     }
 
-    /// Brings `paths` up to date with the steps that reused a split.
-    pub(super) fn apply_splits(&mut self) {
+    /// Brings `paths` up to date with the steps that reused a split, and sets the open steps' bytes apart.
+    pub(super) fn close_for_report(&mut self) {
+        for (_, claim) in self.claims.iter().filter(|(_, claim)| !claim.is_idle) {
+            self.holdings.set_apart_running(claim.step);
+        }
         self.splits.iter_mut().for_each(|(&step, split)| split.apply(step, &mut self.paths));
     }
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use tracing::dispatcher::WeakDispatch;
 
 use super::account::DeviceAccount;
-use super::cursor::{Cursor, CursorContext};
+use super::cursor::{CursorContext, PoolCursor};
 use super::failures::{self, RecentFailures};
 use super::pacing::ReadingAllowance;
 use super::recorded::PoolLog;
@@ -38,7 +38,7 @@ thread_local! {
 struct ThreadCursors {
     observer: Weak<MemoryObserver>,
     thread: Arc<SharedThread>,
-    cursors: Vec<Cursor>,
+    cursors: Vec<PoolCursor>,
 }
 
 /// A reading that no span boundary made. It goes into one report, and not into the ledger.
@@ -97,7 +97,7 @@ impl Observer for MemoryObserver {
                     cursor.exit(boundary, stream, &self.context);
                 }
             }
-            Some(state.cursors.iter().any(Cursor::wants_every_boundary))
+            Some(state.cursors.iter().any(PoolCursor::wants_every_boundary))
         });
         if wants_next == Some(Some(true)) { 0 } else { u32::MAX }
     }
@@ -161,11 +161,11 @@ impl MemoryObserver {
     }
 
     #[inline]
-    fn cursor<'a>(&self, state: &'a mut ThreadCursors, stream: &SharedStream) -> &'a mut Cursor {
+    fn cursor<'a>(&self, state: &'a mut ThreadCursors, stream: &SharedStream) -> &'a mut PoolCursor {
         let device = stream.location.device.device;
         let known = state.cursors.iter().position(|cursor| cursor.account.identity.device == device);
         let index = known.unwrap_or_else(|| {
-            state.cursors.push(Cursor::new(
+            state.cursors.push(PoolCursor::new(
                 self.account(stream),
                 Arc::clone(&state.thread),
                 self.shared.origin,

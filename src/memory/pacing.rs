@@ -1,5 +1,8 @@
 //! Chooses which steps are read, and how closely, so that readings keep to their part of the budget.
 
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+
 use crate::clock::SECOND;
 use crate::sampling::RateLimiter;
 
@@ -12,6 +15,8 @@ const FREE_ADVANCE_NS: u64 = 4 * SECOND;
 const LONGEST_ADVANCE_NS: u64 = 60 * SECOND;
 /// A path's first step often allocates what later ones reuse, so the second is read in full too.
 const FIRST_STEPS: u32 = 2;
+/// Like the first events, the first readings are a cost of starting, and take nothing from the budget for sampling.
+const FREE_READINGS: u32 = 4096;
 
 /// Where in a step the pool is read.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -25,6 +30,7 @@ pub(super) enum ReadAt {
 pub(super) struct ReadingAllowance {
     pub(super) ends: RateLimiter,
     pub(super) insides: RateLimiter,
+    free_readings: AtomicU32,
 }
 
 /// When one thread may next read the steps of one path. A path waits until what had been spent at its last turn is paid
@@ -41,7 +47,11 @@ pub(super) struct Pace {
 impl ReadingAllowance {
     pub(super) fn new(budget: f64) -> Self {
         let [ends, insides] = [FOR_ENDS, FOR_INSIDES].map(|part| RateLimiter::with_share(part * budget));
-        Self { ends, insides }
+        Self { ends, insides, free_readings: FREE_READINGS.into() }
+    }
+
+    pub(super) fn take_free_reading(&self) -> bool {
+        self.free_readings.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok()
     }
 
     pub(super) fn allows_insides(&self, now: u64) -> bool {
@@ -50,7 +60,7 @@ impl ReadingAllowance {
 }
 
 impl Pace {
-    pub(super) fn is_starting(&self) -> bool {
+    fn is_starting(&self) -> bool {
         self.full_steps < FIRST_STEPS
     }
 

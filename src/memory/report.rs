@@ -32,18 +32,21 @@ pub(super) fn add_device(
     totals: Option<MemoryTotals>,
     now: u64,
 ) {
-    ledger.apply_splits();
+    ledger.close_for_report();
     let tree = if ledger.peak.0 > 0 { span_tree(shared, identity, &ledger) } else { SpanTree::new() };
     let mut holders: Vec<MemoryHolder> = Vec::new();
     for (holder, bytes, growth_bytes_per_second) in ledger.holdings.each(now) {
         let (kind, step) = match holder {
             Holder::Step(path) => (HolderKind::Span, Some(names(shared, path))),
+            Holder::RunningStep(path) => (HolderKind::RunningStep, Some(names(shared, path))),
             Holder::Outside => (HolderKind::OutsideSpans, None),
             Holder::SeveralThreads => (HolderKind::SeveralThreads, None),
             Holder::Unread => (HolderKind::UnreadSteps, None),
         };
         let name = match kind {
-            HolderKind::Span => step.as_ref().and_then(|names| names.last().copied()).unwrap_or_default(),
+            HolderKind::Span | HolderKind::RunningStep => {
+                step.as_ref().and_then(|names| names.last().copied()).unwrap_or_default()
+            }
             HolderKind::OutsideSpans => "(outside any span)",
             HolderKind::SeveralThreads => "(no one span: several threads had steps open)",
             HolderKind::UnreadSteps => "(no one span: steps that were not read one by one)",
@@ -56,7 +59,10 @@ pub(super) fn add_device(
                 same.growth_bytes_per_second += growth_bytes_per_second;
             }
             None => {
-                let inner_path = step.and_then(|step| sole_keeper(&tree, &step));
+                let inner_path = match step {
+                    Some(step) if kind == HolderKind::Span => sole_keeper(&tree, &step),
+                    _ => None,
+                };
                 holders.push(MemoryHolder { kind, name, path, inner_path, bytes, growth_bytes_per_second });
             }
         }

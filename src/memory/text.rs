@@ -4,7 +4,7 @@ use std::fmt::{self, Write};
 
 use serde::Serialize;
 
-use crate::model::{DeviceMemory, MemoryHolder, MemoryReport, SpanMemory};
+use crate::model::{DeviceMemory, HolderKind, MemoryHolder, MemoryReport, SpanMemory};
 use crate::profile::text::escape::{Printable, printable};
 use crate::profile::text::format::format_bytes;
 
@@ -102,6 +102,9 @@ fn write_device(out: &mut String, memory: &DeviceMemory) -> fmt::Result {
 fn write_holder(out: &mut String, holder: &MemoryHolder) -> fmt::Result {
     let name = holder.inner_path.as_deref().or(holder.path.as_deref()).unwrap_or(holder.name);
     write!(out, "{:>12}  {}", size(holder.bytes), Printable(name))?;
+    if holder.kind == HolderKind::RunningStep {
+        write!(out, ", in the step that is running")?;
+    }
     if holder.growth_bytes_per_second >= LEAST_GROWTH {
         write!(out, ", growing by {} a second", size(holder.growth_bytes_per_second as u64))?;
     }

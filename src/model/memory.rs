@@ -86,6 +86,8 @@ pub struct MemoryHolder {
 pub enum HolderKind {
     /// The steps of one call path.
     Span,
+    /// What a step that is still open has allocated, if it is not its path's first.
+    RunningStep,
     /// Allocations outside any span on a bound stream.
     OutsideSpans,
     /// Allocations while several threads had steps open on the device.

@@ -118,6 +118,7 @@ pub(crate) struct ObservedStream<'a> {
 
 pub(crate) trait OpenEntries {
     /// The entry at this depth, counting from the outermost.
+    #[cfg_attr(not(feature = "otel-spans"), allow(dead_code))]
     fn get(&self, depth: usize) -> Option<OpenEntry>;
 
     /// The innermost entry that is not hidden.

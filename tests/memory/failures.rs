@@ -75,6 +75,18 @@ fn a_failure_in_the_middle_of_the_first_step_shows_what_that_step_has_allocated(
 }
 
 #[test]
+fn the_temporaries_of_the_failing_step_are_not_taken_for_the_cache() {
+    let rig = Rig::new();
+    let _cache = [4, 4, 4].map(|size| info_span!("decode").in_scope(|| allocate(&rig.stream, size)));
+    let _step = info_span!("decode").entered();
+    let _scores = allocate(&rig.stream, 70);
+    assert!(try_allocate(&rig.stream, 1 << 20).is_none());
+    let incident = rig.handle.status().last_incident().cloned().unwrap();
+    let expected = [(HolderKind::RunningStep, "decode", 70), (HolderKind::Span, "decode", 12)];
+    assert_eq!(holders(incident.memory().unwrap()), expected);
+}
+
+#[test]
 fn a_program_that_retries_gets_one_incident_and_every_failure_is_counted() {
     let rig = Rig::new();
     let step = info_span!("step");

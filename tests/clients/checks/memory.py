@@ -23,8 +23,8 @@ def out_of_memory(folder: Path) -> str:
 
     rows = [row for step in read_steps(account) for row in step]
     results = []
-    # The cache is what the blocks of the decode steps have kept. The logits that a step returns are not part of it.
-    for name, path, line in [("weights", "load", r"  load$"), ("cache", "decode/block", r"  decode\S*, growing")]:
+    # The decode steps keep nothing but the cache. The account has the failed one after it has freed its temporaries.
+    for name, path, line in [("weights", "load", r"  load$"), ("cache", "decode", r"  decode\S*, growing")]:
         shown = re.search(rf"(?m)^ +([\d.]+) (\wiB){line}", log)
         require(shown, f"the log does not say what holds the {name}:\n{log}")
         assert shown
