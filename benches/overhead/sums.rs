@@ -34,7 +34,7 @@ pub fn run(gpu: &Gpu) {
 /// The loads need the simulated driver's gates, which make their truth exact.
 pub fn varying(gpu: &Gpu, sim: Option<&Sim>) {
     let Some(sim) = sim else { return println!("The loads that vary run only on the simulated driver") };
-    // With measured costs the driver spins in every call, and twelve loads at once would take the machine.
+    // With measured costs the driver spins in every call, and all the loads at once would take the machine.
     sim.set_measured_costs(false);
     println!(
         "{:30}{:>24}{:>24}{:>18}",

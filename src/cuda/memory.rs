@@ -62,12 +62,14 @@ pub(crate) fn read_totals(guard: &ContextGuard) -> DriverResult<MemoryTotals> {
     Ok(MemoryTotals { pool_reserved_bytes, graph_bytes, outside_pool_bytes, free_bytes, total_bytes })
 }
 
-static LISTENER: OnceLock<(fn(&str), Origin)> = OnceLock::new();
+type ErrorListener = fn(&str);
+
+static LISTENER: OnceLock<(ErrorListener, Origin)> = OnceLock::new();
 static CALLBACK_HANDLE: OnceLock<RawHandle> = OnceLock::new();
 
 /// Passes the errors that the driver logs for the program's own calls to `listener`, on the thread whose call failed.
 /// The listener must not call the driver. Only the first call in a process counts, and it does nothing before CUDA 12.9.
-pub(crate) fn listen_to_errors(listener: fn(&str)) {
+pub(crate) fn listen_to_errors(listener: ErrorListener) {
     if LISTENER.set((listener, Origin::here())).is_err() {
         return;
     }

@@ -1,12 +1,13 @@
 //! Splits each measured interval among its segments.
 //!
-//! 1. Each segment is predicted by the mean of its slot.
+//! 1. Each segment is predicted by the mean of its slot, scaled for its labels.
 //! 2. The stretch's own samples then move the other segments of their paths, as far as those have moved together before.
 //! 3. What an interval's measured length leaves over goes to the segments in it that are least predictable.
 //!
 //! The parts of an interval therefore always add up to its length, and nothing but means is carried to the next step.
 
 use super::history::{History, Prediction, Slot, miss, scale_ns};
+use super::label_scales::{LabelKeys, LabelScales};
 use super::plan::{Key, OUTSIDE};
 use super::split_error::SplitError;
 use super::stretch::{IntervalEnd, Part, Pause, SlotRange, Stretch};
@@ -47,6 +48,7 @@ impl PathInStretch {
 #[derive(Debug, Default)]
 pub(crate) struct Estimator {
     pub(super) history: History,
+    scales: LabelScales,
     /// The time in spans since the last plan was made.
     pub(super) span_ns: f64,
     error: SplitError,
@@ -62,12 +64,16 @@ fn sum<T>(parts: &[Part<T>], of: impl Fn(&Part<T>) -> f64) -> f64 {
 }
 
 impl Estimator {
-    /// Gives each part of the stretch's ended intervals its time.
-    pub(crate) fn split<T>(&mut self, stretch: &mut Stretch<T>) {
+    /// Gives each part of the stretch's ended intervals its time. `labels` gives the labels of a part from its tag.
+    pub(crate) fn split<T>(&mut self, stretch: &mut Stretch<T>, mut labels: impl FnMut(&T) -> LabelKeys) {
         let ended = stretch.ended_parts();
         let (parts, ends) = (&mut stretch.parts[..ended], &stretch.intervals);
         self.predictions.clear();
-        self.predictions.extend(parts.iter().map(|part| self.history.use_slots(part.key, part.slots)));
+        for part in parts.iter_mut() {
+            part.labels = labels(&part.tag);
+            let usual = self.history.use_slots(part.key, part.slots);
+            self.predictions.push(usual.map(|usual| usual.scaled(self.scales.of(part.key, part.labels))));
+        }
         self.paths.resize(self.history.paths.len(), PathInStretch::default());
         let intervals = || std::iter::once(0).chain(ends.iter().map(|end| end.parts)).zip(ends);
         let sample = |parts: &[Part<T>], start: usize, end: &IntervalEnd| {
@@ -91,13 +97,21 @@ impl Estimator {
             if let Some(ns) = sample(parts, start, end)
                 && (!end.is_extra || self.predictions[start].is_none())
             {
-                self.history.path(parts[start].key).learn(parts[start].slots.first, ns);
+                self.learn(&parts[start], ns);
             }
         }
         self.finish_paths();
         let span_ns = sum(parts, |part| if part.key == OUTSIDE { 0.0 } else { part.ns });
         self.span_ns += span_ns;
         self.error.add_time(span_ns);
+    }
+
+    fn learn<T>(&mut self, sample: &Part<T>, ns: f64) {
+        let (path, scale) = (self.history.path(sample.key), self.scales.of(sample.key, sample.labels));
+        if let Some(usual_ns) = path.mean_ns(sample.slots.first) {
+            self.scales.learn(sample.key, sample.labels, ns, usual_ns);
+        }
+        path.learn(sample.slots.first, ns / scale);
     }
 
     fn path(&mut self, key: Key) -> &mut PathInStretch {

@@ -46,6 +46,16 @@ pub(super) struct Prediction {
     pub(super) deviation: f64,
 }
 
+impl Prediction {
+    pub(super) fn scaled(self, scale: f64) -> Self {
+        Self {
+            ns: scale * self.ns,
+            variance: scale * scale * self.variance,
+            deviation: scale * self.deviation,
+        }
+    }
+}
+
 /// The figures that all slots of a path share.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct PathFigures {
@@ -156,6 +166,12 @@ impl PathHistory {
     pub(super) fn learn_pair(&mut self, product: f64) {
         self.steps = (self.steps + 1.0).min(PATH_MEMORY.into());
         self.common_miss += (product - self.common_miss) / self.steps;
+    }
+
+    /// The mean of a slot's own samples, if it has had any.
+    pub(super) fn mean_ns(&self, slot: Option<u32>) -> Option<f64> {
+        let slot = slot.and_then(|slot| self.slots.get(slot as usize)).unwrap_or(&self.later);
+        (slot.samples > 0.0).then_some(f64::from(slot.mean_ns).max(0.0))
     }
 
     pub(super) fn learn(&mut self, slot: Option<u32>, ns: f64) {

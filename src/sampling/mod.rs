@@ -11,6 +11,7 @@
 mod allowance;
 mod estimator;
 mod history;
+mod label_scales;
 mod plan;
 mod planner;
 mod planning;
@@ -19,6 +20,7 @@ mod stretch;
 
 pub(crate) use allowance::{Allowance, RateLimiter};
 pub(crate) use estimator::Estimator;
+pub(crate) use label_scales::LabelKeys;
 pub(crate) use plan::{Key, OUTSIDE, Plan};
 pub(crate) use planner::{Boundary, CursorId, Decision, Planner, Purpose};
 pub(crate) use planning::{PlanMaker, Spending};

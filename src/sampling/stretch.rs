@@ -1,5 +1,6 @@
 //! What the estimator is given: consecutive intervals of one stream, each with its length and its segments.
 
+use super::label_scales::LabelKeys;
 use super::plan::Key;
 
 /// A long step is split in several stretches, so that it reports as it goes and its memory is bounded.
@@ -42,6 +43,7 @@ pub(crate) struct Part<T> {
     pub(crate) key: Key,
     pub(crate) tag: T,
     pub(crate) slots: SlotRange,
+    pub(super) labels: LabelKeys,
     /// The part's time, once the stretch has been split.
     pub(crate) ns: f64,
     /// The square of about how far that may be off.
@@ -86,7 +88,8 @@ impl<T> Stretch<T> {
         {
             return part.slots.extend(slots);
         }
-        self.parts.push(Part { key, tag, slots, ns: 0.0, variance: 0.0, guessed_ns: 0.0 });
+        let labels = LabelKeys::default();
+        self.parts.push(Part { key, tag, slots, labels, ns: 0.0, variance: 0.0, guessed_ns: 0.0 });
     }
 
     pub(crate) fn end_interval(&mut self, ns: Option<f64>, pause: Option<Pause>, is_extra: bool) {

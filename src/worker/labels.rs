@@ -3,10 +3,14 @@
 //! A field may be recorded after its span was entered. So calls and times only point to the scope that they were in,
 //! and get their labels once that has settled.
 
+use std::hash::BuildHasher;
 use std::sync::{Arc, Mutex};
 
+use foldhash::fast::FixedState;
+
 use crate::clock::SECOND;
-use crate::model::{Fields, Value, lock};
+use crate::model::{Fields, Value, lock, value_key};
+use crate::sampling::LabelKeys;
 
 /// How long an open entry may still change its labels: if it has all that its span declares, and if it does not.
 const COMPLETE_AFTER: u64 = SECOND;
@@ -30,6 +34,17 @@ pub(super) struct LabelScope {
 
 pub(super) fn is_same_scope(one: &Labels, other: &Labels) -> bool {
     one.as_ref().map(Arc::as_ptr) == other.as_ref().map(Arc::as_ptr)
+}
+
+/// The labels as they stand, in the form that the estimator takes.
+pub(super) fn label_keys(labels: &Labels, attributes: &[String]) -> LabelKeys {
+    let mut keys = LabelKeys::default();
+    for (index, name) in attributes.iter().enumerate() {
+        if let Some(value) = labels.as_ref().and_then(|scope| scope.value(name)) {
+            keys.push(FixedState::default().hash_one((index, value_key(&value))) as u32);
+        }
+    }
+    keys
 }
 
 impl LabelScope {

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use super::entries::{EnteredEntry, ExitedEntry};
-use super::labels::Labels;
+use super::labels::{Labels, is_same_scope, label_keys};
 use super::outputs::{Measurement, Outputs};
 use super::poller::Reading;
 use super::position::StreamPosition;
@@ -17,7 +17,7 @@ use super::results::{Amount, Urgency};
 use crate::clock::SECOND;
 use crate::cuda::EventSlot;
 use crate::model::{Evidence, GpuTime, StepSpan, StepSplit, Thread, TimedInterval, Track, Untimed};
-use crate::sampling::{OUTSIDE, Pause, SlotRange, Stretch};
+use crate::sampling::{LabelKeys, OUTSIDE, Pause, SlotRange, Stretch};
 use crate::shared::{EventMark, PathId, SharedStream};
 
 /// Intervals that have waited this long for the end of their step are reported without it.
@@ -268,7 +268,13 @@ impl Timeline {
         if self.stretch.is_empty() {
             return sum_ns;
         }
-        outputs.estimator.split(&mut self.stretch);
+        let (attributes, mut last) = (&outputs.shared.settings.attributes, (None, LabelKeys::default()));
+        outputs.estimator.split(&mut self.stretch, |PartTag { labels, .. }| {
+            if !is_same_scope(&last.0, labels) {
+                last = (labels.clone(), label_keys(labels, attributes));
+            }
+            last.1
+        });
         for part in self.stretch.take_parts().filter(|part| part.key != OUTSIDE) {
             outputs.results.add(part.key, &part.tag.labels, Some(self.track.key()), Amount::Time(part.ns));
             sum_ns += part.ns;

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-/// Nanoseconds by the name of the span.
-pub type Sums = BTreeMap<&'static str, f64>;
+/// Nanoseconds by the label `model`, which is empty in most loads, and the name of the span.
+pub type Sums = BTreeMap<(&'static str, &'static str), f64>;
 
 /// What happened in one second.
 #[derive(Clone, Default)]
@@ -31,8 +31,8 @@ pub struct Outcome {
 pub fn add_up(seconds: &[Second]) -> (Sums, Sums) {
     let (mut truth, mut reported) = (Sums::new(), Sums::new());
     for second in seconds {
-        second.truth.iter().for_each(|(name, ns)| *truth.entry(name).or_default() += ns);
-        second.reported.iter().for_each(|(name, ns)| *reported.entry(name).or_default() += ns);
+        second.truth.iter().for_each(|(name, ns)| *truth.entry(*name).or_default() += ns);
+        second.reported.iter().for_each(|(name, ns)| *reported.entry(*name).or_default() += ns);
     }
     (truth, reported)
 }

@@ -115,6 +115,24 @@ fn short_step(world: &mut World, stall: impl FnOnce(&mut World)) {
     world.work(10.0);
 }
 
+/// A small and a large model share their spans, and serve 200 tenants. Each is chosen for about `steps_in_a_row`.
+fn short_steps_of_two_models(steps_in_a_row: u32) -> Load {
+    let mut is_large = false;
+    Box::new(move |world| {
+        if one_in(world, steps_in_a_row) {
+            is_large = one_in(world, 3);
+        }
+        let (model, attn, mlp) = if is_large { ("large", 30.0, 110.0) } else { ("small", 25.0, 10.0) };
+        (world.fields.model, world.fields.tenant) = (model, world.rng.u32(..200));
+        world.span("step", |world| {
+            for (name, micros) in [("attn", attn), ("mlp", mlp), ("attn", attn), ("mlp", mlp)] {
+                let micros = micros * log_normal(world, 0.2);
+                world.kernel(name, micros);
+            }
+        });
+    })
+}
+
 pub fn named(name: &str) -> Load {
     macro_rules! recording {
         ($file:literal) => {{
@@ -195,6 +213,17 @@ pub fn named(name: &str) -> Load {
                 (true, _) => 1.5,
             });
         }),
+        "short steps of two models" => short_steps_of_two_models(1),
+        "short steps of two models in turns" => short_steps_of_two_models(200),
+        "decodes and prefills by label" => Box::new(|world| {
+            let prompt = if one_in(world, 10) { (4000.0 * log_normal(world, 0.5)).min(8192.0) } else { 0.0 };
+            world.fields.model = if prompt > 0.0 { "prefill" } else { "decode" };
+            model(world, |_, name, _| prompt_factor(name, prompt));
+        }),
+        "tenants that are all alike" => Box::new(|world| {
+            (world.fields.model, world.fields.tenant) = ("only", world.rng.u32(..200));
+            model(world, |world, _, _| log_normal(world, 0.5));
+        }),
         "slow warm-up" => Box::new(move |world| {
             steps += 1;
             model(
@@ -208,7 +237,7 @@ pub fn named(name: &str) -> Load {
                 steps += 1;
                 let (tokens, linear, attn) =
                     if steps % 40 == 0 { (512.0, 10e3, 135e3) } else { (1.0, 300.0, 350.0) };
-                world.size = if has_field { tokens } else { 0.0 };
+                world.fields.size = if has_field { tokens } else { 0.0 };
                 world.span("step", |world| {
                     for _ in 0..2 {
                         (0..4).for_each(|_| world.kernel("linear", linear));
@@ -220,7 +249,7 @@ pub fn named(name: &str) -> Load {
         }
         "prefills with a field" => Box::new(|world| {
             let prompt = if one_in(world, 10) { (800.0 * log_normal(world, 1.0)).min(8192.0) } else { 0.0 };
-            world.size = 1.0 + prompt as f32;
+            world.fields.size = 1.0 + prompt as f32;
             model(world, |_, name, _| prompt_factor(name, prompt));
         }),
         "short steps" => Box::new(|world| short_step(world, |_| ())),

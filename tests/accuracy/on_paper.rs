@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 
-use crate::judge::{HARD, Second, USUAL, add_up, check};
+use crate::judge::{HARD, Second, Sums, USUAL, add_up, check};
 use crate::loads;
 use crate::sampling::*;
-use crate::world::{Machine, World};
+use crate::world::{Machine, StepFields, World};
 
 const EVENT_NS: f64 = 2000.0;
 const COUNTING_NS: f64 = 100.0;
@@ -29,14 +29,18 @@ struct Paper {
     plan_maker: PlanMaker,
     spending: Spending,
     planned_at: f64,
-    stretch: Stretch<()>,
+    stretch: Stretch<StepFields>,
+    /// The fields of the open step. Between steps there are none.
+    fields: StepFields,
+    has_labels: bool,
     /// By key: the name, its number, and the keys of the children.
     paths: Vec<(&'static str, u32, Vec<Key>)>,
     open: Vec<Open>,
     interval_ns: f64,
     pause: Option<Pause>,
-    /// The true time of each path that the estimator has yet to report.
-    unreported: Vec<f64>,
+    /// The true time that the estimator has yet to report: by key for the open step, and by name for earlier ones.
+    in_step: Vec<f64>,
+    unreported: Sums,
 }
 
 impl Paper {
@@ -58,7 +62,10 @@ impl Paper {
             open: Vec::new(),
             interval_ns: 0.0,
             pause: None,
-            unreported: vec![0.0],
+            in_step: vec![0.0],
+            unreported: Sums::new(),
+            fields: StepFields::default(),
+            has_labels: false,
         }
     }
 
@@ -89,11 +96,7 @@ impl Paper {
                 self.spending.step_events += f64::from(purpose == Purpose::Step);
                 self.second().cost_ns += EVENT_NS;
             }
-            self.planner.take_counts(|key, slots| {
-                if slots.count() > 0 {
-                    self.stretch.add(key, slots, ());
-                }
-            });
+            self.take_counts();
             // An event's cost is taken off only to within some hundreds of nanoseconds.
             let ns = std::mem::take(&mut self.interval_ns) + 600.0 * (self.rng.f64() - 0.5);
             let between_steps = self.planner.take_time_between_steps();
@@ -102,19 +105,43 @@ impl Paper {
             if is_step || self.stretch.is_full() {
                 self.report();
             }
+        } else if is_step && self.has_labels {
+            self.take_counts();
         }
         self.planner.pass_boundary(decision, next, purpose.is_some());
         decision
     }
 
+    fn take_counts(&mut self) {
+        self.planner.take_counts(|key, slots| {
+            if slots.count() > 0 {
+                self.stretch.add(key, slots, self.fields);
+            }
+        });
+    }
+
+    fn label_true_times(&mut self) {
+        for (path, ns) in self.paths.iter().zip(&mut self.in_step).skip(1).filter(|(_, ns)| **ns > 0.0) {
+            *self.unreported.entry((self.fields.model, path.0)).or_default() += std::mem::take(ns);
+        }
+    }
+
     fn report(&mut self) {
-        self.estimator.split(&mut self.stretch);
+        self.label_true_times();
+        self.estimator.split(&mut self.stretch, |fields| {
+            let mut labels = LabelKeys::default();
+            if let Some(letter) = fields.model.bytes().next() {
+                labels.push(letter.into());
+                labels.push(256 + fields.tenant);
+            }
+            labels
+        });
         let mut second = std::mem::take(self.second());
         for part in self.stretch.take_parts().filter(|part| part.key != OUTSIDE) {
-            *second.reported.entry(self.paths[part.key as usize].0).or_default() += part.ns;
+            *second.reported.entry((part.tag.model, self.paths[part.key as usize].0)).or_default() += part.ns;
         }
-        for (path, ns) in self.paths.iter().zip(&mut self.unreported).skip(1) {
-            *second.truth.entry(path.0).or_default() += std::mem::take(ns);
+        for (name, ns) in &mut self.unreported {
+            *second.truth.entry(*name).or_default() += std::mem::take(ns);
         }
         if self.now - self.planned_at >= PLAN_EVERY_NS {
             let elapsed_ns = self.now - std::mem::replace(&mut self.planned_at, self.now);
@@ -136,7 +163,7 @@ impl Paper {
 impl Machine for Paper {
     fn work(&mut self, micros: f64) {
         let key = self.innermost();
-        self.unreported[key as usize] += micros * 1e3;
+        self.in_step[key as usize] += micros * 1e3;
         self.interval_ns += micros * 1e3;
         self.now += micros * 1e3;
     }
@@ -148,7 +175,7 @@ impl Machine for Paper {
         }
     }
 
-    fn enter(&mut self, name: &'static str, size: f32) {
+    fn enter(&mut self, name: &'static str, fields: StepFields) {
         let parent = self.innermost() as usize;
         let known = self.paths[parent].2.iter().copied().find(|&key| self.paths[key as usize].0 == name);
         let key = known.unwrap_or_else(|| {
@@ -156,20 +183,23 @@ impl Machine for Paper {
             let number = self.paths.iter().find(|path| path.0 == name).map_or(key, |path| path.1);
             self.paths.push((name, number, Vec::new()));
             self.paths[parent].2.push(key);
-            self.unreported.push(0.0);
+            self.in_step.push(0.0);
+
             key
         });
         self.spending.other_ns += COUNTING_NS;
         self.plan_maker.count_calls(key, self.paths[key as usize].1, 1);
         let is_step = self.open.is_empty();
         let mut is_timed = false;
+        self.has_labels = !fields.model.is_empty();
         if is_step || !self.may_count() || !self.planner.count_enter(key) {
-            let sizes = [size];
+            let sizes = [fields.size];
             let boundary = if is_step { Boundary::StepEnter(&sizes) } else { Boundary::Enter };
             let decision = self.pass(boundary, key, None, is_step);
             is_timed = decision.times_entry;
             *self.second().drawn.entry(name).or_default() += u32::from(decision.is_drawn);
         }
+        self.fields = fields;
         self.open.push(Open { key, is_timed });
     }
 
@@ -182,6 +212,8 @@ impl Machine for Paper {
         }
         if is_step {
             self.planner.end_step(parent, self.now as u64);
+            self.label_true_times();
+            self.fields = StepFields::default();
         }
     }
 
@@ -193,7 +225,8 @@ impl Machine for Paper {
 /// The first two seconds are left out, since the layer starts with no samples.
 fn run(load: &str, seconds: usize, seed: u64) -> Vec<Second> {
     let (mut paper, mut step) = (Paper::new(seed), loads::named(load));
-    let mut world = World { rng: Rng::with_seed(seed + 2), size: 0.0, machine: &mut paper };
+    let mut world =
+        World { rng: Rng::with_seed(seed + 2), fields: StepFields::default(), machine: &mut paper };
     while world.machine.seconds() < seconds as f64 + 1.0 {
         step(&mut world);
     }
@@ -228,6 +261,10 @@ loads! {
     the_shape_of_steps_changes: "changing shape", USUAL;
     a_step_is_one_prefill_and_up_to_60_decodes: "flat request", USUAL;
     two_models_share_their_spans: "two models", USUAL;
+    two_models_share_short_steps: "short steps of two models", USUAL;
+    two_models_take_long_turns_at_short_steps: "short steps of two models in turns", USUAL;
+    a_label_tells_prefills_from_decodes: "decodes and prefills by label", USUAL;
+    a_label_with_200_values_says_nothing: "tenants that are all alike", USUAL;
     the_first_step_is_far_slower: "slow warm-up", USUAL;
     a_rare_step_is_a_hundred_times_as_long: "rare long step", USUAL;
     a_rare_step_is_a_hundred_times_as_long_and_says_so: "rare long step with a field", USUAL;
@@ -242,7 +279,9 @@ loads! {
 #[test]
 #[cfg_attr(debug_assertions, ignore = "it takes minutes unless it is optimised")]
 fn nothing_drifts_in_an_hour() {
-    check("two models", &run("two models", 3600, 3), USUAL);
+    for load in ["two models", "decodes and prefills by label"] {
+        check(load, &run(load, 3600, 3), USUAL);
+    }
 }
 
 #[test]

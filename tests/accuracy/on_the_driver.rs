@@ -11,24 +11,27 @@ use fastrand::Rng;
 use sim::{Gate, Gpu};
 use tracing::span::EnteredSpan;
 use tracing::{Span, info_span};
-use tracing_cuda::{Batch, Stream};
+use tracing_cuda::{Batch, Stream, Value};
 use tracing_subscriber::prelude::*;
 
 use crate::judge::{HARD, Second, Sums, USUAL};
 use crate::loads;
-use crate::world::{Machine, World};
+use crate::world::{Machine, StepFields, World};
 
 const WARM_UP: usize = 3;
 const SECONDS: usize = WARM_UP + 60;
+/// Steps that are shorter than this are launched several at a time.
+const LEAST_QUEUED: Duration = Duration::from_micros(1500);
 
 macro_rules! spans {
     ($($name:literal)*) => {
         const NAMES: &[&str] = &[$($name,)* "step"];
 
-        fn span(name: &str, size: f32) -> Span {
+        fn span(name: &str, StepFields { size, model, tenant }: StepFields) -> Span {
             match name {
                 $($name => info_span!($name),)*
-                _ => info_span!("step", size),
+                _ if model.is_empty() => info_span!("step", size),
+                _ => info_span!("step", model, tenant),
             }
         }
     };
@@ -41,6 +44,7 @@ struct Simulated {
     stream: Arc<CudaStream>,
     started_at: Instant,
     open: Vec<(&'static str, EnteredSpan)>,
+    model: &'static str,
     truth: Sums,
     gate: Option<Gate>,
     /// The work behind the gate.
@@ -55,7 +59,7 @@ impl Simulated {
         self.gate.take().into_iter().for_each(Gate::open);
         let opened_at = Instant::now();
         if let Some((name, since)) = self.idle.take() {
-            *self.truth.entry(name).or_default() += (opened_at - since).as_nanos() as f64;
+            *self.truth.entry((self.model, name)).or_default() += (opened_at - since).as_nanos() as f64;
         }
         self.stream.synchronize().unwrap();
         opened_at + std::mem::take(&mut self.queued)
@@ -63,16 +67,17 @@ impl Simulated {
 }
 
 impl Machine for Simulated {
-    fn enter(&mut self, name: &'static str, size: f32) {
-        if self.open.is_empty() {
+    fn enter(&mut self, name: &'static str, fields: StepFields) {
+        self.model = fields.model;
+        if self.gate.is_none() {
             self.gate = Some(Gate::close(&self.stream));
         }
-        self.open.push((name, span(name, size).entered()));
+        self.open.push((name, span(name, fields).entered()));
     }
 
     fn exit(&mut self) {
         self.open.pop();
-        if self.open.is_empty() {
+        if self.open.is_empty() && self.queued >= LEAST_QUEUED {
             self.wait();
         }
     }
@@ -83,7 +88,7 @@ impl Machine for Simulated {
             self.gpu.spin(&self.stream, time);
             self.queued += time;
             if let Some((name, _)) = self.open.last() {
-                *self.truth.entry(name).or_default() += micros * 1e3;
+                *self.truth.entry((self.model, name)).or_default() += micros * 1e3;
             }
         }
     }
@@ -108,16 +113,19 @@ fn run(gpu: &Gpu, load: &str) -> Vec<Second> {
     let sink = move |batch: &Batch| {
         for time in batch.times() {
             let name = NAMES.iter().find(|name| **name == time.name()).unwrap();
-            *for_sink.lock().unwrap().entry(name).or_default() += time.time().as_nanos() as f64;
+            let model = time.node().label("model").map(Value::to_string).unwrap_or_default();
+            let model = ["", "small", "large"].into_iter().find(|known| *known == model).unwrap();
+            *for_sink.lock().unwrap().entry((model, name)).or_default() += time.time().as_nanos() as f64;
         }
     };
-    let (layer, handle) = tracing_cuda::builder().sink(sink).build();
+    let (layer, handle) = tracing_cuda::builder().attributes(["model", "tenant"]).sink(sink).build();
     let _subscriber = tracing_subscriber::registry().with(layer).set_default();
     let mut machine = Simulated {
         gpu: gpu.clone(),
         stream: gpu.stream(),
         started_at: Instant::now(),
         open: Vec::new(),
+        model: "",
         truth: Sums::new(),
         gate: None,
         queued: Duration::ZERO,
@@ -126,10 +134,11 @@ fn run(gpu: &Gpu, load: &str) -> Vec<Second> {
     let _bound = Stream::from(&machine.stream).bind();
     let (mut step, mut rng, mut seconds) = (loads::named(load), Rng::with_seed(7), Vec::new());
     for end in 1..=SECONDS {
-        let mut world = World { rng: rng.fork(), size: 0.0, machine: &mut machine };
+        let mut world = World { rng: rng.fork(), fields: StepFields::default(), machine: &mut machine };
         while world.machine.seconds() < end as f64 {
             step(&mut world);
         }
+        machine.wait();
         assert!(handle.flush(Duration::from_secs(30)));
         let (truth, reported) =
             (std::mem::take(&mut machine.truth), std::mem::take(&mut *reported.lock().unwrap()));
@@ -139,7 +148,7 @@ fn run(gpu: &Gpu, load: &str) -> Vec<Second> {
 }
 
 /// Gives each load with its limits and what happened in each second.
-pub fn run_all(gpu: &Gpu) -> [(&'static str, (f64, f64), Vec<Second>); 12] {
+pub fn run_all(gpu: &Gpu) -> [(&'static str, (f64, f64), Vec<Second>); 13] {
     let loads = [
         ("log-normal", USUAL),
         ("pareto", HARD),
@@ -153,6 +162,7 @@ pub fn run_all(gpu: &Gpu) -> [(&'static str, (f64, f64), Vec<Second>); 12] {
         ("host blocks", USUAL),
         ("changing shape", USUAL),
         ("rare long step with a field", USUAL),
+        ("short steps of two models", HARD),
     ];
     std::thread::scope(|scope| {
         let running = loads.map(|(load, limits)| scope.spawn(move || (load, limits, run(gpu, load))));

@@ -2,10 +2,18 @@
 
 use fastrand::Rng;
 
+/// The fields of a step. `model` and `tenant` are labels, unless `model` is empty.
+#[derive(Clone, Copy, Default)]
+pub struct StepFields {
+    pub size: f32,
+    pub model: &'static str,
+    pub tenant: u32,
+}
+
 /// One thread and one stream. Times are in microseconds.
 pub trait Machine {
-    /// `size` is the span's numeric field, if it is a step.
-    fn enter(&mut self, name: &'static str, size: f32);
+    /// The span has the fields only if it is a step.
+    fn enter(&mut self, name: &'static str, fields: StepFields);
     fn exit(&mut self);
     /// Lets time pass on the stream, in the innermost span.
     fn work(&mut self, micros: f64);
@@ -16,14 +24,14 @@ pub trait Machine {
 
 pub struct World<'a> {
     pub rng: Rng,
-    /// The numeric field of the next step.
-    pub size: f32,
+    /// The fields of the next step.
+    pub fields: StepFields,
     pub machine: &'a mut dyn Machine,
 }
 
 impl World<'_> {
     pub fn enter(&mut self, name: &'static str) {
-        self.machine.enter(name, self.size);
+        self.machine.enter(name, self.fields);
     }
 
     pub fn exit(&mut self) {
