@@ -64,6 +64,16 @@ impl Holdings {
         }
     }
 
+    /// Adds what steps that were not read have kept. It is known to be no temporary, so it counts towards the trend.
+    pub(super) fn add_kept(&mut self, step: PathId, growth: i64) {
+        self.add(Holder::Step(step), growth);
+        if let Some([.., latest]) =
+            self.by_holder.get_mut(&Holder::Step(step)).and_then(|it| it.checkpoints.as_mut())
+        {
+            latest.bytes = latest.bytes.saturating_add_signed(growth);
+        }
+    }
+
     fn free(&mut self, mut bytes: u64) {
         while bytes > 0
             && let Some((holder, held)) = self.layers.last_mut()

@@ -142,7 +142,7 @@ impl Ledger {
                 split.weighted_growth += tied;
             }
             self.paths.entry(step).or_default().unsplit += tied;
-            self.holdings.add(Holder::Step(step), tied);
+            self.holdings.add_kept(step, tied);
         }
         self.holdings.add(Holder::Unread, growth - tied);
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 
 use super::collector::Collector;
 use super::entries::ExitedEntry;
@@ -41,7 +41,7 @@ pub(super) struct Outputs {
     /// The callsites of the steps that were measured since the last plan.
     pub(super) step_sites: HashSet<SiteId>,
     /// This pass's calls, on threads with no stream too, for kernel time to be estimated from.
-    pub(super) calls_by_path: Vec<(PathId, u64)>,
+    pub(super) calls_by_path: HashMap<PathId, u64>,
     /// Set if the layer reports kernel time.
     pub(super) label_history: Option<LabelHistory>,
 }
@@ -61,14 +61,14 @@ impl Outputs {
             timed: 0,
             failed: UntimedCounts::default(),
             step_sites: HashSet::default(),
-            calls_by_path: Vec::new(),
+            calls_by_path: HashMap::default(),
             label_history: has_kernel_time.then(LabelHistory::default),
         }
     }
 
     #[inline]
     pub(super) fn add_calls(&mut self, path: &Path, labels: &Labels, count: u64, work: f64) {
-        self.calls_by_path.push((path.id, count));
+        *self.calls_by_path.entry(path.id).or_default() += count;
         if path.key.place.is_bound() {
             self.plan_maker.count_calls(path.id, path.name_id, count);
             self.results.add(

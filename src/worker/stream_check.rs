@@ -55,6 +55,10 @@ pub(super) struct StreamCheck {
     covered_until: u64,
     attributed_ns: u64,
     unattributed_ns: u64,
+    /// What was covered and had no owner at the last pass.
+    unclaimed_ns: u64,
+    /// When an interval last held another thread's work.
+    shared_at: Option<u64>,
 }
 
 impl StreamCheck {
@@ -72,6 +76,8 @@ impl StreamCheck {
             covered_until: 0,
             attributed_ns: 0,
             unattributed_ns: 0,
+            unclaimed_ns: 0,
+            shared_at: None,
         }
     }
 
@@ -87,6 +93,9 @@ impl StreamCheck {
         self.covered_ns += end_ns.saturating_sub(start_ns.max(self.covered_until));
         self.covered_until = self.covered_until.max(end_ns);
         self.attributed_ns += if is_disturbed { 0 } else { end_ns - start_ns };
+        if is_disturbed {
+            self.shared_at = Some(now);
+        }
         self.used_at = now;
         self.events += 1;
         self.late_events += u32::from(late_ns > A_LITTLE_LATE_NS);
@@ -97,6 +106,11 @@ impl StreamCheck {
             (self.events, self.late_events, self.span_ns) =
                 (self.events / 2, self.late_events / 2, self.span_ns / 2);
         }
+    }
+
+    /// Whether threads have lately launched on the stream at once.
+    pub(super) fn is_shared(&self, now: u64) -> bool {
+        self.shared_at.is_some_and(|at| now < at + SECOND)
     }
 
     fn trust(&mut self, until: u64) {
@@ -156,8 +170,10 @@ impl StreamChecks {
         let (keep_for, mut sum) =
             (if self.streams.len() > MAX_STREAMS { SECOND / 10 } else { KEEP_UNUSED }, 0);
         self.streams.retain(|_, check| {
-            // The threads' intervals arrive in any order, and are placed to some microseconds. So this only ever rises.
-            let ns = check.covered_ns.saturating_sub(check.attributed_ns + check.unattributed_ns);
+            // The threads' intervals arrive in any order, so an owner has until the next pass to claim its time.
+            let unclaimed_ns = check.covered_ns.saturating_sub(check.attributed_ns);
+            let ns = unclaimed_ns.min(check.unclaimed_ns).saturating_sub(check.unattributed_ns);
+            check.unclaimed_ns = unclaimed_ns;
             check.unattributed_ns += ns;
             sum += ns;
             now < check.used_at + keep_for

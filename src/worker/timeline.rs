@@ -168,10 +168,11 @@ impl Timeline {
     }
 
     /// Reports segments that have no event after them, as at the end of a thread. If an event does come, the length of
-    /// its interval is reduced by what was reported.
+    /// its interval is reduced by what was reported. On a shared stream, other threads may have counted that time.
     pub(super) fn estimate_open_interval(&mut self, outputs: &mut Outputs) {
         if self.stream.failure.get().is_none()
             && self.stretch.open_parts().iter().any(|part| part.key != OUTSIDE)
+            && !outputs.checks.of(self.track.key(), outputs.now).is_shared(outputs.now)
         {
             self.split(outputs);
             self.stretch.end_interval(None, None, false);

@@ -375,7 +375,7 @@ impl Tracker {
     }
 
     pub(super) fn take_calls_by_path(&mut self) -> Vec<(PathId, u64)> {
-        std::mem::take(&mut self.outputs.calls_by_path)
+        self.outputs.calls_by_path.drain().collect()
     }
 
     /// Starts a recording, unless all slots are taken.

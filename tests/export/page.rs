@@ -86,7 +86,7 @@ proptest! {
         let mut seen = HashSet::new();
         for line in page.split_terminator('\n').filter(|line| !line.starts_with("# ")) {
             let (series, value) = line.rsplit_once(' ').unwrap();
-            prop_assert!(series.starts_with("gpu_") && value.parse::<f64>().is_ok(), "{line}");
+            prop_assert!(series.trim_start_matches("hw_").starts_with("gpu_") && value.parse::<f64>().is_ok(), "{line}");
             // Outside the quotes there are only names.
             let bare = series.replace(r"\\", "").replace("\\\"", "");
             let names: String = bare.split('"').step_by(2).collect();

@@ -183,6 +183,7 @@ fn a_thread_that_ends_inside_a_span_leaves_it_marked() {
     });
     assert_eq!(rig.untimed(Untimed::NeverExited), 1, "{profile}");
     rig.assert_balanced(1);
+    rig.silence_for_good();
 }
 
 #[test]

@@ -101,6 +101,12 @@ impl Installed {
         assert_eq!((status.entered(), accounted), (entered, entered), "{status}");
     }
 
+    /// A span that is never dropped keeps the layer alive. Its worker must not call the driver during later tests.
+    pub fn silence_for_good(&self) {
+        self.handle.set_enabled(false);
+        drop(self.flushed());
+    }
+
     /// Runs `work` on each of `count` new threads at once, with the same subscriber.
     pub fn on_threads(&self, count: usize, work: impl Fn(usize) + Sync) {
         let (dispatch, work) = (&self.dispatch, &work);

@@ -77,8 +77,9 @@ fn a_failure_in_the_middle_of_the_first_step_shows_what_that_step_has_allocated(
 #[test]
 fn the_temporaries_of_the_failing_step_are_not_taken_for_the_cache() {
     let rig = Rig::new();
-    let _cache = [4, 4, 4].map(|size| info_span!("decode").in_scope(|| allocate(&rig.stream, size)));
-    let _step = info_span!("decode").entered();
+    let decode = info_span!("decode");
+    let _cache = [4, 4, 4].map(|size| decode.in_scope(|| allocate(&rig.stream, size)));
+    let _step = decode.enter();
     let _scores = allocate(&rig.stream, 70);
     assert!(try_allocate(&rig.stream, 1 << 20).is_none());
     let incident = rig.handle.status().last_incident().cloned().unwrap();

@@ -1,6 +1,6 @@
 """The simulated driver's own account of what ran, and the comparison of the layer's reports with it.
 
-sim/src/lib.rs describes the account's file.
+tests/sim/src/lib.rs describes the account's file.
 """
 
 import csv

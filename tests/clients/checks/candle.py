@@ -149,7 +149,6 @@ CHECKS: dict[str, Callable[[Path], str]] = {
     "out-of-memory": out_of_memory,
     "wrong-stream": wrong_stream,
 }
-DEFAULT_CHECKS = [name for name in CHECKS if name != "wrong-stream"]
 
 
 def run(name: str) -> bool:
@@ -163,7 +162,7 @@ def run(name: str) -> bool:
 
 
 if __name__ == "__main__":
-    names = sys.argv[1:] or DEFAULT_CHECKS
+    names = sys.argv[1:] or list(CHECKS)
     if not CHECKS.keys() >= set(names):
         sys.exit(f"The checks are: {', '.join(CHECKS)}")
     # The programs mostly sleep while the simulated GPU works, so they can all run at once.
