@@ -115,7 +115,7 @@ def check_default_intervals(prometheus, at, folder):
 
 
 def check_released_names(prometheus):
-    """Each metric of the first release still has series under its name."""
+    """Each released metric still has series under its name."""
     source = subprocess.check_output(["git", "show", f"{RELEASE}:src/sink/instruments.rs"], text=True)
     released = re.findall(r'"(gpu\.[a-z_.]+)",\s+"(.*?)"', source)
     check("the released names", len(released) == 12, released)

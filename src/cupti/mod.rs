@@ -10,6 +10,21 @@
 //! ```
 //!
 //! If CUPTI cannot be used, everything else goes on, and the status and the profile's footer say why.
+//!
+//! # Graphs that are captured while CUPTI is off
+//!
+//! Only the capturing thread may read its graph, and while CUPTI is off the driver does not say which thread that is.
+//! The layer then waits up to 100 ms to see every other thread asleep, and otherwise leaves the graph unread.
+//!
+//! # Older versions of CUPTI
+//!
+//! NVIDIA's release notes list these faults:
+//!
+//! | Before CUDA | Fault | What the layer does |
+//! | --- | --- | --- |
+//! | 13.0 Update 1 | Switching off can deadlock, and a flush can crash | It flushes less often, and leaves five minutes between windows after the first two |
+//! | 13.1 Update 1 | After a restart, a graph's kernels can go to the wrong replay | It warns if that can have happened |
+//! | 13.4 Update 1 | CPU use grows while CUPTI stays on | It says so in the status |
 
 // This module only talks to libcupti: a `CuptiSession` attaches it, and passes driver calls and decoded records to a
 // `CuptiListener`. What they mean for spans is in `kernels`.

@@ -33,7 +33,7 @@ pub(crate) use tree::{NodeData, OTHER, PathData};
 pub use untimed::Untimed;
 pub(crate) use untimed::UntimedCounts;
 pub use verdict::Verdict;
-pub(crate) use verdict::{EMPTY_STREAM, Evidence, TimedInterval};
+pub(crate) use verdict::{EMPTY_STREAM, Evidence, TimedInterval, VERDICT_SHARE};
 
 /// Locks without passing on another thread's panic.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -8,8 +8,8 @@ const LATENCY_NS: u64 = 10_000;
 const CAUGHT_UP_NS: u64 = 10_000;
 /// A longer interval that ends without lag could be a kernel and a synchronize, so it shows nothing.
 const MAX_IDLE_INTERVAL_NS: u64 = 250_000;
-/// The share of a step that has to point one way.
-const MAJORITY: f64 = 0.6;
+/// The share of a step that has to point one way. The rule from kernel records uses the same limit.
+pub(crate) const VERDICT_SHARE: f64 = 0.6;
 /// An event this much later than those before it had to wait for a kernel. With no kernel before it, none of 440 events
 /// on an H100 was 1 us later. A higher limit misses tiny kernels from a slow host, such as a debug build.
 const KERNEL_LAG_NS: u64 = 1_500;
@@ -122,7 +122,7 @@ impl Evidence {
     /// The verdict on the part of this stream between two of its earlier states. `None` if none of it was looked at.
     pub(crate) fn judge(&self, start: &Self, end: &Self) -> Option<Verdict> {
         let seen_ns = end.seen_ns - start.seen_ns;
-        let is_most = |ns: u64| self.shows_work() && ns as f64 > MAJORITY * seen_ns as f64;
+        let is_most = |ns: u64| self.shows_work() && ns as f64 > VERDICT_SHARE * seen_ns as f64;
         (seen_ns > 0).then(|| {
             if is_most(end.busy_ns - start.busy_ns) {
                 Verdict::GpuBound

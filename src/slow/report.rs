@@ -45,7 +45,17 @@ impl SlowSteps {
         self.steps.is_empty()
     }
 
-    /// Writes the JSON that `GET /slow?format=json` serves. The manual's page on formats lists its members.
+    /// Writes the JSON that `GET /slow?format=json` serves. It has `version` (1), the counts `measured_steps`,
+    /// `unjudged_steps` and `slow_steps`, and the steps that were kept as `steps`, oldest first. Each has these members:
+    ///
+    /// | Members | Content |
+    /// | --- | --- |
+    /// | `start_unix_ms`, `path`, `device_id`, `labels`, `work` | Which step it was |
+    /// | `time_ns`, `usual_ns` | Its GPU time, and the usual one |
+    /// | `spans` | The spans that took the excess, largest first, each with `path`, `time_ns`, `excess_ns` and `error_ns` |
+    /// | `other_spans_ns`, `unexplained_ns` | The excess in smaller spans, and the excess that the samples do not place |
+    /// | `fields`, `long_idle_ns` | Unusual fields, each with `name`, `value` and `usual`, and a long idle time before the step |
+    /// | `late` | `gpu`, `host`, `null`, or `host_or_wait` if the host may have been waiting for the GPU |
     ///
     /// # Errors
     /// If `out` fails.

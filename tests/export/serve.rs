@@ -183,6 +183,19 @@ fn other_addresses_serve_only_metrics_unless_the_user_opts_in() {
 }
 
 #[test]
+fn a_text_field_is_served_only_if_it_is_listed() {
+    let sim = Sim::start();
+    for (listed, is_served) in [("none", false), ("prompt", true)] {
+        let program = Program::start(&sim, builder(), &[("TRACING_CUDA_ATTRIBUTES", listed)]);
+        for request in ["POST /profile?steps=2", "GET /flight", "GET /tree", "GET /metrics"] {
+            eventually(|| program.ask(request, &[]).body.contains("attention"));
+            let body = program.ask(request, &[]).body;
+            assert_eq!(body.contains("private words"), is_served, "{request} with {listed} listed");
+        }
+    }
+}
+
+#[test]
 fn silent_and_slow_clients_are_refused_and_hold_up_nobody() {
     let sim = Sim::start();
     let program = Program::start(&sim, builder(), &[]);

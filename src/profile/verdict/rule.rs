@@ -1,11 +1,8 @@
 //! The one rule that gives a verdict from kernel records.
 
-use crate::model::Verdict;
+use crate::model::{VERDICT_SHARE, Verdict};
 use crate::profile::text::format::{percent, share};
 
-/// The GPU holds a step up if it has work for over this share of it. The rule from events, which the live metrics
-/// use, has the same limit.
-const GPU_SHARE: f64 = 0.6;
 /// The host holds a step up if the GPU waits for it for this share of the step.
 const HOST_SHARE: f64 = 0.5;
 /// Idle time of one cause is worth a mention from this share. So much unexplained time rules out an unclear verdict.
@@ -94,7 +91,7 @@ impl TimeSplit {
     /// A verdict is given only if it holds whatever happened in the unknown time.
     pub(super) fn judge(&self) -> Bound {
         let of_all = |ns| share(ns, self.all_ns);
-        let has_work = of_all(self.with_work_ns()) > GPU_SHARE;
+        let has_work = of_all(self.with_work_ns()) > VERDICT_SHARE;
         let (transfer_ns, transfer) =
             (self.communication_ns, Bound::Communication).max((self.copies_ns, Bound::Copies));
         if of_all(self.late_ns) >= HOST_SHARE {
@@ -127,7 +124,7 @@ impl TimeSplit {
                     percent(self.late_ns, self.all_ns)
                 )
             }
-            Bound::Gpu if share(self.busy_ns(), self.all_ns) > GPU_SHARE => {
+            Bound::Gpu if share(self.busy_ns(), self.all_ns) > VERDICT_SHARE => {
                 format!("the GPU is busy for {}", part(self.busy_ns()))
             }
             Bound::Gpu => format!("the GPU has work running or queued for {}", part(self.with_work_ns())),
