@@ -97,7 +97,7 @@ def panels(ranks, with_kernels, window, stalled_for):
         "GPU time by device": [each(lambda r: (r.busy * 0.85, 1.15)) | {None: (0, 0)}],
         "GPU time per unit of work by device": [each(lambda r: padded(r.token_time))],
         "Mean GPU time by device": [each(lambda r: near(mlp(r)))],
-        "Memory by state": [{"pool_used": outputs, "graphs": (0, 0), None: (1, float("inf"))}],
+        "Memory by state": [{"pool_used": outputs, "graphs": (0, 0), "outside_pool": (0, 0), None: (1, float("inf"))}],
         "Memory held by step": [{"(outside any span)": outputs}],
         "Peak memory by span": [dict.fromkeys(["batch", *SHARES, None], (OUTPUT_BYTES, OUTPUT_BYTES))],
         "Overhead": [each(lambda r: (r.batches_per_second * 2e-6, 0.04)) | {"stalled": (0, 0)}],
@@ -109,7 +109,7 @@ def panels(ranks, with_kernels, window, stalled_for):
         ],
         "Pending entries": [each(lambda r: (0, CALLS_PER_BATCH)) | {"stalled": (LAYERS * 4, LAYERS * 4)}],
         "Oldest unfinished work": [each(lambda r: (0, 1)) | {"stalled": (stalled_for - 4, stalled_for)}],
-        "Faults and stalls": [{"fault": (0, 0), "stall": (1, 1)}],
+        "Faults and stalls": [{"stall": (1, 1)} | dict.fromkeys(["fault", "driver_error", "out_of_memory"], (0, 0))],
         "Problems": [{"gpu_stalled": (1, 1), "step_blocked": (0, 1), None: (0, 0)}],
     }
 

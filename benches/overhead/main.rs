@@ -29,6 +29,9 @@ use sim::{Gpu, Sim};
 const PARTS: [&str; 9] = ["soak", "entries", "fresh", "timed", "worker", "models", "memory", "sums", "loads"];
 
 fn main() {
+    if let Some((load, limits, seconds)) = on_the_driver::run_chosen() {
+        return sums::print_load(load, limits, &seconds);
+    }
     let wanted: Vec<_> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
 
     if let Some(unknown) = wanted.iter().find(|name| !PARTS.contains(&name.as_str())) {
@@ -47,7 +50,7 @@ fn main() {
             "soak" => soak::run(&gpu),
             "entries" => entries::untimed(&gpu),
             "fresh" => entries::fresh(&gpu),
-            "loads" => sums::varying(&gpu, sim.as_ref()),
+            "loads" => sums::varying(),
             "timed" => entries::timed(&gpu, sim.as_ref()),
             "worker" => worker::run(&gpu),
             "memory" => memory::run(&gpu, sim.as_ref()),

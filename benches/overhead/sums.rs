@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use sim::{Gpu, Sim, Workload};
+use sim::{Gpu, Workload};
 use tracing_cuda::{Stream, builder};
 
+use crate::judge::{Second, judge};
 use crate::models::spans;
 use crate::peers::Peer;
 
@@ -31,23 +32,22 @@ pub fn run(gpu: &Gpu) {
     assert!(worst <= LIMIT, "a sum is over 5% off");
 }
 
-/// The loads need the simulated driver's gates, which make their truth exact.
-pub fn varying(gpu: &Gpu, sim: Option<&Sim>) {
-    let Some(sim) = sim else { return println!("The loads that vary run only on the simulated driver") };
-    // With measured costs the driver spins in every call, and all the loads at once would take the machine.
-    sim.set_measured_costs(false);
+/// The loads always run on the simulated driver, whose gates make their truth exact.
+pub fn varying() {
     println!(
         "{:30}{:>24}{:>24}{:>18}",
-        "Loads that vary", "misplaced in 10 s: worst", "worst span in a minute", "reported error"
+        "Loads that vary, SIMULATED", "misplaced in 10 s: worst", "worst span in a minute", "reported error"
     );
-    for (load, (misplaced, span), seconds) in crate::on_the_driver::run_all(gpu) {
-        let outcome = crate::judge::judge(&seconds);
-        let [worst, limit, worst_span, span_limit, error] =
-            [outcome.worst_misplaced, misplaced, outcome.worst_span, span, outcome.mean_reported_error]
-                .map(|it| 100.0 * it);
-        println!("{load:30}{worst:17.2}% of {limit}%{worst_span:17.2}% of {span_limit}%{error:17.2}%");
-    }
-    sim.set_measured_costs(true);
+    assert_eq!(crate::on_the_driver::run_all(&[]), [""; 0], "these loads did not run");
+}
+
+/// One row of [`varying`].
+pub fn print_load(load: &str, (misplaced, span): (f64, f64), seconds: &[Second]) {
+    let outcome = judge(seconds);
+    let [worst, limit, worst_span, span_limit, error] =
+        [outcome.worst_misplaced, misplaced, outcome.worst_span, span, outcome.mean_reported_error]
+            .map(|it| 100.0 * it);
+    println!("{load:30}{worst:17.2}% of {limit}%{worst_span:17.2}% of {span_limit}%{error:17.2}%");
 }
 
 /// Gives the worst error.

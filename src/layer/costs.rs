@@ -41,12 +41,13 @@ impl Costs {
         self.general_boundaries = self.general_boundaries.saturating_add(1);
     }
 
-    /// Tells the worker what has been spent since the last call.
-    pub(super) fn charge(&mut self, boundaries: u32, thread: &SharedThread) {
+    /// Tells the worker what has been spent since the last call, and gives the number of boundaries in that time.
+    pub(super) fn charge(&mut self, boundaries: u32, thread: &SharedThread) -> u32 {
         let counted = boundaries.wrapping_sub(std::mem::replace(&mut self.charged_boundaries, boundaries));
         let enters = COUNTED_BOUNDARY * f64::from(counted)
             + GENERAL_BOUNDARY * f64::from(std::mem::take(&mut self.general_boundaries))
             + KEEPING_FIELDS * f64::from(KEPT_FIELDS.take());
         thread.other_cost_ns.add((enters * self.counting_ns) as u64);
+        counted
     }
 }

@@ -13,9 +13,9 @@ pub(super) struct CountedPath {
     /// Full recordings, which want to know how many entries they miss, and the boundary and depth at which that began.
     dropped_by: RecordingMask,
     opened_at: (u32, usize),
-    /// One enter after each tick is timed, to learn what counting costs. The path stays closed until that enter, and
-    /// `until_after_probe` says how far to open it then.
-    wants_probe: bool,
+    /// One enter in each tick is timed, to learn what counting costs. It is the first from this count of boundaries on.
+    /// The path then stays closed until that enter, and `until_after_probe` says how far to open it.
+    probe_at: Option<u32>,
     until_after_probe: Option<u32>,
 }
 
@@ -29,7 +29,7 @@ impl CountedPath {
             until: 0,
             dropped_by,
             opened_at: (0, 0),
-            wants_probe: false,
+            probe_at: None,
             until_after_probe: None,
         }
     }
@@ -61,10 +61,10 @@ impl CountedPath {
     ) {
         (self.barriers, self.turn, self.dropped_by, self.opened_at) =
             (cuda::barriers(), turn, dropped_by, (boundaries, depth));
-        if std::mem::take(&mut self.wants_probe) {
-            self.until_after_probe = Some(boundaries.wrapping_add(unseen));
-        } else {
-            self.until = boundaries.wrapping_add(unseen);
+        match self.probe_at.map(|at| at.wrapping_sub(boundaries).cast_signed()) {
+            Some(..=0) => self.until_after_probe = Some(boundaries.wrapping_add(unseen)),
+            Some(ahead) => self.until = boundaries.wrapping_add(unseen.min(ahead.cast_unsigned())),
+            None => self.until = boundaries.wrapping_add(unseen),
         }
     }
 
@@ -77,7 +77,7 @@ impl CountedPath {
             let passed = boundaries.wrapping_sub(self.opened_at.0) as usize;
             recordings.add_dropped(dropped_by, ((passed + depth - self.opened_at.1) / 2) as u64);
         }
-        self.wants_probe |= self.until_after_probe.take().is_some();
+        self.until_after_probe = None;
         self.keep_closed(boundaries);
     }
 
@@ -86,12 +86,14 @@ impl CountedPath {
         self.until = boundaries;
     }
 
-    pub(super) fn ask_for_probe(&mut self) {
-        self.wants_probe = true;
+    pub(super) fn ask_for_probe(&mut self, at: u32) {
+        self.probe_at = Some(at);
     }
 
     /// Opens the path if it was closed only so that one enter can be timed, and says whether it was.
     pub(super) fn start_probe(&mut self) -> bool {
-        self.until_after_probe.take().inspect(|&until| self.until = until).is_some()
+        let Some(until) = self.until_after_probe.take() else { return false };
+        (self.until, self.probe_at) = (until, None);
+        true
     }
 }

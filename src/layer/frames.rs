@@ -144,6 +144,11 @@ impl Frames {
         frame
     }
 
+    #[inline]
+    pub(super) fn may_hold(&self, span: &span::Id) -> bool {
+        self.excess > 0 || self.frames.iter().rev().any(|frame| frame.span == *span)
+    }
+
     /// The depth of the entry that is exiting, if it is one that the layer follows. An ignored one is removed here.
     #[inline]
     pub(super) fn exiting(&mut self, span: &span::Id) -> Option<usize> {

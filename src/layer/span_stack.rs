@@ -222,6 +222,7 @@ impl SpanStack {
                 is_split: details.is_split,
                 is_sampled: decision.is_some(),
                 is_drawn: decision.is_some_and(|decision| decision.is_drawn),
+                is_singled_out: decision.is_some_and(|decision| decision.is_singled_out),
                 fields,
             };
             self.timer.outbox.send(Message::Enter(enter));
@@ -252,6 +253,10 @@ impl SpanStack {
     /// The depth of the entry that is exiting, if it is one that the layer follows.
     #[inline]
     pub(super) fn exiting(&mut self, span: &span::Id) -> Option<usize> {
+        // A span that the filter hides has no frame. Its exit must not send the next boundary down the general path.
+        if !self.frames.may_hold(span) {
+            return None;
+        }
         self.close_counted_path();
         self.frames.exiting(span)
     }
@@ -285,7 +290,9 @@ impl SpanStack {
             };
             outcome = self.timer.pass(&request, &self.rows);
             if details.is_split {
-                self.timer.planner.end_step(request.next_row, now);
+                self.timer.planner.end_step();
+                let next = self.rows[request.next_row].path().id;
+                self.timer.streams[stream].gaps.end_step(next, now);
             }
         } else if !self.shared.settings.attributes.is_empty() {
             self.timer.send_without_stream(frame.row, details.id.is_some(), &self.rows);
@@ -345,8 +352,10 @@ impl SpanStack {
         let (tick, before) = (self.shared.ticks(), std::mem::replace(&mut self.about_now, now));
         let ticks = tick - std::mem::replace(&mut self.tick, tick);
         self.timer.on_tick((ticks >= 2).then(|| now.saturating_sub(before)));
-        self.costs.charge(self.boundaries, &self.thread);
-        self.counted.ask_for_probe();
+        let passed = self.costs.charge(self.boundaries, &self.thread);
+        // A thread often sees a tick as it wakes from a wait, when its caches are cold and an enter is ten times as dear.
+        // So the enter that is timed is one from anywhere in the coming tick.
+        self.counted.ask_for_probe(self.boundaries.wrapping_add(fastrand::u32(..=passed.min(1 << 20))));
         roles::mark_loops(&mut self.frames, &self.rows, now);
     }
 
@@ -405,9 +414,14 @@ impl SpanStack {
         for (size, number) in sizes.iter_mut().zip(fields.iter().filter_map(|(_, value)| value.as_f64())) {
             *size = if number.is_finite() { number as f32 } else { 0.0 };
         }
+        let boundary = if details.is_split {
+            Boundary::StepEnter { sizes: &sizes, idle_ns: self.timer.streams[stream].gaps.begin_step(now) }
+        } else {
+            Boundary::Enter
+        };
         let request = Request {
             stream,
-            boundary: if details.is_split { Boundary::StepEnter(&sizes) } else { Boundary::Enter },
+            boundary,
             now,
             last_path: self.owner(stream).0.path(),
             next_row: row,
@@ -459,6 +473,7 @@ impl SpanStack {
                 is_split: false,
                 is_sampled: false,
                 is_drawn: false,
+                is_singled_out: false,
                 fields: registry.fields(&frame.span),
             }));
         }

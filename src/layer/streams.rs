@@ -3,6 +3,7 @@
 use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use super::thread_stream::{EventFailure, QueueLimit, ThreadStream};
 use crate::clock::{self, SECOND};
@@ -169,6 +170,9 @@ impl Streams {
         let index = match self.all.iter().position(|own| in_context(own) && key.is_some() && own.key == key) {
             Some(index) => index,
             None => {
+                if self.is_between_captures(bound) {
+                    return Err(Untimed::Capturing);
+                }
                 let location = bound.locate(context).map_err(|error| self.fail(error, Some(context)))?;
                 let has_id = |own: &ThreadStream| own.shared().location.stream_id == location.stream_id;
                 self.all.iter().position(|own| in_context(own) && has_id(own)).unwrap_or_else(|| {
@@ -183,6 +187,17 @@ impl Streams {
         self.binds += 1;
         self.all[index].bound_at = self.binds;
         Ok(StreamId(index as u16))
+    }
+
+    /// Whether a capture that this thread has just seen is followed by another. Programs capture their graphs one after
+    /// another, and a question in the short gap between two would ruin the second.
+    fn is_between_captures(&self, bound: &Stream) -> bool {
+        let has_seen_capture = self.cached.is_some_and(|last| last.stream == Err(Untimed::Capturing));
+        has_seen_capture
+            && (0..4).any(|_| {
+                std::thread::sleep(Duration::from_micros(50));
+                bound.is_capturing() == Ok(true)
+            })
     }
 
     /// A primary context that is already known is quicker to check than to identify.

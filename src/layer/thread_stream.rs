@@ -7,7 +7,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use crate::clock::{self, MILLISECOND};
 use crate::cuda::{self, DriverError, EventPool, EventSlot, Stream, StreamKey};
 use crate::model::Untimed;
-use crate::shared::{SharedStream, Turn};
+use crate::sampling::StepGaps;
+use crate::shared::{Company, SharedStream, Turn};
 
 /// The events that a thread keeps for one stream outside a recording.
 const USUAL_POOL: usize = 4096;
@@ -58,8 +59,9 @@ pub(super) struct ThreadStream {
     /// How many events were ever recorded, which is also the number of the last.
     recorded: u64,
     turn: Turn,
-    /// The interval that is under way cannot be split among this thread's spans.
-    is_disturbed: bool,
+    /// These two are about the interval that is under way.
+    company: Company,
+    pub(super) gaps: StepGaps,
     /// The thread's count of binds when this stream was last bound, to find the one that was bound longest ago.
     pub(super) bound_at: u64,
 }
@@ -75,7 +77,8 @@ impl ThreadStream {
             slots: VecDeque::new(),
             released: 0,
             recorded: 0,
-            is_disturbed: false,
+            company: Company::Alone,
+            gaps: StepGaps::default(),
             bound_at: 0,
         }
     }
@@ -96,21 +99,24 @@ impl ThreadStream {
 
     /// Says whether another thread has passed a span boundary on the stream since this one last did.
     #[inline]
-    pub(super) fn take_turn(&mut self) -> bool {
+    pub(super) fn take_turn(&mut self, is_in_span: bool) -> bool {
         let is_displaced = self.turn.take();
-        self.is_disturbed |= is_displaced;
+        if is_displaced {
+            self.company = self.company.max(if is_in_span { Company::Disturbed } else { Company::TookTurns });
+        }
         is_displaced
     }
 
     pub(super) fn note_disturbance(&mut self) {
-        self.is_disturbed = true;
+        self.company = Company::Disturbed;
     }
 
-    /// Call after an event. Says whether the interval that it ends was disturbed.
+    /// Call after an event. Says what other threads did in the interval that it ends.
     #[inline]
-    pub(super) fn take_disturbance(&mut self) -> bool {
+    pub(super) fn take_company(&mut self) -> Company {
         // Another thread may have come in between the boundary and the record. The next boundary then finds that too.
-        std::mem::take(&mut self.is_disturbed) || !self.turn.is_held()
+        let company = std::mem::replace(&mut self.company, Company::Alone);
+        if self.turn.is_held() { company } else { Company::Disturbed }
     }
 
     /// Whether a recording has left it with more events than it needs.

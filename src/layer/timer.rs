@@ -87,7 +87,7 @@ impl Timer {
     pub(super) fn pass(&mut self, request: &Request<'_>, rows: &Rows) -> Outcome {
         let &Request { stream, now, next_row, .. } = request;
         self.count_on(Some(stream), rows);
-        let is_displaced = self.streams[stream].take_turn();
+        let is_displaced = self.streams[stream].take_turn(request.last_path != OUTSIDE);
         let mut decision = None;
         if !request.is_recorded && !self.times_everything(now) {
             let event_ns = self.streams.event_cost_ns(stream);
@@ -149,7 +149,7 @@ impl Timer {
         let first_event = request.ends.map(|(first_event, _)| first_event);
         let recorded = self.streams.event(request.stream, limit, request.now, first_event)?;
         self.send_counts(request.stream, rows);
-        let between_steps = self.planner.take_time_between_steps();
+        let between_steps = self.streams[request.stream].gaps.take();
         let in_last_segment = pause_ns.map(|ns| Pause { key: request.last_path, ns: ns as f64 });
         let pause =
             [between_steps, in_last_segment].into_iter().flatten().max_by(|a, b| a.ns.total_cmp(&b.ns));
@@ -157,12 +157,12 @@ impl Timer {
             slot: recorded.slot,
             host_ns: recorded.host_ns,
             took_ns: recorded.took_ns,
-            pause_us: pause.map_or(0, |pause| (pause.ns / 1e3) as u32),
+            pause_ns: pause.map_or(0.0, |pause| pause.ns as f32),
             pause_path: pause.map_or(OUTSIDE, |pause| pause.key),
             is_pause_between_steps: pause.map(|pause| pause.key) == between_steps.map(|pause| pause.key)
                 && pause.is_some(),
             is_extra: self.planner.is_timing_extra() || pause_ns.is_some(),
-            is_disturbed: self.streams[request.stream].take_disturbance(),
+            company: self.streams[request.stream].take_company(),
         };
         self.outbox.send(Message::Event(mark));
         Ok(mark)

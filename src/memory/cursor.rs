@@ -213,7 +213,7 @@ impl PoolCursor {
             ledger.keep_in_step(step.path, step.unsplit_growth);
         } else if is_alone && step.chosen == ReadAt::Ends {
             is_explained = ledger.reuse_split(step.path, step.unsplit_growth);
-        } else if is_alone && step.read_at == ReadAt::EveryBoundary && self.parts.len() < MAX_PARTS {
+        } else if is_alone && step.read_at == ReadAt::EveryBoundary && parts.len() < MAX_PARTS {
             ledger.learn_split(step.path, parts);
         }
         self.parts.truncate(step.first_part);
@@ -262,7 +262,8 @@ impl PoolCursor {
             if is_own && let Some(step) = self.steps.last_mut() {
                 if step.read_at == ReadAt::EveryBoundary {
                     owner = entry.id;
-                    if booking.growth != 0 && self.parts.len() < MAX_PARTS {
+                    // The limit is for each step, since a loop's own parts stay for as long as it runs.
+                    if booking.growth != 0 && self.parts.len() < step.first_part + MAX_PARTS {
                         self.parts.push((entry.path, booking.growth));
                     }
                 } else {

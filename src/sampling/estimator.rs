@@ -7,10 +7,10 @@
 //! The parts of an interval therefore always add up to its length, and nothing but means is carried to the next step.
 
 use super::history::{History, Prediction, Slot, miss, scale_ns};
-use super::label_scales::{LabelKeys, LabelScales};
+use super::label_scales::LabelScales;
 use super::plan::{Key, OUTSIDE};
 use super::split_error::SplitError;
-use super::stretch::{IntervalEnd, Part, Pause, SlotRange, Stretch};
+use super::stretch::{IntervalEnd, LabelKeys, Part, Pause, SlotRange, Stretch};
 
 /// A difference of more standard deviations than this is not explained by the usual variation.
 const SURPRISE: f64 = 3.0;
@@ -146,8 +146,9 @@ impl Estimator {
 
     /// `parts` are those of one interval, and begin at `start` in the stretch.
     fn split_interval<T>(&mut self, parts: &mut [Part<T>], start: usize, end: &IntervalEnd) {
-        // A path that has never had a sample is taken to be like the interval's mean segment.
-        let mean_ns = end.ns.unwrap_or(0.0).max(0.0) / sum(parts, |part| part.slots.count.into());
+        // A path that has never had a sample is taken to be like the interval's mean segment, leaving out any pause.
+        let busy_ns = end.ns.unwrap_or(0.0) - end.pause.map_or(0.0, |pause| pause.ns);
+        let mean_ns = busy_ns.max(0.0) / sum(parts, |part| part.slots.count.into());
         for (part, prediction) in parts.iter_mut().zip(&self.predictions[start..]) {
             let guess_ns = f64::from(part.slots.count) * mean_ns;
             (part.ns, part.variance) = match prediction {
@@ -155,6 +156,8 @@ impl Estimator {
                 None => (guess_ns, guess_ns * guess_ns),
             };
         }
+        let of_gaps = |part: &Part<T>| if part.key == OUTSIDE { part.variance } else { 0.0 };
+        let gaps_share = sum(parts, of_gaps) / sum(parts, |part| part.variance).max(1e-9);
         if let Some(ns) = end.ns {
             self.give_remainder(parts, ns.max(0.0), end.pause);
         }
@@ -162,6 +165,7 @@ impl Estimator {
             if end.ns.is_none() || self.predictions[start + index].is_none() {
                 self.unsampled_ns += part.ns;
             }
+            self.error.add_beside_gaps(gaps_share * part.ns);
             let path = self.path(part.key);
             path.estimated_ns += part.ns;
             path.deviation += part.variance.sqrt();

@@ -8,6 +8,7 @@ use std::collections::HashMap;
 
 use super::history::miss;
 use super::plan::Key;
+use super::stretch::LabelKeys;
 
 /// About how many of the latest samples make up a scale.
 const MEMORY: f32 = 256.0;
@@ -16,25 +17,6 @@ const FIRST_SAMPLES: f32 = 4.0;
 /// Only the product of a scale and a mean is measured. This slight pull keeps a path's scales around 1.
 const PULL: f64 = 0.02;
 const MOST_SCALES: usize = 64 * 1024;
-
-/// A number for each label of a segment, made from the label's name and value.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct LabelKeys {
-    keys: [u32; 4],
-    count: u8,
-}
-
-impl LabelKeys {
-    /// Labels beyond the fourth share its scale.
-    pub(crate) fn push(&mut self, key: u32) {
-        self.count = (self.count + 1).min(self.keys.len() as u8);
-        self.keys[usize::from(self.count) - 1] ^= key;
-    }
-
-    fn iter(self) -> impl Iterator<Item = u32> {
-        self.keys.into_iter().take(self.count.into())
-    }
-}
 
 #[derive(Clone, Copy, Debug)]
 struct LabelScale {
@@ -57,7 +39,7 @@ impl LabelScales {
 
     /// Learns from a sample. `usual_ns` is what its slot usually takes, at a scale of 1.
     pub(super) fn learn(&mut self, key: Key, labels: LabelKeys, ns: f64, usual_ns: f64) {
-        if labels.count == 0 {
+        if labels.is_empty() {
             return;
         }
         if self.scales.len() >= MOST_SCALES {

@@ -16,12 +16,13 @@ mod plan;
 mod planner;
 mod planning;
 mod split_error;
+mod step_gaps;
 mod stretch;
 
 pub(crate) use allowance::{Allowance, RateLimiter};
 pub(crate) use estimator::Estimator;
-pub(crate) use label_scales::LabelKeys;
 pub(crate) use plan::{Key, OUTSIDE, Plan};
 pub(crate) use planner::{Boundary, CursorId, Decision, Planner, Purpose};
 pub(crate) use planning::{PlanMaker, Spending};
-pub(crate) use stretch::{Pause, SlotRange, Stretch};
+pub(crate) use step_gaps::StepGaps;
+pub(crate) use stretch::{LabelKeys, Pause, SlotRange, Stretch};

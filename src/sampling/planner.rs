@@ -9,8 +9,8 @@ use std::sync::Arc;
 use fastrand::Rng;
 
 use super::allowance::Allowance;
-use super::plan::{CERTAIN, Key, OUTSIDE, Plan};
-use super::stretch::{Pause, SlotRange};
+use super::plan::{CERTAIN, Key, Plan};
+use super::stretch::SlotRange;
 
 /// A step that comes this many intervals after the last one of its path is measured, however frequent those were.
 const LONG_GAP: f64 = 4.0;
@@ -60,8 +60,12 @@ struct StepPace {
 #[derive(Clone, Copy)]
 pub(crate) enum Boundary<'a> {
     Enter,
-    /// The enter of an entry that may be measured as a step, with its numeric fields.
-    StepEnter(&'a [f32]),
+    /// The enter of an entry that may be measured as a step, with its numeric fields and the time since the
+    /// stream's last step.
+    StepEnter {
+        sizes: &'a [f32],
+        idle_ns: u64,
+    },
     Exit,
 }
 
@@ -80,6 +84,8 @@ pub(crate) struct Decision {
     pub(crate) times_entry: bool,
     /// The entry was drawn with the same chance as all others of its name, so it may go in a histogram.
     pub(crate) is_drawn: bool,
+    /// The step is measured only because it is unusual or follows a pause, so it would skew a histogram.
+    pub(crate) is_singled_out: bool,
     times_segment: bool,
 }
 
@@ -101,17 +107,13 @@ pub(crate) struct Planner {
     is_timing_extra: bool,
     is_step_unusual: bool,
     last_event_at: u64,
-    step_ended_at: u64,
-    /// The path that the host is in between steps, and how long it has spent there since the last event.
-    between_steps: (Key, u64),
     rng: Rng,
 }
 
 impl Planner {
     pub(crate) fn new(plan: Arc<Plan>, seed: u64) -> Self {
         let (cursors, paces, unsent, in_step, last_step) = Default::default();
-        let rng = Rng::with_seed(seed);
-        let (is_timing_segment, last_event_at, step_ended_at) = (false, 0, u64::MAX);
+
         Self {
             cursors,
             paces,
@@ -119,13 +121,11 @@ impl Planner {
             in_step,
             last_step,
             plan,
-            is_timing_segment,
+            is_timing_segment: false,
             is_timing_extra: false,
             is_step_unusual: false,
-            last_event_at,
-            step_ended_at,
-            between_steps: (OUTSIDE, 0),
-            rng,
+            last_event_at: 0,
+            rng: Rng::with_seed(seed),
         }
     }
 
@@ -197,7 +197,7 @@ impl Planner {
         allowance: &Allowance,
     ) -> Decision {
         let can_sample = !allowance.is_overspent(now);
-        let (mut is_step, mut is_drawn) = (false, false);
+        let (mut is_step, mut is_drawn, mut is_singled_out) = (false, false, false);
         if !matches!(boundary, Boundary::Exit) {
             match self.cursors[next as usize].entries_to_skip.checked_sub(1) {
                 Some(left) => self.cursors[next as usize].entries_to_skip = left,
@@ -207,19 +207,20 @@ impl Planner {
                 }
             }
         }
-        if let Boundary::StepEnter(sizes) = boundary {
+        if let Boundary::StepEnter { sizes, idle_ns } = boundary {
             let pace = &mut self.paces[next as usize];
             let extra_ns = 2.0 * event_ns * (self.last_step.len() + 1) as f64;
             let is_unusual = pace
                 .note_sizes(sizes)
                 .is_some_and(|frequency| allowance.take_extra(extra_ns, frequency, now));
             let interval_ns = allowance.step_interval_ns(2.0 * event_ns, now);
-            let idle_ns = now.saturating_sub(std::mem::replace(&mut self.step_ended_at, u64::MAX));
-            self.between_steps.1 += idle_ns;
-            let is_chosen = self.rng.f64() < pace.chance(now, interval_ns);
+            let gap_ns = pace.note_enter(now);
+            let is_chosen = self.rng.f64() < pace.mean_gap_ns() / interval_ns;
+            let is_due = is_chosen || gap_ns >= LONG_GAP * interval_ns;
             // The end of a long gap gets an event, so that the gap is not in a run with many steps.
-            self.is_timing_extra |= !is_chosen && idle_ns as f64 > interval_ns;
-            is_step = is_chosen || is_unusual || idle_ns as f64 > interval_ns;
+            self.is_timing_extra |= !is_due && idle_ns as f64 > interval_ns;
+            is_step = is_due || is_unusual || idle_ns as f64 > interval_ns;
+            is_singled_out = is_step && !is_chosen && !is_drawn;
             if is_unusual {
                 self.is_step_unusual = true;
                 self.sample_every_path();
@@ -235,7 +236,7 @@ impl Planner {
         } else {
             None
         };
-        Decision { event, times_entry: is_step || is_drawn, is_drawn, times_segment }
+        Decision { event, times_entry: is_step || is_drawn, is_drawn, is_singled_out, times_segment }
     }
 
     /// Charges the allowance for an event that sampling asked for.
@@ -261,10 +262,9 @@ impl Planner {
         }
     }
 
-    /// Makes every path's slots count from zero again. Call after the boundary at which a step has exited to `next`.
-    pub(crate) fn end_step(&mut self, next: CursorId, now: u64) {
-        (self.step_ended_at, self.between_steps.0, self.is_step_unusual) =
-            (now, self.cursors[next as usize].key, false);
+    /// Makes every path's slots count from zero again. Call after the boundary at which a step has exited.
+    pub(crate) fn end_step(&mut self) {
+        self.is_step_unusual = false;
         self.last_step.clear();
         for &id in self.in_step.iter().chain(&self.unsent) {
             let cursor = &mut self.cursors[id as usize];
@@ -279,12 +279,6 @@ impl Planner {
         for index in 0..self.last_step.len() {
             self.start_step(self.last_step[index].0);
         }
-    }
-
-    /// The host's time between steps since the last call, if there was any.
-    pub(crate) fn take_time_between_steps(&mut self) -> Option<Pause> {
-        let ns = std::mem::take(&mut self.between_steps.1);
-        (ns > 0).then_some(Pause { key: self.between_steps.0, ns: ns as f64 })
     }
 
     /// Has the path in the next [`Self::take_counts`], even if it begins no segment until then.
@@ -364,18 +358,22 @@ impl PlanCursor {
 }
 
 impl StepPace {
-    /// The chance of measuring the step that begins `now`, if one step in each `interval_ns` can be afforded.
-    fn chance(&mut self, now: u64, interval_ns: f64) -> f64 {
+    fn mean_gap_ns(&self) -> f64 {
+        if self.gaps == 0 { FIRST_GAP_NS } else { self.mean_gap_ns }
+    }
+
+    /// Gives the time since the path's last step began.
+    fn note_enter(&mut self, now: u64) -> f64 {
         let before = std::mem::replace(&mut self.entered_at, now);
         if before == 0 {
-            return FIRST_GAP_NS / interval_ns;
+            return FIRST_GAP_NS;
         }
         let gap_ns = (now.saturating_sub(before) as f64).min(FIRST_GAP_NS);
         // Without this cap, a program that works in bursts would spend the allowance of its pauses on its steps.
         let longest_ns = if self.gaps == 0 { FIRST_GAP_NS } else { 8.0 * self.mean_gap_ns.max(1.0) };
         self.gaps = (self.gaps + 1).min(256);
         self.mean_gap_ns += (gap_ns.min(longest_ns) - self.mean_gap_ns) / f64::from(self.gaps);
-        if gap_ns >= LONG_GAP * interval_ns { 1.0 } else { self.mean_gap_ns / interval_ns }
+        gap_ns
     }
 
     /// If a field of the step is unusual, gives how often that happens. Of several such fields, the rarest counts.

@@ -53,6 +53,11 @@ fn size(slot: &Slot, path: &PathHistory) -> f64 {
     (0.25 * ns * ns + variance).sqrt() + 2.0 * f64::from(slot.excess_ns / slot.uses.max(1.0))
 }
 
+/// How many segments the path has had lately.
+fn uses(path: &PathHistory) -> f64 {
+    path.all_slots().map(|slot| f64::from(slot.uses)).sum()
+}
+
 impl PlanMaker {
     /// `name` is the same for all paths that share a histogram.
     pub(crate) fn count_calls(&mut self, key: Key, name: u32, calls: u64) {
@@ -84,14 +89,20 @@ impl PlanMaker {
         let for_segments = (events - for_entries - self.step_events).max(0.25 * events);
         // A sample and an entry each take two events.
         let part = allowance.restraint(spending.now) / 2.0;
-        let plan = self.chances(&estimator.history.paths, part * for_segments, part * for_entries);
+        let paths = &estimator.history.paths;
+        // Neighbours share their events, so timing everything takes only one event for each segment.
+        let can_time_all = paths.iter().map(uses).sum::<f64>() <= 2.0 * part * events;
+        let plan = if can_time_all {
+            Plan::timing_all(paths.iter().map(|path| uses(path) > 0.0))
+        } else {
+            self.chances(paths, part * for_segments, part * for_entries)
+        };
         self.fade(&mut estimator.history.paths, spending.elapsed_ns.min(span_ns));
         plan
     }
 
     /// The chances that would have given this many samples and whole entries lately.
     fn chances(&self, paths: &[PathHistory], samples: f64, entries: f64) -> Plan {
-        let uses = |path: &PathHistory| path.all_slots().map(|slot| f64::from(slot.uses)).sum::<f64>();
         let active_paths = paths.iter().filter(|path| uses(path) > 0.1).count().max(1) as f64;
         let mut sizes = Vec::new();
         for (key, path) in paths.iter().enumerate() {

@@ -10,6 +10,8 @@ use super::plan::Key;
 const MEMORY_NS: f64 = 10e9;
 /// The share of estimated time that is misplaced however many samples there are.
 const BIAS: f64 = 0.002;
+/// The same for time that shares an interval with idle gaps of unknown length, so that not even its sum is measured.
+const BIAS_BESIDE_GAPS: f64 = 0.012;
 
 #[derive(Clone, Copy, Debug, Default)]
 struct PathError {
@@ -22,6 +24,7 @@ struct PathError {
 pub(super) struct SplitError {
     paths: Vec<PathError>,
     unexplained_ns: f64,
+    beside_gaps_ns: f64,
     total_ns: f64,
     unfaded_ns: f64,
 }
@@ -40,6 +43,10 @@ impl SplitError {
         self.unexplained_ns += ns;
     }
 
+    pub(super) fn add_beside_gaps(&mut self, ns: f64) {
+        self.beside_gaps_ns += ns;
+    }
+
     pub(super) fn add_time(&mut self, ns: f64) {
         self.total_ns += ns;
         self.unfaded_ns += ns;
@@ -49,6 +56,7 @@ impl SplitError {
             let kept = (-std::mem::take(&mut self.unfaded_ns) / MEMORY_NS).exp().max(0.5);
             self.total_ns *= kept;
             self.unexplained_ns *= kept;
+            self.beside_gaps_ns *= kept;
             for path in &mut self.paths {
                 path.variance *= kept * kept;
                 path.estimated_ns *= kept;
@@ -71,6 +79,7 @@ impl SplitError {
         // Surprises are guessed wrongly in both directions, so most of their time evens out.
         let ns = 1.05 * deviations
             + 0.3 * self.unexplained_ns
+            + BIAS_BESIDE_GAPS * self.beside_gaps_ns
             + BIAS * paths().map(|(path, _)| path.estimated_ns).sum::<f64>();
         (ns / self.total_ns.max(1.0)).min(1.0)
     }

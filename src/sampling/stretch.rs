@@ -1,6 +1,5 @@
 //! What the estimator is given: consecutive intervals of one stream, each with its length and its segments.
 
-use super::label_scales::LabelKeys;
 use super::plan::Key;
 
 /// A long step is split in several stretches, so that it reports as it goes and its memory is bounded.
@@ -35,6 +34,29 @@ impl SlotRange {
 pub(crate) struct Pause {
     pub(crate) key: Key,
     pub(crate) ns: f64,
+}
+
+/// A number for each label of a segment, made from the label's name and value.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct LabelKeys {
+    keys: [u32; 4],
+    count: u8,
+}
+
+impl LabelKeys {
+    /// Labels beyond the fourth share its scale.
+    pub(crate) fn push(&mut self, key: u32) {
+        self.count = (self.count + 1).min(self.keys.len() as u8);
+        self.keys[usize::from(self.count) - 1] ^= key;
+    }
+
+    pub(super) fn is_empty(self) -> bool {
+        self.count == 0
+    }
+
+    pub(super) fn iter(self) -> impl Iterator<Item = u32> {
+        self.keys.into_iter().take(self.count.into())
+    }
 }
 
 /// One path's segments in one interval. `T` is whatever the caller wants back with the result.

@@ -45,14 +45,23 @@ pub(crate) struct EventMark {
     /// call shows none.
     pub(crate) took_ns: u32,
     /// Time in the interval that the host spent in one path with nothing launched, as far as it knows.
-    pub(crate) pause_us: u32,
+    pub(crate) pause_ns: f32,
     pub(crate) pause_path: PathId,
     /// The pause is the sum of the gaps between steps, and not one long last segment.
     pub(crate) is_pause_between_steps: bool,
     /// The interval was timed because it was expected to be unusual.
     pub(crate) is_extra: bool,
-    /// Another thread passed a span boundary on the stream during the interval, or some of its counts were lost.
-    pub(crate) is_disturbed: bool,
+    pub(crate) company: Company,
+}
+
+/// What other threads did on a stream during one thread's interval.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Company {
+    Alone,
+    /// Another thread had a turn while this one was in no span. The interval's length then says nothing of its spans.
+    TookTurns,
+    /// Another thread passed a span boundary while this one was in a span, or some of the interval's counts were lost.
+    Disturbed,
 }
 
 /// The start of an entry that is timed, that a recording keeps, or that has a listed field.
@@ -69,9 +78,10 @@ pub(crate) struct Enter {
     pub(crate) is_step: bool,
     /// The entry is a step, or is treated like one because it is outermost on its stream or in a loop.
     pub(crate) is_split: bool,
-    /// Sampling chose the entry, and did so with the same chance as all others of its name.
+    /// Sampling chose the entry. The other two are those of its [`Decision`](crate::sampling::Decision).
     pub(crate) is_sampled: bool,
     pub(crate) is_drawn: bool,
+    pub(crate) is_singled_out: bool,
     /// Empty unless the span has a listed field.
     pub(crate) fields: Fields,
 }

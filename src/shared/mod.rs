@@ -15,7 +15,7 @@ mod stream;
 mod thread;
 
 pub(crate) use self::layer_state::{Shared, TICK_NS};
-pub(crate) use self::message::{Counts, Enter, EventMark, Exit, Message};
+pub(crate) use self::message::{Company, Counts, Enter, EventMark, Exit, Message};
 pub(crate) use self::observer::{
     KernelNodes, KernelPart, LaunchedWork, ObservedBoundary, ObservedStream, Observer, OpenEntries,
     OpenEntry, WorkerPass,

@@ -50,13 +50,11 @@ pub(super) struct StreamCheck {
     late_events: u32,
     span_ns: u64,
     idle_answers: u32,
-    /// The stream's time in any thread's spans, where that ends, and the part of it that belongs to a known span.
-    covered_ns: u64,
+    /// Where the stream's time in any thread's spans ends.
     covered_until: u64,
-    attributed_ns: u64,
-    unattributed_ns: u64,
-    /// What was covered and had no owner at the last pass.
-    unclaimed_ns: u64,
+    /// The part of that time that has no owner and has not been reported, now and at the end of the last pass.
+    unclaimed_ns: i64,
+    unclaimed_before_ns: i64,
     /// When an interval last held another thread's work.
     shared_at: Option<u64>,
 }
@@ -72,11 +70,9 @@ impl StreamCheck {
             late_events: 0,
             span_ns: 0,
             idle_answers: 0,
-            covered_ns: 0,
             covered_until: 0,
-            attributed_ns: 0,
-            unattributed_ns: 0,
             unclaimed_ns: 0,
+            unclaimed_before_ns: 0,
             shared_at: None,
         }
     }
@@ -90,11 +86,12 @@ impl StreamCheck {
         is_disturbed: bool,
         now: u64,
     ) {
-        self.covered_ns += end_ns.saturating_sub(start_ns.max(self.covered_until));
+        self.unclaimed_ns += end_ns.saturating_sub(start_ns.max(self.covered_until)) as i64;
         self.covered_until = self.covered_until.max(end_ns);
-        self.attributed_ns += if is_disturbed { 0 } else { end_ns - start_ns };
         if is_disturbed {
             self.shared_at = Some(now);
+        } else {
+            self.unclaimed_ns -= (end_ns - start_ns) as i64;
         }
         self.used_at = now;
         self.events += 1;
@@ -171,11 +168,11 @@ impl StreamChecks {
             (if self.streams.len() > MAX_STREAMS { SECOND / 10 } else { KEEP_UNUSED }, 0);
         self.streams.retain(|_, check| {
             // The threads' intervals arrive in any order, so an owner has until the next pass to claim its time.
-            let unclaimed_ns = check.covered_ns.saturating_sub(check.attributed_ns);
-            let ns = unclaimed_ns.min(check.unclaimed_ns).saturating_sub(check.unattributed_ns);
-            check.unclaimed_ns = unclaimed_ns;
-            check.unattributed_ns += ns;
-            sum += ns;
+            let ns = check.unclaimed_ns.min(check.unclaimed_before_ns).max(0);
+            // Turns that arrive out of order claim more than they cover. That surplus must not hide later sharing.
+            check.unclaimed_ns = (check.unclaimed_ns - ns).max(0);
+            check.unclaimed_before_ns = check.unclaimed_ns;
+            sum += ns as u64;
             now < check.used_at + keep_for
         });
         sum
@@ -198,5 +195,21 @@ impl StreamChecks {
 
     pub(super) fn is_any_working(&self) -> bool {
         self.streams.values().any(|check| check.state == StreamState::Working)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn turns_that_arrive_out_of_order_do_not_hide_later_sharing() {
+        let (mut checks, stream) = (StreamChecks::default(), (0, 1));
+        for (start_ns, end_ns) in [(0, 20), (40, 60), (20, 40)] {
+            checks.of(stream, 0).add_interval(start_ns, end_ns, 0, false, 0);
+        }
+        assert_eq!(checks.take_unattributed_ns(0), 0);
+        checks.of(stream, 0).add_interval(60, 75, 0, true, 0);
+        assert_eq!([(); 3].map(|()| checks.take_unattributed_ns(0)), [0, 15, 0]);
     }
 }

@@ -18,7 +18,7 @@ use crate::clock::SECOND;
 use crate::cuda::EventSlot;
 use crate::model::{Evidence, GpuTime, StepSpan, StepSplit, Thread, TimedInterval, Track, Untimed};
 use crate::sampling::{LabelKeys, OUTSIDE, Pause, SlotRange, Stretch};
-use crate::shared::{EventMark, PathId, SharedStream};
+use crate::shared::{Company, EventMark, PathId, SharedStream};
 
 /// Intervals that have waited this long for the end of their step are reported without it.
 const LONGEST_WAIT: u64 = SECOND;
@@ -207,17 +207,16 @@ impl Timeline {
             }
         };
         let (ns, lag_ns) = (self.position.ns - before.ns, self.position.lag_ns);
+        if mark.company == Company::TookTurns {
+            // The last short steps of this thread's turn had no event after them, so their usual times stand in.
+            return self.stretch.end_interval(None, None, false);
+        }
+        let is_disturbed = mark.company == Company::Disturbed;
         if is_in_span {
             let check = outputs.checks.of(self.track.key(), outputs.now);
-            check.add_interval(
-                before.ns,
-                self.position.ns,
-                self.position.late_ns,
-                mark.is_disturbed,
-                outputs.now,
-            );
+            check.add_interval(before.ns, self.position.ns, self.position.late_ns, is_disturbed, outputs.now);
         }
-        if mark.is_disturbed {
+        if is_disturbed {
             self.running
                 .iter_mut()
                 .filter_map(|running| running.step.as_mut())
@@ -248,7 +247,7 @@ impl Timeline {
             innermost.self_ns += (share * ns as f64) as u64;
         }
         // A host that pauses while the GPU is still behind has not kept the GPU waiting.
-        let pause_ns = u64::from(mark.pause_us) * 1000;
+        let pause_ns = mark.pause_ns as u64;
         let pause = (lag_ns < pause_ns / 4 || mark.is_pause_between_steps)
             .then_some(Pause { key: mark.pause_path, ns: pause_ns as f64 });
         self.stretch.end_interval(

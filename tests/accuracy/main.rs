@@ -15,13 +15,10 @@ mod world;
 #[test]
 #[cfg_attr(debug_assertions, ignore = "it needs an optimised build")]
 fn on_the_simulated_driver_every_load_has_the_right_sums_and_an_honest_error() {
-    let sim = sim::Sim::start();
-    let mut failed = Vec::new();
-    for (load, limits, seconds) in on_the_driver::run_all(&sim.gpu(0)) {
-        // Each load prints its figures, whether or not an earlier one has failed.
-        if std::panic::catch_unwind(|| judge::check(load, &seconds, limits)).is_err() {
-            failed.push(load);
-        }
+    if let Some((load, limits, seconds)) = on_the_driver::run_chosen() {
+        return judge::check(load, &seconds, limits);
     }
-    assert_eq!(failed, [""; 0]);
+    let test = std::thread::current();
+    let arguments = [test.name().unwrap(), "--exact", "--include-ignored", "--nocapture", "--quiet"];
+    assert_eq!(on_the_driver::run_all(&arguments), [""; 0]);
 }

@@ -24,6 +24,7 @@ struct Paper {
     now: f64,
     seconds: Vec<Second>,
     planner: Planner,
+    gaps: StepGaps,
     allowance: Allowance,
     estimator: Estimator,
     plan_maker: PlanMaker,
@@ -52,6 +53,7 @@ impl Paper {
             now: 1.0,
             seconds: Vec::new(),
             planner,
+            gaps: StepGaps::default(),
             allowance: Allowance::new(tracing_cuda::Budget::default().share()),
             estimator: Estimator::default(),
             plan_maker: PlanMaker::default(),
@@ -99,7 +101,7 @@ impl Paper {
             self.take_counts();
             // An event's cost is taken off only to within some hundreds of nanoseconds.
             let ns = std::mem::take(&mut self.interval_ns) + 600.0 * (self.rng.f64() - 0.5);
-            let between_steps = self.planner.take_time_between_steps();
+            let between_steps = self.gaps.take();
             let is_extra = self.planner.is_timing_extra() || self.pause.is_some();
             self.stretch.end_interval(Some(ns), self.pause.take().or(between_steps), is_extra);
             if is_step || self.stretch.is_full() {
@@ -194,7 +196,11 @@ impl Machine for Paper {
         self.has_labels = !fields.model.is_empty();
         if is_step || !self.may_count() || !self.planner.count_enter(key) {
             let sizes = [fields.size];
-            let boundary = if is_step { Boundary::StepEnter(&sizes) } else { Boundary::Enter };
+            let boundary = if is_step {
+                Boundary::StepEnter { sizes: &sizes, idle_ns: self.gaps.begin_step(self.now as u64) }
+            } else {
+                Boundary::Enter
+            };
             let decision = self.pass(boundary, key, None, is_step);
             is_timed = decision.times_entry;
             *self.second().drawn.entry(name).or_default() += u32::from(decision.is_drawn);
@@ -211,7 +217,8 @@ impl Machine for Paper {
             self.pass(Boundary::Exit, parent, own, is_step);
         }
         if is_step {
-            self.planner.end_step(parent, self.now as u64);
+            self.planner.end_step();
+            self.gaps.end_step(parent, self.now as u64);
             self.label_true_times();
             self.fields = StepFields::default();
         }

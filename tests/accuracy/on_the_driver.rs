@@ -1,14 +1,16 @@
 //! The whole layer at its default settings, on the simulated driver.
 //!
-//! The loads take real time, since the budget does. So they all run at once, each with a layer and a stream of its own. A gate
-//! holds the stream back while the host launches, so that the truth does not depend on how busy the machine is.
+//! The loads take real time, since the budget does. So they all run at once, each in a process of its own: in one process
+//! they would wait for each other in the driver, and events would cost several times as much. A gate holds the stream back
+//! while the host launches, so that the truth does not depend on how busy the machine is.
 
+use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use cudarc::driver::CudaStream;
 use fastrand::Rng;
-use sim::{Gate, Gpu};
+use sim::{Gate, Gpu, Sim};
 use tracing::span::EnteredSpan;
 use tracing::{Span, info_span};
 use tracing_cuda::{Batch, Stream, Value};
@@ -147,25 +149,46 @@ fn run(gpu: &Gpu, load: &str) -> Vec<Second> {
     seconds.split_off(WARM_UP)
 }
 
-/// Gives each load with its limits and what happened in each second.
-pub fn run_all(gpu: &Gpu) -> [(&'static str, (f64, f64), Vec<Second>); 13] {
-    let loads = [
-        ("log-normal", USUAL),
-        ("pareto", HARD),
-        ("lengths", USUAL),
-        ("prefills", USUAL),
-        ("experts", USUAL),
-        ("spike in all_reduce", USUAL),
-        ("spike in every attn", USUAL),
-        ("spike in one attn", HARD),
-        ("periodic", USUAL),
-        ("host blocks", USUAL),
-        ("changing shape", USUAL),
-        ("rare long step with a field", USUAL),
-        ("short steps of two models", HARD),
-    ];
-    std::thread::scope(|scope| {
-        let running = loads.map(|(load, limits)| scope.spawn(move || (load, limits, run(gpu, load))));
-        running.map(|running| running.join().unwrap())
-    })
+const LOADS: [(&str, (f64, f64)); 13] = [
+    ("log-normal", USUAL),
+    ("pareto", HARD),
+    ("lengths", USUAL),
+    ("prefills", USUAL),
+    ("experts", USUAL),
+    ("spike in all_reduce", USUAL),
+    ("spike in every attn", USUAL),
+    ("spike in one attn", HARD),
+    ("periodic", USUAL),
+    ("host blocks", USUAL),
+    ("changing shape", USUAL),
+    ("rare long step with a field", USUAL),
+    ("short steps of two models", HARD),
+];
+
+/// Names the load that a child process is to run.
+const CHOSEN_LOAD: &str = "ACCURACY_LOAD";
+
+/// In a child process of [`run_all`], runs its load. Gives the load, its limits and what happened in each second.
+pub fn run_chosen() -> Option<(&'static str, (f64, f64), Vec<Second>)> {
+    let chosen = std::env::var(CHOSEN_LOAD).ok()?;
+    let (load, limits) = LOADS.into_iter().find(|(load, _)| *load == chosen)?;
+    let sim = Sim::start();
+    Some((load, limits, run(&sim.gpu(0), load)))
+}
+
+/// Runs this program again for each load, with these arguments, and passes on what each prints. Gives those that fail.
+pub fn run_all(arguments: &[&str]) -> Vec<&'static str> {
+    let children = LOADS.map(|(load, _)| {
+        let mut command = Command::new(std::env::current_exe().unwrap());
+        (load, command.args(arguments).env(CHOSEN_LOAD, load).stdout(Stdio::piped()).spawn().unwrap())
+    });
+    let mut failed = Vec::new();
+    for (load, child) in children {
+        let output = child.wait_with_output().unwrap();
+        let text = String::from_utf8_lossy(&output.stdout);
+        let line = text.lines().find(|line| line.starts_with(load));
+        println!("{}", line.unwrap_or(load));
+        failed.extend((line.is_none() || !output.status.success()).then_some(load));
+    }
+    failed
 }

@@ -308,6 +308,13 @@ fn a_second_thread_on_a_capturing_stream_leaves_the_graph_unread_and_its_kernels
 /// One thread enters spans on a stream, while another that has no span makes captures of this length on it.
 fn check_captures_without_spans(length: Duration) {
     Rig::run(|rig| {
+        if length.is_zero() {
+            // A whole capture can fit between the layer's looks before and after a record. The query of that event then
+            // fails, which harms nothing. One can also begin before the layer has seen any, so it meets the stream first.
+            rig.sim.allow_misuse();
+            let _bound = Stream::from(&rig.stream).bind();
+            info_span!("warm_up").in_scope(|| ());
+        }
         let (gpu, stream) = (&rig.gpu, &rig.stream);
         std::thread::scope(|scope| {
             let capturer = scope.spawn(|| {

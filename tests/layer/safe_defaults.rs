@@ -96,6 +96,70 @@ fn threads_that_take_turns_on_a_stream_keep_their_times() {
     assert!(seen.times["step"].abs_diff(ms(180)) < ms(2) && seen.problems.is_empty(), "{:?}", seen.times);
 }
 
+/// A burst of steps of 30 us, most of which get no event. A gate keeps the host's speed out of their times.
+fn short_steps(gpu: &sim::Gpu, stream: &Arc<CudaStream>, name: &str) {
+    let (_bound, gate) = (Stream::from(stream).bind(), sim::Gate::close(stream));
+    for _ in 0..100 {
+        let step = if name == "first" { info_span!("first") } else { info_span!("second") };
+        step.in_scope(|| gpu.spin(stream, us(30)));
+    }
+    gate.open();
+    stream.synchronize().unwrap();
+}
+
+#[test]
+fn threads_that_take_turns_at_short_steps_keep_their_times_and_idle_time_is_no_sharing() {
+    let rig = Rig::new();
+    rig.pass_start_up();
+    let (gpu, stream, turn) = (&rig.gpu, &rig.stream, std::sync::Barrier::new(2));
+    rig.on_threads(2, |thread| {
+        for round in 0..40 {
+            if round % 2 == thread {
+                short_steps(gpu, stream, "first");
+                std::thread::sleep(ms(50));
+            }
+            turn.wait();
+        }
+    });
+    let seen = rig.flushed();
+    assert_eq!((&seen.problems[..], seen.unattributed), (&[][..], Duration::ZERO));
+    assert!(seen.times["first"].abs_diff(ms(120)) < ms(6), "{:?}", seen.times);
+}
+
+#[test]
+fn time_that_a_thread_spends_on_another_stream_goes_to_no_span_of_the_first() {
+    let rig = Rig::new();
+    rig.pass_start_up();
+    let other = rig.gpu.stream();
+    for _ in 0..20 {
+        short_steps(&rig.gpu, &rig.stream, "first");
+        (0..20).for_each(|_| short_steps(&rig.gpu, &other, "second"));
+    }
+    let seen = rig.flushed();
+    assert!(seen.times["first"].abs_diff(ms(60)) < ms(3), "{:?}", seen.times);
+    assert!(seen.times["second"].abs_diff(ms(1200)) < ms(60), "{:?}", seen.times);
+}
+
+#[test]
+fn steps_that_are_measured_for_being_unusual_do_not_skew_the_histogram() {
+    let rig = Rig::with(tracing_cuda::builder().work_field("tokens"));
+    rig.pass_start_up();
+    for burst in 0..1000 {
+        rig.gated(|| {
+            for step in 0..50 {
+                let tokens = if burst % 4 == 3 && step == 25 { 100 } else { 1 };
+                info_span!("step", tokens).in_scope(|| rig.spin(us(10 * tokens)));
+            }
+        });
+        rig.stream.synchronize().unwrap();
+    }
+    let seen = rig.flushed();
+    let typical: Vec<_> = seen.samples.iter().filter_map(|sample| sample.typical_time()).collect();
+    let long = typical.iter().filter(|time| **time > us(500)).count();
+    // One step in 200 is long.
+    assert!(typical.len() > 100 && long * 200 < 4 * typical.len() + 600, "{long} of {}", typical.len());
+}
+
 #[test]
 fn short_steps_with_a_rare_stall_never_read_more_than_the_wall_clock() {
     let rig = Rig::new();

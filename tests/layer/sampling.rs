@@ -1,5 +1,7 @@
 //! Under a budget, every entry is counted and what is timed scales up to the truth.
 
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -181,11 +183,13 @@ fn steps_of_50_us_from_8_threads_have_exact_calls_and_work_and_keep_the_budget()
     let (sums, for_sink) = Sums::with_sink();
     let rig = Rig::with(tracing_cuda::builder().work_field("tokens").sink(for_sink));
     rig.sim.set_measured_costs(true);
-    let (gpu, start) = (&rig.gpu, Instant::now());
+    let (gpu, start, steps) = (&rig.gpu, Instant::now(), AtomicU32::new(0));
     rig.on_threads(8, |_| {
         let stream = gpu.stream();
         let _bound = Stream::from(&stream).bind();
-        for _ in 0..STEPS / 100 {
+        // Spending may run a second ahead of the budget, so the budget says nothing of a shorter run.
+        while start.elapsed() < ms(3000) {
+            steps.fetch_add(100, Relaxed);
             let gate = sim::Gate::close(&stream);
             for _ in 0..100 {
                 let _step = info_span!("step", tokens = 3).entered();
@@ -195,11 +199,11 @@ fn steps_of_50_us_from_8_threads_have_exact_calls_and_work_and_keep_the_budget()
             stream.synchronize().unwrap();
         }
     });
-    let (status, elapsed) = (rig.handle.status(), start.elapsed());
-    assert_eq!(rig.flushed().calls, u64::from(16 * STEPS));
+    let (status, elapsed, steps) = (rig.handle.status(), start.elapsed(), steps.into_inner());
+    assert_eq!(rig.flushed().calls, u64::from(2 * steps));
     let sums = sums.lock().unwrap();
-    assert_eq!(sums.work, f64::from(24 * STEPS));
-    assert_within(sums.time, us(400) * STEPS, 0.05);
+    assert_eq!(sums.work, f64::from(3 * steps));
+    assert_within(sums.time, us(50) * steps, 0.05);
     let free = status.overhead().mul_f64(4096.0 / status.events() as f64);
     assert!(status.overhead() <= free + elapsed / 100, "in {elapsed:?}: {status}");
 }

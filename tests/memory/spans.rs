@@ -218,3 +218,21 @@ fn the_command_prints_a_running_programs_report_as_text_or_json() {
     assert_eq!(json["spans"][0]["self_kept_bytes"], 64 * MIB);
     assert!(run(&[&format!("{address}/memory?top=3")]).contains("\"top=3\" is not allowed"));
 }
+
+#[test]
+fn steps_in_a_loop_span_are_still_split_after_many_changes_between_steps() {
+    let rig = Rig::with(tracing_cuda::builder().steps(["decode"]));
+    let (_loop, mut cache) = (info_span!("serve").entered(), Vec::new());
+    let mut grow = || {
+        let _step = info_span!("decode").entered();
+        info_span!("attn").in_scope(|| cache.push(allocate(&rig.stream, 5)));
+    };
+    // A recording has every step read, so the frees between the steps add up quickly.
+    rig.record(|| {
+        (0..17_000).for_each(|_| drop(info_span!("decode").in_scope(|| allocate(&rig.stream, 1))));
+        grow();
+    });
+    (0..19).for_each(|_| grow());
+    let report = rig.handle.memory();
+    assert_eq!(span(&report, "serve/decode/attn").self_kept_bytes, 100 * MIB, "{report}");
+}

@@ -30,7 +30,7 @@ from account import (
     require_every_kernel,
     require_no_misuse,
 )
-from memory import out_of_memory
+from memory_limit import out_of_memory
 from server import Server, driver_settings, serving, wait_until
 
 # The tokens of each prompt and of its answer.
