@@ -415,7 +415,8 @@ impl SpanStack {
             *size = if number.is_finite() { number as f32 } else { 0.0 };
         }
         let boundary = if details.is_split {
-            Boundary::StepEnter { sizes: &sizes, idle_ns: self.timer.streams[stream].gaps.begin_step(now) }
+            let idle_ns = self.timer.streams[stream].gaps.begin_step(now);
+            Boundary::StepEnter { sizes: &sizes, idle_ns, waking_ns: self.timer.streams.waking_ns() }
         } else {
             Boundary::Enter
         };
@@ -526,6 +527,7 @@ impl SpanStack {
         observers: &[Arc<dyn Observer>],
     ) {
         let (stream, entry) = (frame.scope.stream, frame.observed());
+        let begins_step = is_enter && frame.details.is_split;
         if is_enter {
             self.frames.push(frame);
         }
@@ -565,7 +567,7 @@ impl SpanStack {
         }
         self.open_counted_path(unseen);
         if has_event {
-            self.timer.streams.end_boundary(observers_ns);
+            self.timer.streams.end_boundary(observers_ns, begins_step);
         } else {
             self.timer.streams.end_sharing();
             self.costs.note_general_boundary();

@@ -73,17 +73,34 @@ pub(super) struct Streams {
     last: Option<LastEvent>,
     /// What a boundary with a new event costs the host, the layer's own work included.
     host_cost_ns: f64,
+    /// How much more the first event of a step costs. After a wait for the GPU, cold caches can make it twenty times as
+    /// dear, and that must not set the price of samples.
+    waking_ns: f64,
 }
 
 impl Streams {
     pub(super) fn new(shared: Arc<Shared>, thread: Arc<SharedThread>) -> Self {
         let host_cost_ns = FIRST_GUESS_AT_COST_NS.into();
-        Self { shared, thread, all: Vec::new(), binds: 0, cached: None, last: None, host_cost_ns }
+        Self {
+            shared,
+            thread,
+            all: Vec::new(),
+            binds: 0,
+            cached: None,
+            last: None,
+            host_cost_ns,
+            waking_ns: 0.0,
+        }
     }
 
     #[inline]
     pub(super) fn event_cost_ns(&self, id: StreamId) -> f64 {
         self[id].event_cost_ns(self.host_cost_ns)
+    }
+
+    #[inline]
+    pub(super) fn waking_ns(&self) -> f64 {
+        self.waking_ns
     }
 
     /// The stream that is bound, or the default one. It is held until [`Self::release`]. `about_now` may be old.
@@ -324,12 +341,12 @@ impl Streams {
     /// Call last of all at a boundary that has an event.
     /// `observers_ns` is time that observers have accounted for themselves, which is no part of what an event costs.
     #[inline]
-    pub(super) fn end_boundary(&mut self, observers_ns: u64) {
+    pub(super) fn end_boundary(&mut self, observers_ns: u64, begins_step: bool) {
         let Some(last) = &mut self.last else { return };
         last.left_at = clock::now();
         if std::mem::take(&mut last.is_new) {
             let (id, took_ns) = (last.stream, last.left_at.saturating_sub(last.host_ns + observers_ns));
-            self.note_cost(id, took_ns as f64);
+            self.note_cost(id, took_ns as f64, begins_step);
         }
         if !self.shared.settings.share_events {
             self.last = None;
@@ -338,8 +355,10 @@ impl Streams {
 
     /// Follows about the mean. A record that blocks on a full queue, or loses its core, is no sign of what events cost.
     #[inline]
-    fn note_cost(&mut self, id: StreamId, took_ns: f64) {
-        if took_ns < LONGEST_RECORD_NS {
+    fn note_cost(&mut self, id: StreamId, took_ns: f64, begins_step: bool) {
+        if took_ns < LONGEST_RECORD_NS && begins_step {
+            self.waking_ns += ((took_ns - self.event_cost_ns(id)).max(0.0) - self.waking_ns) / 32.0;
+        } else if took_ns < LONGEST_RECORD_NS {
             self.host_cost_ns += (took_ns.min(3.0 * self.host_cost_ns) - self.host_cost_ns) / 32.0;
         }
         // The cost is seldom stored, since the worker reads that cache line too.

@@ -171,7 +171,11 @@ impl Timer {
     /// `purpose` is `None` for an event that sampling did not ask for.
     #[inline]
     fn pay(&mut self, request: &Request<'_>, purpose: Option<Purpose>) {
-        let (cost_ns, allowance) = (self.streams.event_cost_ns(request.stream), &self.shared.allowance);
+        let (mut cost_ns, allowance) = (self.streams.event_cost_ns(request.stream), &self.shared.allowance);
+        if let Boundary::StepEnter { waking_ns, .. } = request.boundary {
+            cost_ns += waking_ns;
+            self.thread.waking_ns.add(waking_ns as u64);
+        }
         self.thread.events.add(1);
         self.thread.cost_ns.add(cost_ns as u64);
         if let Some(purpose) = purpose {

@@ -65,6 +65,8 @@ pub(crate) enum Boundary<'a> {
     StepEnter {
         sizes: &'a [f32],
         idle_ns: u64,
+        /// How much more than other events one here costs, since the thread has often just woken with cold caches.
+        waking_ns: f64,
     },
     Exit,
 }
@@ -207,13 +209,13 @@ impl Planner {
                 }
             }
         }
-        if let Boundary::StepEnter { sizes, idle_ns } = boundary {
+        if let Boundary::StepEnter { sizes, idle_ns, waking_ns } = boundary {
             let pace = &mut self.paces[next as usize];
             let extra_ns = 2.0 * event_ns * (self.last_step.len() + 1) as f64;
             let is_unusual = pace
                 .note_sizes(sizes)
                 .is_some_and(|frequency| allowance.take_extra(extra_ns, frequency, now));
-            let interval_ns = allowance.step_interval_ns(2.0 * event_ns, now);
+            let interval_ns = allowance.step_interval_ns(2.0 * event_ns + waking_ns, now);
             let gap_ns = pace.note_enter(now);
             let is_chosen = self.rng.f64() < pace.mean_gap_ns() / interval_ns;
             let is_due = is_chosen || gap_ns >= LONG_GAP * interval_ns;

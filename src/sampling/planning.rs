@@ -14,12 +14,15 @@ const FOR_ENTRIES: f64 = 0.2;
 /// The part of the samples that is spread evenly over paths, so that a small one that grows is noticed.
 const SPREAD_EVENLY: f64 = 0.1;
 
+/// A host that is this far ahead of the GPU is going to wait for it, so its own time does not slow the program.
+const FAR_AHEAD_NS: u64 = 500_000;
+
 /// What the launching threads have done since the last plan.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Spending {
     pub(crate) now: u64,
     pub(crate) elapsed_ns: f64,
-    /// The cost of all but events, and how many events were for the ends of steps.
+    /// The cost of all but events, and how many events the ends of steps cost as much as.
     pub(crate) other_ns: f64,
     pub(crate) step_events: f64,
     /// What one event costs.
@@ -37,13 +40,23 @@ pub(crate) struct PlanMaker {
     step_events: f64,
     /// By path: the number of its span's name, and its recent calls.
     calls: Vec<(u32, f64)>,
+    /// The share of recent events that the host recorded far ahead of the GPU.
+    far_ahead: f64,
     /// The part of the allowance that fits in the streams' queues.
     room: f64,
 }
 
 impl Default for PlanMaker {
     fn default() -> Self {
-        Self { elapsed_ns: 0.0, span_ns: 0.0, other_ns: 0.0, step_events: 0.0, calls: Vec::new(), room: 1.0 }
+        Self {
+            elapsed_ns: 0.0,
+            span_ns: 0.0,
+            other_ns: 0.0,
+            step_events: 0.0,
+            calls: Vec::new(),
+            far_ahead: 0.0,
+            room: 1.0,
+        }
     }
 }
 
@@ -67,6 +80,12 @@ impl PlanMaker {
         self.calls[key as usize] = (name, self.calls[key as usize].1 + calls as f64);
     }
 
+    /// Call for each event, with the time from its record until the GPU reached it.
+    pub(crate) fn note_lag(&mut self, lag_ns: u64) {
+        // The least share keeps the arithmetic clear of subnormal numbers, which are slow.
+        self.far_ahead += (f64::from(lag_ns > FAR_AHEAD_NS).max(1e-9) - self.far_ahead) / 1024.0;
+    }
+
     /// Divides the allowance anew, and gives the chances that spend it.
     pub(crate) fn make(
         &mut self,
@@ -82,7 +101,7 @@ impl PlanMaker {
         self.room = (self.room * if spending.was_crowded { 0.85 } else { 1.03 }).clamp(0.1, 1.0);
         // A program that works in bursts may not spend the allowance of its pauses on its steps.
         let active_ns = self.elapsed_ns.min(self.span_ns.max(self.other_ns)).max(1.0);
-        allowance.divide(self.other_ns / active_ns, self.room);
+        allowance.divide((1.0 - self.far_ahead) * self.other_ns / active_ns, self.room);
 
         let events = allowance.share() * active_ns / spending.event_ns.max(1.0);
         let for_entries = FOR_ENTRIES * events;

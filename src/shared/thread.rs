@@ -94,6 +94,8 @@ pub(crate) struct SharedThread {
     pub(crate) events: Counter,
     pub(crate) step_events: Counter,
     pub(crate) cost_ns: Counter,
+    /// The part of that cost by which the first events of steps were dearer than others.
+    pub(crate) waking_ns: Counter,
     /// What the thread has spent on the layer apart from events.
     pub(crate) other_cost_ns: Counter,
     /// One more than the path of the latest step, if that was not timed. Otherwise zero.
@@ -113,6 +115,7 @@ impl SharedThread {
             events: Counter::default(),
             step_events: Counter::default(),
             cost_ns: Counter::default(),
+            waking_ns: Counter::default(),
             other_cost_ns: Counter::default(),
             untimed_step: Counter::default(),
             thread: Arc::new(Thread { id: process::thread_id(), name }),

@@ -24,6 +24,7 @@ pub(crate) struct EntryTotals {
     pub(crate) events: u64,
     pub(super) step_events: u64,
     pub(crate) cost_ns: u64,
+    pub(super) waking_ns: u64,
     pub(super) other_cost_ns: u64,
 }
 
@@ -38,6 +39,7 @@ impl EntryTotals {
         self.events += thread.events.get();
         self.step_events += thread.step_events.get();
         self.cost_ns += thread.cost_ns.get();
+        self.waking_ns += thread.waking_ns.get();
         self.other_cost_ns += thread.other_cost_ns.get();
     }
 }

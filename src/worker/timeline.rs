@@ -207,6 +207,7 @@ impl Timeline {
             }
         };
         let (ns, lag_ns) = (self.position.ns - before.ns, self.position.lag_ns);
+        outputs.plan_maker.note_lag(if self.position.error_ns.is_some() { lag_ns } else { 0 });
         if mark.company == Company::TookTurns {
             // The last short steps of this thread's turn had no event after them, so their usual times stand in.
             return self.stretch.end_interval(None, None, false);

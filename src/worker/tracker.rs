@@ -241,8 +241,11 @@ impl Tracker {
     /// Gives the launching threads a new plan, if they have done anything since the last one.
     fn plan(&mut self, totals: EntryTotals, now: u64) {
         let (planned_at, before, mut event_ns) = self.planned;
+        let waking_ns = (totals.waking_ns - before.waking_ns) as f64;
         if totals.events > before.events {
-            event_ns = (totals.cost_ns - before.cost_ns) as f64 / (totals.events - before.events) as f64;
+            let usual_ns = (totals.cost_ns - before.cost_ns) as f64 - waking_ns;
+            // The counters are read one after another, so the difference can be a little off.
+            event_ns = (usual_ns / (totals.events - before.events) as f64).max(event_ns / 2.0);
         }
         self.planned = (now, totals, event_ns);
         let outputs = &mut self.outputs;
@@ -259,7 +262,7 @@ impl Tracker {
         let spending = Spending {
             elapsed_ns: (now - planned_at) as f64,
             other_ns: (totals.other_cost_ns - before.other_cost_ns) as f64,
-            step_events: (totals.step_events - before.step_events) as f64,
+            step_events: (totals.step_events - before.step_events) as f64 + waking_ns / event_ns,
             event_ns,
             now,
             was_crowded: self.shared.was_crowded.swap(false, Relaxed),

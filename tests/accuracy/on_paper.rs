@@ -197,7 +197,11 @@ impl Machine for Paper {
         if is_step || !self.may_count() || !self.planner.count_enter(key) {
             let sizes = [fields.size];
             let boundary = if is_step {
-                Boundary::StepEnter { sizes: &sizes, idle_ns: self.gaps.begin_step(self.now as u64) }
+                Boundary::StepEnter {
+                    sizes: &sizes,
+                    idle_ns: self.gaps.begin_step(self.now as u64),
+                    waking_ns: 0.0,
+                }
             } else {
                 Boundary::Enter
             };
