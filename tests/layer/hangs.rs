@@ -245,15 +245,16 @@ fn a_long_step_that_makes_progress_is_no_stall_and_the_flight_recorder_keeps_it_
     let rig = Rig::with(tracing_cuda::builder().stall_timeout(ms(700)).flight_recorder(4, 0));
     rig.pass_start_up();
     info_span!("epoch").in_scope(|| {
+        // The batches are long enough for a debug build to time each within the budget.
         for _ in 0..200 {
-            info_span!("batch").in_scope(|| rig.spin(ms(10)));
+            info_span!("batch").in_scope(|| rig.spin(ms(25)));
             rig.gpu.readback(&rig.stream);
         }
     });
     assert!(rig.flushed().incidents.is_empty());
     let profile = rig.handle.flight_record();
     let (epoch, batches) = (only(&profile, "epoch"), named(&profile, "batch"));
-    assert!(epoch.is_step() && epoch.gpu_time() >= Some(ms(2000)) && batches.len() > 150, "{profile}");
+    assert!(epoch.is_step() && epoch.gpu_time() >= Some(ms(5000)) && batches.len() > 150, "{profile}");
     assert!(batches.iter().all(|batch| !batch.is_step() && batch.parent_id() == Some(epoch.id())));
 }
 

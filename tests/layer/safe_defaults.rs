@@ -144,20 +144,23 @@ fn time_that_a_thread_spends_on_another_stream_goes_to_no_span_of_the_first() {
 fn steps_that_are_measured_for_being_unusual_do_not_skew_the_histogram() {
     let rig = Rig::with(tracing_cuda::builder().work_field("tokens"));
     rig.pass_start_up();
-    for burst in 0..1000 {
-        rig.gated(|| {
-            for step in 0..50 {
-                let tokens = if burst % 4 == 3 && step == 25 { 100 } else { 1 };
-                info_span!("step", tokens).in_scope(|| rig.spin(us(10 * tokens)));
-            }
-        });
-        rig.stream.synchronize().unwrap();
-    }
-    let seen = rig.flushed();
-    let typical: Vec<_> = seen.samples.iter().filter_map(|sample| sample.typical_time()).collect();
+    let mut typical = Vec::new();
+    eventually(|| {
+        for burst in 0..200 {
+            rig.gated(|| {
+                for step in 0..50 {
+                    let tokens = if burst % 4 == 3 && step == 25 { 100 } else { 1 };
+                    info_span!("step", tokens).in_scope(|| rig.spin(us(10 * tokens)));
+                }
+            });
+            rig.stream.synchronize().unwrap();
+        }
+        typical.extend(rig.flushed().samples.drain(..).filter_map(|sample| sample.typical_time()));
+        typical.len() > 100
+    });
     let long = typical.iter().filter(|time| **time > us(500)).count();
     // One step in 200 is long.
-    assert!(typical.len() > 100 && long * 200 < 4 * typical.len() + 600, "{long} of {}", typical.len());
+    assert!(long * 200 < 4 * typical.len() + 600, "{long} of {}", typical.len());
 }
 
 #[test]

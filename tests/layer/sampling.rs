@@ -160,22 +160,22 @@ fn events_with_nothing_between_them_take_no_time_from_their_step() {
     let (step, empty) = (info_span!("step"), info_span!("empty"));
     let mut typical = Vec::new();
     eventually(|| {
-        for _ in 0..100 {
+        for _ in 0..20 {
             rig.gated(|| {
                 let _step = step.enter();
-                work(&rig, ms(1));
+                work(&rig, ms(20));
                 (0..20).for_each(|_| empty.in_scope(|| ()));
             });
             rig.stream.synchronize().unwrap();
         }
         // The events that are free at start-up time the first steps in full, and those are given as read.
         let is_late = |sample: &Sample| sample.typical_time() != sample.entry().gpu_time();
-        let is_slowed = |sample: &Sample| sample.entry().gpu_time() > Some(us(1004)) && is_late(sample);
+        let is_slowed = |sample: &Sample| sample.entry().gpu_time() > Some(us(20_004)) && is_late(sample);
         typical
             .extend(rig.flushed().samples.drain(..).filter(is_slowed).filter_map(|step| step.typical_time()));
         typical.len() > 5
     });
-    typical.into_iter().for_each(|time| assert_within(time, ms(1), 0.002));
+    typical.into_iter().for_each(|time| assert_within(time, ms(20), 0.0001));
 }
 
 #[test]
