@@ -1,7 +1,7 @@
 //! What one enter and exit of a stored span costs the launching thread.
 
 use std::sync::Barrier;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use cudarc::driver::sys;
 use sim::{Event, Gpu, Sim};
@@ -69,18 +69,19 @@ pub fn fresh(gpu: &Gpu) {
 }
 
 fn nanoseconds_each(gpu: &Gpu, peer: &Peer, threads: usize) -> f64 {
-    const STEPS: usize = 300;
+    // Shorter runs are mostly a new thread's cold caches. tracing-chrome is slow enough without that, and queues all it gets.
+    let count = if peer.name == "tracing-chrome" { 300 } else { 5000 };
     let ready = Barrier::new(threads);
     let thread = || {
         let _bound = Stream::from(gpu.stream()).bind();
         let (step, inner) = (trace_span!("step"), trace_span!("inner"));
         let steps =
             |count| (0..count).for_each(|_| step.in_scope(|| (1..STEP).for_each(|_| inner.in_scope(|| ()))));
-        steps(10);
+        steps(100);
         ready.wait();
         let start = thread_cpu_time();
-        steps(STEPS);
-        (thread_cpu_time() - start).as_nanos() as f64 / (STEPS * STEP) as f64
+        steps(count);
+        (thread_cpu_time() - start).as_nanos() as f64 / (count * STEP) as f64
     };
     std::thread::scope(|scope| {
         let running: Vec<_> = (0..threads).map(|_| scope.spawn(|| peer.run(thread))).collect();
@@ -106,6 +107,8 @@ pub fn timed(gpu: &Gpu, sim: Option<&Sim>) {
             let (step, inner) = (trace_span!("step"), trace_span!("inner"));
             let (before, start) = (in_driver(), Instant::now());
             step.in_scope(|| {
+                // The layer withholds the times of a stream on which nothing runs.
+                gpu.spin(&stream, Duration::from_micros(100));
                 inside(&events[..2]);
                 events[2..].chunks(2).for_each(|pair| inner.in_scope(|| inside(pair)));
             });

@@ -41,13 +41,21 @@ pub fn fresh_span(site: usize) -> Span {
 }
 
 pub fn mean_step(replay: &mut Replay, spans: &[Span], style: Style) -> f64 {
+    // As in the model, spans of one name have one callsite.
+    let mut names: Vec<_> =
+        spans.iter().map(|span| span.metadata().map(|metadata| metadata.name())).collect();
+    let each_name = names.clone();
+    names.sort_unstable();
+    names.dedup();
+    let callsites: Vec<_> =
+        each_name.iter().map(|name| names.partition_point(|other| other < name)).collect();
     let (start, mut steps) = (Instant::now(), 0);
     while start.elapsed() < TURN {
         let tenant = fastrand::u32(..200);
         let _request = (style == Style::Labelled)
             .then(|| trace_span!("request", model = "small", phase = "decode", tenant).entered());
         match style {
-            Style::Fresh => replay.step(|site| fresh_span(site).entered()),
+            Style::Fresh => replay.step(|site| fresh_span(callsites[site]).entered()),
             _ => replay.step(|site| spans[site].enter()),
         }
         steps += 1;
@@ -90,7 +98,8 @@ pub fn overhead(gpu: &Gpu) {
                 step
             })
         };
-        // These use up the events that are free at start-up.
+        // These use up what is free at start-up: events, and each callsite's first spans, which keep their fields.
+        peers[9].run(|| (0..16 * 4096).for_each(|site| drop(fresh_span(site))));
         (0..4).map(&mut round).for_each(drop);
         let statuses = || peers.each_ref().map(|peer| peer.handle().map(|handle| handle.status()));
         let (before, rounds, after) = (statuses(), (0..ROUNDS).map(round).collect::<Vec<_>>(), statuses());

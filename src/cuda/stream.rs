@@ -150,6 +150,7 @@ impl Stream {
         Ok(self.wait_until_idle()?)
     }
 
+    #[inline(always)]
     pub(super) fn is_default(&self) -> bool {
         self.raw == LEGACY || self.raw == PER_THREAD
     }
@@ -177,7 +178,7 @@ impl Stream {
         Self { home: Some((location.context.handle, location.device.device)), ..self }
     }
 
-    #[inline]
+    #[inline(always)]
     fn check_pool(&self) -> DriverResult {
         if let StreamOwner::Pool(pooled) = &self.owner { pooled.context.check() } else { Ok(()) }
     }
@@ -205,7 +206,7 @@ impl Stream {
     }
 
     /// Default streams are looked up in the current context; others carry their own.
-    #[inline]
+    #[inline(always)]
     pub(super) fn call<T>(&self, call: impl FnOnce() -> DriverResult<T>) -> DriverResult<T> {
         self.check_pool()?;
         match self.home {
@@ -227,7 +228,7 @@ impl Stream {
     }
 
     /// Only inside [`Self::call`].
-    #[inline]
+    #[inline(always)]
     fn ask_if_capturing(&self) -> DriverResult<bool> {
         let mut status = 0;
         // SAFETY: `self` is a live stream.
@@ -295,7 +296,7 @@ impl Stream {
     }
 
     /// Keeps `context`, which is this stream's, alive.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn hold(&self, context: &ContextId) -> DriverResult<ContextGuard<'_>> {
         match &self.owner {
             StreamOwner::Nobody => context.hold(),

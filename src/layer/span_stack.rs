@@ -333,7 +333,7 @@ impl SpanStack {
     }
 
     /// Takes in what has happened since the last general boundary. Gives the time, which is exact only if it is needed.
-    #[inline]
+    #[inline(always)]
     fn begin_boundary(&mut self, needs_time: bool) -> u64 {
         // The epoch is read first, so that a change in what follows is seen at the next boundary at the latest.
         let epoch = self.shared.epoch();
@@ -517,7 +517,7 @@ impl SpanStack {
     }
 
     /// Ends a general boundary: shows the thread's position, tells the observers, and opens the counted path if it may be.
-    #[inline]
+    #[inline(always)]
     fn end_boundary(
         &mut self,
         frame: Frame,

@@ -206,12 +206,17 @@ impl Timer {
     }
 
     /// Makes the planner count the segments of `stream`. It holds those of one stream at a time.
-    #[inline]
+    #[inline(always)]
     pub(super) fn count_on(&mut self, stream: Option<StreamId>, rows: &Rows) {
-        let Some(before) = std::mem::replace(&mut self.counting_on, stream) else { return };
-        if stream == Some(before) {
-            return;
+        if stream != self.counting_on
+            && let Some(before) = std::mem::replace(&mut self.counting_on, stream)
+        {
+            self.leave(before, rows);
         }
+    }
+
+    /// Hands over what the planner has counted on a stream.
+    fn leave(&mut self, before: StreamId, rows: &Rows) {
         if self.outbox.has_room(self.planner.unsent_paths()) {
             self.send_counts(before, rows);
         } else {
@@ -231,7 +236,7 @@ impl Timer {
     }
 
     /// The ring must have room.
-    #[inline]
+    #[inline(always)]
     fn send_counts(&mut self, stream: StreamId, rows: &Rows) {
         self.outbox.select(self.streams[stream].shared());
         self.planner.take_counts(|row, slots| self.outbox.send(counts_message(row, slots, rows)));

@@ -98,6 +98,11 @@ impl PoolCursor {
         self.steps.last().is_some_and(|step| step.read_at == ReadAt::EveryBoundary)
     }
 
+    /// Whether the boundary of an entry that is no step, and is in no recording, may matter.
+    pub(super) fn follows_insides(&self) -> bool {
+        self.wants_every_boundary() || self.entries.iter().any(|entry| !entry.is_step)
+    }
+
     #[inline]
     pub(super) fn enter(
         &mut self,

@@ -1,6 +1,6 @@
 //! What the layer, the worker and handles call: span boundaries and the driver's errors go in, and reports come out.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex, OnceLock, Weak, mpsc};
@@ -32,6 +32,8 @@ static LISTENING: Mutex<Vec<Weak<MemoryObserver>>> = Mutex::new(Vec::new());
 
 thread_local! {
     static THREAD_STATES: RefCell<Vec<ThreadCursors>> = const { RefCell::new(Vec::new()) };
+    /// Some cursor of this thread has to hear of the boundaries inside a step.
+    static FOLLOWS_INSIDES: Cell<bool> = const { Cell::new(false) };
 }
 
 /// What one layer keeps for one thread.
@@ -87,6 +89,9 @@ impl Observer for MemoryObserver {
     }
 
     fn on_boundary(&self, boundary: &ObservedBoundary<'_>) -> u32 {
+        if !(boundary.entry.is_outermost || boundary.entry.is_recorded || FOLLOWS_INSIDES.get()) {
+            return u32::MAX;
+        }
         let wants_next = with_thread_states(|states| {
             let state = states.iter_mut().find(|state| std::ptr::eq(state.observer.as_ptr(), self))?;
             if let Some(stream) = boundary.stream {
@@ -97,7 +102,10 @@ impl Observer for MemoryObserver {
                     cursor.exit(boundary, stream, &self.context);
                 }
             }
-            Some(state.cursors.iter().any(PoolCursor::wants_every_boundary))
+            let wants_next = state.cursors.iter().any(PoolCursor::wants_every_boundary);
+            FOLLOWS_INSIDES
+                .set(states.iter().flat_map(|state| &state.cursors).any(PoolCursor::follows_insides));
+            Some(wants_next)
         });
         if wants_next == Some(Some(true)) { 0 } else { u32::MAX }
     }
