@@ -81,10 +81,16 @@ impl Estimator {
         };
 
         for (start, end) in intervals() {
-            if let Some((ns, prediction)) =
-                sample(parts, start, end).and_then(|ns| Some((ns, self.predictions[start]?)))
-            {
-                self.note_sample(parts[start].key, ns, prediction);
+            match (sample(parts, start, end), self.predictions.get(start).copied().flatten()) {
+                (Some(ns), Some(prediction)) => self.note_sample(parts[start].key, ns, prediction),
+                (Some(ns), None) => self.learn(&parts[start], ns),
+                (None, _) => {}
+            }
+        }
+        // A new path's first samples are all that is known of it, so they predict its other segments at once.
+        for (start, end) in intervals().filter(|&(start, end)| sample(parts, start, end).is_none()) {
+            for (part, prediction) in parts[start..end.parts].iter().zip(&mut self.predictions[start..]) {
+                *prediction = prediction.or_else(|| self.history.path(part.key).predict(part.slots));
             }
         }
         for (start, end) in intervals() {
@@ -95,7 +101,8 @@ impl Estimator {
         }
         for (start, end) in intervals() {
             if let Some(ns) = sample(parts, start, end)
-                && (!end.is_extra || self.predictions[start].is_none())
+                && !end.is_extra
+                && self.predictions[start].is_some()
             {
                 self.learn(&parts[start], ns);
             }

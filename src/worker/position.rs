@@ -26,7 +26,7 @@ pub(super) struct StreamPosition {
     /// How far off `ns` may be once it is corrected. `None` if the clocks are not tied together.
     pub(super) error_ns: Option<u32>,
     pub(super) lag_ns: u64,
-    host_ns: u64,
+    pub(super) host_ns: u64,
     /// How far the stream has fallen behind the host inside the open entries. It needs no tie between the clocks.
     behind_ns: f64,
     /// How much of `behind_ns` our own events caused.

@@ -17,7 +17,7 @@ use super::shutdown::Shutdown;
 use super::tracker::Tracker;
 use crate::clock::{self, SECOND};
 use crate::model::{Batch, Problem, Sink};
-use crate::shared::{Observer, Shared, SharedThread, TICK_NS, WorkerPass, lock};
+use crate::shared::{Observer, Shared, SharedStream, SharedThread, TICK_NS, WorkerPass, lock};
 
 /// How long the worker sleeps while somebody waits for it, while events are pending, and otherwise.
 /// Spinning on an event would slow the program's launches by a third.
@@ -172,7 +172,13 @@ impl Worker {
         let (mut ticked_at, mut delivered_at, mut told_problems) = (0, 0, Vec::new());
         // The counts of flushes and of entries at the last flush.
         let mut flushed = (0, 0);
+        let mut suspected: Vec<Arc<SharedStream>> = Vec::new();
         loop {
+            // The worker may have taken the launching thread's core, and by the time of the questions below, that thread's last
+            // kernel would always have ended. An idle stream says nothing here, since the thread may be between steps.
+            for stream in suspected.iter().filter(|stream| poller.has_program_work(stream) == Some(true)) {
+                lock(&self.tracker).note_answer(stream, true);
+            }
             let (is_last, now) = (self.shared.stopped.load(Acquire), clock::now());
             self.awake_at.store(now, Relaxed);
             let flushes = self.flushes.load(SeqCst);
@@ -190,7 +196,7 @@ impl Worker {
                 (tracker.has_untimed_work(now), tracker.take_silent_loops(now));
             let may_call_idle = flushed != (flushes, entered);
             // Questions are a tick apart even when the worker is hurried, so that they see the stream at many moments.
-            let suspected =
+            suspected =
                 if may_call_idle && ticked_at == now { tracker.suspected_streams(now) } else { Vec::new() };
             drop(tracker);
 
@@ -222,6 +228,7 @@ impl Worker {
             }
             if flushed.0 != flushes && oldest_pending.is_none() {
                 flushed = (flushes, entered);
+                suspected.clear();
             }
             let is_observer_busy = self.tell_observers(now, urgency, may_call_idle, &mut batch);
             batch.problems.extend(self.own_problems());

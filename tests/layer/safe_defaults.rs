@@ -68,7 +68,12 @@ fn a_stream_that_four_threads_launch_on_at_once_is_counted_once() {
         let _bound = Stream::from(stream).bind();
         while start.elapsed() < ms(1500) {
             let _step = info_span!("step").entered();
-            (0..4).for_each(|_| info_span!("layer").in_scope(|| gpu.spin(stream, us(500))));
+            for _ in 0..4 {
+                let _layer = info_span!("layer").entered();
+                // With this, the other threads' kernels land inside the span.
+                std::thread::sleep(us(100));
+                gpu.spin(stream, us(500));
+            }
             gpu.readback(stream);
         }
     });

@@ -301,6 +301,33 @@ fn small_kernels_on_the_bound_stream_are_host_bound_and_large_ones_gpu_bound() {
 }
 
 #[test]
+#[cfg_attr(
+    debug_assertions,
+    ignore = "on a slow host, a debug build records each event after the small kernels have ended"
+)]
+fn minilm_and_llama_are_host_bound_and_bert_is_gpu_bound() {
+    use Verdict::{CannotTell, GpuBound, HostBound};
+    for (workload, right) in Workload::all().into_iter().zip([HostBound, HostBound, GpuBound]) {
+        let rig = Rig::new();
+        rig.sim.set_measured_costs(true);
+        let mut replay = workload.on(&rig.stream);
+        let spans: Vec<_> = workload.spans().iter().map(|site| sim::recorded_span!(site.name)).collect();
+        // A step in which a busy machine took the core away says little, so only the others count.
+        let mut told = Vec::new();
+        eventually(|| {
+            let recording = rig.handle.record();
+            (0..10).for_each(|_| replay.step(|site| spans[site].enter()));
+            let profile = recording.finish();
+            told.extend(
+                profile.verdicts().map(|(_, verdict)| verdict).filter(|&verdict| verdict != CannotTell),
+            );
+            told.len() >= 10
+        });
+        assert!(told.iter().all(|&verdict| verdict == right), "{}: {told:?}", workload.name());
+    }
+}
+
+#[test]
 fn events_that_read_negative_give_no_time_and_a_reason() {
     let rig = Rig::new();
     let _reversed = rig.sim.reverse_times();

@@ -2,13 +2,13 @@
 
 use std::fs;
 use std::process::{Command, Stdio};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 
 use serde_json::Value;
 use sim::{Sim, Workload};
 use tracing::subscriber::with_default;
 use tracing::{info_span, trace_span};
-use tracing_cuda::profile::{Diff, GroupBy, Measure, Ranks, Verdict};
+use tracing_cuda::profile::{Diff, GroupBy, Measure, Ranks};
 use tracing_cuda::{Profile, Stream};
 use tracing_subscriber::prelude::*;
 
@@ -40,25 +40,6 @@ fn timeline(profile: &Profile) -> Vec<Value> {
     profile.write_chrome_trace(&mut text).unwrap();
     assert!(Profile::read_all(&text[..], "saved").unwrap() == std::slice::from_ref(profile));
     serde_json::from_slice::<Value>(&text).unwrap()["traceEvents"].as_array().unwrap().clone()
-}
-
-#[test]
-fn minilm_and_llama_are_host_bound_and_bert_is_gpu_bound() {
-    use Verdict::{CannotTell, GpuBound, HostBound};
-    for (workload, right) in Workload::all().into_iter().zip([HostBound, HostBound, GpuBound]) {
-        let sim = Sim::start();
-        sim.set_measured_costs(true);
-        // A step in which a busy machine took the core away says little, so only the others count.
-        let (deadline, mut told) = (Instant::now() + Duration::from_secs(120), Vec::new());
-        while told.len() < 10 {
-            assert!(Instant::now() < deadline, "{} got too few verdicts: {told:?}", workload.name());
-            let profile = replay(&sim, &workload, 10, |_| ());
-            told.extend(
-                profile.verdicts().map(|(_, verdict)| verdict).filter(|&verdict| verdict != CannotTell),
-            );
-        }
-        assert!(told.iter().all(|&verdict| verdict == right), "{}: {told:?}", workload.name());
-    }
 }
 
 #[test]
