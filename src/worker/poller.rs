@@ -13,7 +13,7 @@ use foldhash::HashMap;
 
 use super::gpu_clock::{GpuClock, Placed};
 use super::shutdown::Shutdown;
-use crate::clock::{self, MILLISECOND, SECOND};
+use crate::clock::{self, MICROSECOND, MILLISECOND, SECOND};
 use crate::cuda::process::DriverAccess;
 use crate::cuda::{self, ContextGuard, ContextId, ContextOwners, DriverError, EventSlot};
 use crate::model::Untimed;
@@ -151,18 +151,16 @@ impl Poller {
         if stream.has_captured.load(Relaxed) || !context.owners.can_hold(id) {
             return Some(true);
         }
-        if stream.queued() > 0 {
-            return None;
-        }
-        let mut is_busy = None;
+        let (queued, mut is_busy) = (stream.queued(), None);
         context.visit(id, &self.shutdown, &mut self.error, |_, guard, _| {
-            is_busy =
-                Some(cuda::query_bound_stream(stream.weak.as_ref(), &stream.location, guard).unwrap_or(true));
+            let ask =
+                || cuda::query_bound_stream(stream.weak.as_ref(), &stream.location, guard).unwrap_or(true);
+            is_busy = if queued == 0 { Some(ask()) } else { outlasts_events(queued, ask).then_some(true) };
             Ok(())
         });
         // A thread counts its event only once the record has returned. The pause also spaces the questions out.
         std::thread::sleep(Duration::from_micros(100));
-        if is_busy? && stream.queued() > 0 { None } else { is_busy }
+        if is_busy? && stream.queued() != queued { None } else { is_busy }
     }
 
     /// Destroys what can be. Call once the layer is gone, so that no thread records any more.
@@ -178,6 +176,19 @@ impl Poller {
         }
         self.shutdown.finish();
     }
+}
+
+/// Whether a stream stays busy for longer than this many events could keep it so. The worker spins meanwhile, since a
+/// sleep would outlast a short kernel.
+fn outlasts_events(events: u32, is_busy: impl Fn() -> bool) -> bool {
+    let until = clock::now() + (20 + 2 * u64::from(events)) * MICROSECOND;
+    if !is_busy() {
+        return false;
+    }
+    while clock::now() < until {
+        std::hint::spin_loop();
+    }
+    is_busy()
 }
 
 impl PolledContext {

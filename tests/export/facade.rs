@@ -77,7 +77,7 @@ fn time_per_token_is_right_under_sampling() {
         sim.set_measured_costs(true);
         sim.set_queue_depth(1 << 20);
         let (prometheus, device) = (recorder(PrometheusBuilder::new()), sim.gpu(0));
-        let gpu = install(builder().budget(Budget::new(0.001).unwrap()));
+        let gpu = install(builder());
         let stream = device.stream();
         let _bound = Stream::from(&stream).bind();
         for _ in 0..400 {

@@ -61,6 +61,35 @@ fn spans_that_each_wait_for_their_kernel_are_not_taken_for_a_wrong_bind() {
 }
 
 #[test]
+fn a_stream_whose_kernels_end_before_their_spans_is_not_taken_for_empty_by_a_worker_on_the_same_core() {
+    sim::Subprocess::new().run(|| {
+        // The worker inherits the thread's core.
+        let pinned = std::process::Command::new("taskset")
+            .args(["-acp", &first_core(), &std::process::id().to_string()])
+            .output();
+        assert!(pinned.unwrap().status.success());
+        let (rig, start) = (Rig::new(), Instant::now());
+        while start.elapsed() < ms(1500) {
+            let _step = info_span!("step").entered();
+            for _ in 0..12 {
+                let (_span, entered) = (info_span!("layer").entered(), Instant::now());
+                rig.spin(us(600));
+                while entered.elapsed() < ms(1) {}
+            }
+        }
+        assert!(rig.flushed().times["layer"] > ms(1200));
+        assert_eq!(rig.untimed(Untimed::WrongStream), 0);
+    });
+}
+
+/// The lowest core that this process may run on.
+fn first_core() -> String {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let cores = status.split("Cpus_allowed_list:").nth(1).unwrap().trim_start();
+    cores.chars().take_while(char::is_ascii_digit).collect()
+}
+
+#[test]
 fn a_stream_that_four_threads_launch_on_at_once_is_counted_once() {
     let rig = Rig::new();
     let (gpu, stream, start) = (&rig.gpu, &rig.stream, Instant::now());

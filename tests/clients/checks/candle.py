@@ -35,7 +35,7 @@ from server import Server, driver_settings, serving, wait_until
 
 # The tokens of each prompt and of its answer.
 REQUESTS = {
-    "llama": [(24, 6), (9, 8), (70, 4), (33, 6)],
+    "llama": [(24, 6), (9, 8), (70, 4), (33, 6), (51, 7), (12, 9), (40, 5), (18, 7)],
     "minilm": [(8 + n * 37 % 90, 0) for n in range(32)],
 }
 THREE_STEPS = {"llama": [(40, 2)], "minilm": [(40, 0), (9, 0), (70, 0)]}
@@ -131,7 +131,7 @@ def is_settled(server: Server, truth: Totals) -> bool:
 def wrong_stream(folder: Path) -> str:
     """With a bind to another stream than candle's, nothing shows a span's time, and everything shows the cause."""
     with serving(folder, ["llama", "--wrong-stream"], 50) as server:
-        screen = watch(server, REQUESTS["llama"] * 2)
+        screen = watch(server, REQUESTS["llama"])
         require_equal("the problem's gauge", server.metric("gpu_layer_problems", "kind")["wrong_stream"], 1)
         times = server.metric("gpu_span_time_seconds_total", scale=1e9)
         require_equal("the times on the page", +times, Counter())
