@@ -146,7 +146,8 @@ def check_traces(spans, load):
     check("request spans", len(requests) == len(load.answers), len(requests))
     is_linked = lambda span: any(span["trace"] in batches.get(it, []) for it in span["links"])
     check("links to batches", all(map(is_linked, requests)), f"{sum(map(is_linked, requests))} of {len(requests)}")
-    on_gpu = {span["trace"] for span in named("mlp (GPU)")}
+    on_gpu = {span["trace"] for span in named("batch (GPU)")}
+    check("GPU spans inside batches", {span["trace"] for span in named("mlp (GPU)")} <= on_gpu, "one has no batch")
     check("batches with GPU spans", on_gpu <= batches.keys() and len(on_gpu) > 0.8 * len(batches), len(on_gpu))
     times = sorted(span["time"] for span in named("mlp (GPU)"))
     low, high = expected.near(TOKEN_MICROS / 1e6 * expected.BATCH_TOKENS * expected.SHARES["mlp"] / expected.LAYERS)

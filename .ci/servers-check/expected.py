@@ -63,7 +63,8 @@ def panels(ranks, with_kernels, window, stalled_for):
     fast_calls = LAYERS * window * total(lambda r: r.batches_per_second * (mlp(r) == fast))
     all_calls = LAYERS * window * batches
 
-    sampling = {"sampled_out": (0, batches * CALLS_PER_BATCH * 0.2)}
+    # How many entries the budget buys depends on the host. Each batch's own entry is always among them.
+    sampling = {"sampled_out": (0, batches * (CALLS_PER_BATCH - 1) * 1.1)}
 
     outputs = (OUTPUT_BYTES * len(ranks), OUTPUT_BYTES * (len(ranks) + 2))
 
@@ -102,7 +103,7 @@ def panels(ranks, with_kernels, window, stalled_for):
         "Peak memory by span": [dict.fromkeys(["batch", *SHARES, None], (OUTPUT_BYTES, OUTPUT_BYTES))],
         "Overhead": [each(lambda r: (r.batches_per_second * 2e-6, 0.04)) | {"stalled": (0, 0)}],
         "Split error": [each(lambda r: (0, 0.05)) | {"stalled": (0, 1)}],
-        "Entries timed": [each(lambda r: near(1, below=0.2))],
+        "Entries timed": [each(lambda r: (0.9 / CALLS_PER_BATCH, 1.1))],
         # Each request's span is entered, and dropped, a few times on the runtime's threads.
         "Entries not timed": [
             {"unbound": (batches * 4, batches * 4 * 5), None: sampling.get}
