@@ -31,6 +31,8 @@ pub(super) struct RecordedEvent {
     /// The host's time at the event, and how long the record took from then.
     pub(super) host_ns: u64,
     pub(super) took_ns: u32,
+    /// The layer's own work since the record before.
+    pub(super) own_work_ns: u32,
 }
 
 /// The last answer of [`Streams::current`], and what it depends on.
@@ -312,9 +314,9 @@ impl Streams {
         let last =
             self.last.as_mut().filter(|last| last.stream == id && last.barriers == cuda::barriers())?;
         let gap_ns = now.saturating_sub(last.left_at);
-        last.shared_for_ns += gap_ns;
+        (last.left_at, last.shared_for_ns) = (now, last.shared_for_ns + gap_ns);
         let is_close = gap_ns <= SHARING_GAP_NS && last.shared_for_ns <= LONGEST_SHARING_NS;
-        is_close.then_some(RecordedEvent { slot: None, host_ns: last.host_ns, took_ns: 0 })
+        is_close.then_some(RecordedEvent { slot: None, host_ns: last.host_ns, took_ns: 0, own_work_ns: 0 })
     }
 
     #[inline]
@@ -335,6 +337,7 @@ impl Streams {
             slot: Some(slot),
             host_ns: now,
             took_ns: left_at.saturating_sub(now).try_into().unwrap_or(u32::MAX),
+            own_work_ns: std::mem::take(&mut self[id].own_work_ns).try_into().unwrap_or(u32::MAX),
         })
     }
 
@@ -343,7 +346,8 @@ impl Streams {
     #[inline]
     pub(super) fn end_boundary(&mut self, observers_ns: u64, begins_step: bool) {
         let Some(last) = &mut self.last else { return };
-        last.left_at = clock::now();
+        let since = std::mem::replace(&mut last.left_at, clock::now());
+        self.all[usize::from(last.stream.0)].own_work_ns += last.left_at.saturating_sub(since);
         if std::mem::take(&mut last.is_new) {
             let (id, took_ns) = (last.stream, last.left_at.saturating_sub(last.host_ns + observers_ns));
             self.note_cost(id, took_ns as f64, begins_step);

@@ -59,9 +59,10 @@ pub(super) struct ThreadStream {
     /// How many events were ever recorded, which is also the number of the last.
     recorded: u64,
     turn: Turn,
-    /// These two are about the interval that is under way.
+    /// These three are about the interval that is under way.
     company: Company,
     pub(super) gaps: StepGaps,
+    pub(super) own_work_ns: u64,
     /// The thread's count of binds when this stream was last bound, to find the one that was bound longest ago.
     pub(super) bound_at: u64,
 }
@@ -79,6 +80,7 @@ impl ThreadStream {
             recorded: 0,
             company: Company::Alone,
             gaps: StepGaps::default(),
+            own_work_ns: 0,
             bound_at: 0,
         }
     }

@@ -157,6 +157,7 @@ impl Timer {
             slot: recorded.slot,
             host_ns: recorded.host_ns,
             took_ns: recorded.took_ns,
+            own_work_ns: recorded.own_work_ns,
             pause_ns: pause.map_or(0.0, |pause| pause.ns as f32),
             pause_path: pause.map_or(OUTSIDE, |pause| pause.key),
             is_pause_between_steps: pause.map(|pause| pause.key) == between_steps.map(|pause| pause.key)

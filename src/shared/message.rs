@@ -44,6 +44,8 @@ pub(crate) struct EventMark {
     /// How long after `host_ns` the record returned. Lag counts from then, so that a thread that lost its core in the
     /// call shows none.
     pub(crate) took_ns: u32,
+    /// The layer's own work in the interval, from the last record until it had finished with that event's boundaries.
+    pub(crate) own_work_ns: u32,
     /// Time in the interval that the host spent in one path with nothing launched, as far as it knows.
     pub(crate) pause_ns: f32,
     pub(crate) pause_path: PathId,

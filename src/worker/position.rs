@@ -13,8 +13,8 @@ const MAX_SLEW: f64 = 1e-4;
 const BACKLOG_LAG: u64 = 15 * MICROSECOND;
 /// No shorter interval holds a kernel.
 const SHORTEST_WITH_KERNEL_NS: f64 = 4000.0;
-/// The part of an event's cost on the host that comes after its record has returned.
-const AFTER_RECORD: f64 = 0.1;
+/// The layer's work at a boundary takes no longer than this, even with cold caches, unless the thread loses its core.
+const LONGEST_OWN_WORK_NS: u32 = 30_000;
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct StreamPosition {
@@ -45,7 +45,7 @@ impl StreamPosition {
     pub(super) fn next(
         self,
         reading: Reading,
-        &EventMark { host_ns, took_ns, .. }: &EventMark,
+        &EventMark { host_ns, took_ns, own_work_ns, .. }: &EventMark,
         is_inside: bool,
         stream: &SharedStream,
     ) -> Self {
@@ -78,7 +78,8 @@ impl StreamPosition {
         let [on_host_ns, on_stream_ns] =
             [&stream.host_cost_ns, &stream.stream_cost_ns].map(|ns| f64::from(ns.load(Relaxed)));
         // The record's own length is the best guide to its cost, unless the thread lost its core in it.
-        let on_host_ns = (f64::from(took_ns) + AFTER_RECORD * on_host_ns).min(4.0 * on_host_ns);
+        let on_host_ns =
+            f64::from(took_ns).min(4.0 * on_host_ns) + f64::from(own_work_ns.min(LONGEST_OWN_WORK_NS));
         let (cost_ns, delay_ns) = match has_backlog {
             // An event right behind another costs less than one behind a kernel: just the time between them.
             true => (on_stream_ns.min(elapsed), on_stream_ns),
