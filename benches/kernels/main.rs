@@ -35,11 +35,12 @@ fn main() {
     if wants("recording") {
         recording::run(&setup, recording::steps);
     }
-    if wants("marking") {
-        marking::run(&setup);
-    }
     if wants("windows") {
         windows::run(&setup);
+    }
+    // This captures the same graph with other spans, after which a replay could not be matched to one capture.
+    if wants("marking") {
+        marking::run(&setup);
     }
     if wants("join") {
         if let Some(sim) = &sim {
