@@ -125,6 +125,10 @@ impl Builder {
     }
 
     /// How long a stream may make no progress before that is reported. The default is 30 seconds.
+    ///
+    /// An outermost span that has never exited may be a loop that waits for requests, so it is reported only if its stream
+    /// has unfinished work. On a default stream, the layer can tell that only while no other thread uses the GPU. Name the
+    /// span in [`Self::steps`] to have any silence in it reported.
     pub fn stall_timeout(mut self, timeout: Duration) -> Self {
         self.settings.stall_timeout = timeout;
         self

@@ -26,7 +26,7 @@ use std::time::Duration;
 use sim::{Gpu, Sim};
 
 /// The soak comes first, so that the memory it reports is its own.
-const PARTS: [&str; 9] = ["soak", "entries", "fresh", "timed", "worker", "models", "memory", "sums", "loads"];
+const PARTS: [&str; 9] = ["soak", "entries", "fresh", "timed", "worker", "models", "memory", "loads", "sums"];
 
 fn main() {
     if let Some((load, limits, seconds)) = on_the_driver::run_chosen() {

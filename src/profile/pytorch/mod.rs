@@ -36,6 +36,17 @@
 //!
 //! Demangling is by the crate `cpp_demangle`. It spells a few rare types differently from GNU, such as
 //! `std::nullptr_t` for `decltype(nullptr)`.
+//!
+//! The crate's other counterparts of PyTorch differ from it in these ways:
+//!
+//! | In PyTorch | Here |
+//! | --- | --- |
+//! | `nvtx.range` skips its pop on an error | The guard always pops |
+//! | `reraise` can lose the message | The message and the original error are kept |
+//! | A module's error, or no threads or iterations, crashes the benchmark | Errors |
+//! | The benchmark's trace is empty | It has the calling threads |
+//! | `cuda:200` wraps to -56; an optional device with no GPU is `None` | Errors |
+//! | An empty unflattened buffer gets the shape `[0]` | It keeps its shape |
 
 mod average;
 mod event;

@@ -34,6 +34,30 @@ impl Profile {
     /// A slice that would cross another on its track goes to a track beside it, whose name starts with `+1`. That
     /// happens after crossed exits and when two threads share a stream. Past 256 such tracks, slices are drawn
     /// cut short.
+    ///
+    /// # The file
+    ///
+    /// The file is a list of events. Their timestamps are microseconds since `baseTimeNanoseconds`, the midnight (UTC) before the first
+    /// entry.
+    ///
+    /// | Event type | Content |
+    /// | --- | --- |
+    /// | `X`, category `host` | An entry on its thread. `args` has its self time and fields. NaN is `{"float": "NaN"}` |
+    /// | `X`, categories `gpu` and `kernel` | A timed entry, or a kernel, copy or fill, on a track for its stream |
+    /// | `s` and `f`; `B` and `E` | Arrows; the launches that they start from |
+    /// | `C` | The `bytes` in use in a device's memory pool |
+    /// | `M`, `tracing_cuda_profile` | A process's header: `version` (1), `base_seconds`, `process`, `has_memory`, `peak_memory`, and the lists `sites`, `threads` and `tracks`. `over_limit`, `lost`, `open`, `lacks_kernels` and `notes` say what is missing |
+    /// | `M`, `tracing_cuda_graph_span` | An entry inside a replayed CUDA graph |
+    ///
+    /// Events also have these members, which viewers ignore:
+    ///
+    /// | Member | Content |
+    /// | --- | --- |
+    /// | `entry` | `id`, `parent`, `step` and `memory_bytes`; `site` and `thread`, as positions in the header's lists; and either `gpu` or an `untimed` reason |
+    /// | `entry.gpu` | `track`, `start_ns`, `total_ns` and `self_ns`. `lag_ns` has the lag at the start, the lag at the end, and their error |
+    /// | `entry.waits` | Each blocking `call`, with `after_ns` since the entry began, and `duration_ns` |
+    /// | `activity` | A kernel's `kind`, `track`, `entry`, `bytes`, `in_graph`, and `lag_ns` since its launch |
+    /// | `duration_ns` | In `entry` or `activity`: the true duration, if the slice is drawn shorter |
     pub fn export_chrome_trace(&self, path: impl AsRef<Path>) -> Result<()> {
         write_whole(&self.process.expand_path(path), |out| write(&[self], out))
     }
