@@ -78,7 +78,7 @@ fn write_device(out: &mut String, memory: &DeviceMemory) -> fmt::Result {
         return writeln!(out, "{POOL_UNUSED}");
     }
     if !memory.holders.is_empty() {
-        writeln!(out, "Held now, if the newest memory is freed first:")?;
+        writeln!(out, "Held now (this assumes that the program frees its newest memory first):")?;
     }
     for holder in memory.holders.iter().take(MAX_HOLDERS) {
         write_holder(out, holder)?;

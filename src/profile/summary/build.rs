@@ -55,7 +55,8 @@ impl Profile {
             }
             summary.notes.push(
                 "With events alone, a span's time includes the gaps between its kernels: compute, copies, idle time \
-                 and waits cannot be told apart. Record kernels (the feature `cupti`) to see them."
+                 and waits cannot be told apart. Record kernels to see them: with the feature `cupti`, \
+                 call `record_kernels` or add `kernels=true` to the URL."
                     .to_owned(),
             );
         }
