@@ -184,6 +184,10 @@ fn load(name: &str) -> (Builder, Step) {
     let words: Vec<_> = name.split(' ').collect();
     let step: Step = match words[..] {
         ["prefill"] => Box::new(|load| prefill(load, 1)),
+        // Neighbours share events, so the queue has room to time most of the smaller tree, but under half of this one.
+        ["deep", "prefill"] => Box::new(|load| {
+            load.launch_and_wait(|| info_span!("prefill").in_scope(|| load.model(150, us(100), us(150))));
+        }),
         ["slower"] => Box::new(|load| prefill(load, if load.started_at.elapsed() < WARM_UP { 1 } else { 2 })),
         ["never", "waits", spans] => Box::new(never_waits(spans.parse().unwrap())),
         ["rare", one_in, ..] => Box::new(rare_long_step(one_in.parse().unwrap())),
@@ -208,7 +212,8 @@ static OUTCOMES: LazyLock<BTreeMap<&str, Outcome>> = LazyLock::new(|| {
     let sim = Sim::start();
     let gpu = &sim.gpu(0);
     let names =
-        [&["prefill", "slower", "shared name", "server"][..], &NEVER_WAITS, &RARE, &REQUESTS].concat();
+        [&["prefill", "deep prefill", "slower", "shared name", "server"][..], &NEVER_WAITS, &RARE, &REQUESTS]
+            .concat();
     std::thread::scope(|scope| {
         let run = |name| (name, scope.spawn(move || Load::run(gpu, load(name))));
         let running: Vec<_> = names.into_iter().map(run).collect();
@@ -245,9 +250,12 @@ fn assert_each_stretch_within(name: &str, share: f64) {
 #[test]
 #[cfg_attr(debug_assertions, ignore = "the budget buys a debug build a tenth of the samples")]
 fn a_prefill_whose_tree_does_not_fit_the_queue_is_within_5_percent() {
-    assert_each_stretch_within("prefill", 0.05);
-    let Outcome { status, .. } = &OUTCOMES["prefill"];
-    assert!(status.timed() < status.entered() / 2 && status.split_error() < 0.05, "{status}");
+    for name in ["prefill", "deep prefill"] {
+        assert_each_stretch_within(name, 0.05);
+        assert!(OUTCOMES[name].status.split_error() < 0.05, "{}", OUTCOMES[name].status);
+    }
+    let Outcome { status, .. } = &OUTCOMES["deep prefill"];
+    assert!(status.timed() < status.entered() / 2, "{status}");
 }
 
 #[test]
