@@ -186,7 +186,9 @@ fn load(name: &str) -> (Builder, Step) {
         ["prefill"] => Box::new(|load| prefill(load, 1)),
         // Neighbours share events, so the queue has room to time most of the smaller tree, but under half of this one.
         ["deep", "prefill"] => Box::new(|load| {
-            load.launch_and_wait(|| info_span!("prefill").in_scope(|| load.model(150, us(100), us(150))));
+            // Behind a gate, this many kernels would fill the driver's queue and block the host for good.
+            info_span!("prefill").in_scope(|| load.model(150, us(250), us(436)));
+            load.stream.synchronize().unwrap();
         }),
         ["slower"] => Box::new(|load| prefill(load, if load.started_at.elapsed() < WARM_UP { 1 } else { 2 })),
         ["never", "waits", spans] => Box::new(never_waits(spans.parse().unwrap())),
