@@ -41,15 +41,6 @@ pub(super) struct PathChances<'a> {
 }
 
 impl Plan {
-    /// Times every segment and entry of the paths that have run. `has_run` says which those are, by key.
-    pub(super) fn timing_all(has_run: impl Iterator<Item = bool>) -> Self {
-        let certain = PlannedPath { slots: 0..0, later: CERTAIN, entry: 1.0 };
-        Self {
-            paths: has_run.map(|has_run| has_run.then(|| certain.clone())).collect(),
-            running_sums: Vec::new(),
-        }
-    }
-
     /// Call with rising keys. All chances are from 0 to 1.
     pub(super) fn add(&mut self, key: Key, slots: impl Iterator<Item = f64>, later: f64, entry: f64) {
         let whole = |chance: f64| (chance.min(1.0) * f64::from(CERTAIN)) as u32;

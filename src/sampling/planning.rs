@@ -71,6 +71,15 @@ fn uses(path: &PathHistory) -> f64 {
     path.all_slots().map(|slot| f64::from(slot.uses)).sum()
 }
 
+/// Times every segment and entry of the paths that have run.
+fn timing_all(paths: &[PathHistory]) -> Plan {
+    let mut plan = Plan::default();
+    for (key, _) in paths.iter().enumerate().filter(|(_, path)| uses(path) > 0.0) {
+        plan.add(key as Key, std::iter::empty(), 1.0, 1.0);
+    }
+    plan
+}
+
 impl PlanMaker {
     /// `name` is the same for all paths that share a histogram.
     pub(crate) fn count_calls(&mut self, key: Key, name: u32, calls: u64) {
@@ -112,7 +121,7 @@ impl PlanMaker {
         // Neighbours share their events, so timing everything takes only one event for each segment.
         let can_time_all = paths.iter().map(uses).sum::<f64>() <= 2.0 * part * events;
         let plan = if can_time_all {
-            Plan::timing_all(paths.iter().map(|path| uses(path) > 0.0))
+            timing_all(paths)
         } else {
             self.chances(paths, part * for_segments, part * for_entries)
         };

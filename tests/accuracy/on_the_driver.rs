@@ -1,8 +1,8 @@
 //! The whole layer at its default settings, on the simulated driver.
 //!
-//! The loads take real time, since the budget does. So they all run at once, each in a process of its own: in one process
-//! they would wait for each other in the driver, and events would cost several times as much. A gate holds the stream back
-//! while the host launches, so that the truth does not depend on how busy the machine is.
+//! The loads take real time, since the budget does. So they all run at once, each in a process of its own, so that
+//! they do not wait for each other in the driver. A gate holds the stream back while the host launches, so that the truth
+//! does not depend on how busy the machine is.
 
 use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex};
