@@ -1,20 +1,22 @@
 //! The host's clock.
 
 use std::sync::LazyLock;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
+
+use crate::cuda::process::monotonic_ns;
 
 pub(crate) const MICROSECOND: u64 = 1_000;
 pub(crate) const MILLISECOND: u64 = 1_000_000;
 pub(crate) const SECOND: u64 = 1_000_000_000;
 
-static START: LazyLock<(Instant, u64)> =
-    LazyLock::new(|| (Instant::now(), SystemTime::UNIX_EPOCH.elapsed().map_or(0, nanos)));
+/// How far the wall clock was ahead of the monotonic one at the first reading. It wraps.
+static OFFSET_NS: LazyLock<u64> =
+    LazyLock::new(|| SystemTime::UNIX_EPOCH.elapsed().map_or(0, nanos).wrapping_sub(monotonic_ns()));
 
 /// Nanoseconds since the Unix epoch. The wall clock is read once, so setting it later makes nothing jump.
 #[inline]
 pub(crate) fn now() -> u64 {
-    let (instant, unix_ns) = *START;
-    unix_ns + nanos(instant.elapsed())
+    OFFSET_NS.wrapping_add(monotonic_ns())
 }
 
 #[inline]

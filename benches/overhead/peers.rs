@@ -11,7 +11,7 @@ use opentelemetry_sdk::metrics::{InMemoryMetricExporter, SdkMeterProvider};
 use sim::Event;
 use tracing::{Dispatch, Subscriber, dispatcher, span};
 use tracing_cuda::{Builder, Handle};
-use tracing_subscriber::layer::Context;
+use tracing_subscriber::layer::{Context, Identity};
 use tracing_subscriber::prelude::*;
 use tracing_subscriber::{Layer, registry};
 
@@ -31,8 +31,9 @@ impl Peer {
         Self::new("no subscriber", Dispatch::none())
     }
 
+    /// A registry with no layer at all never frees its spans, so this has one that does nothing.
     pub fn bare() -> Self {
-        Self::new("bare registry", registry())
+        Self::new("bare registry", registry().with(Identity::new()))
     }
 
     /// The layer, with OpenTelemetry's SDK behind it.

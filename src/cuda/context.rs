@@ -29,15 +29,19 @@ impl Context {
     /// Runs `work` with this context current.
     #[inline]
     pub(super) fn enter<T>(self, work: impl FnOnce() -> DriverResult<T>) -> DriverResult<T> {
-        if Self::current() == Ok(self) {
-            return work();
-        }
-        // SAFETY: the handle came from the driver.
-        unsafe { driver::context_push(self.0) }?;
-        let result = work();
-        // SAFETY: this pops what was pushed above. If it fails the context is gone, which `result` shows.
-        let _ = unsafe { driver::context_pop(&mut RawHandle::default()) };
-        result
+        let _entered = self.make_current()?;
+        work()
+    }
+
+    /// Gives a guard that brings back the thread's own context, unless this one was current already.
+    #[inline(always)]
+    pub(super) fn make_current(self) -> DriverResult<Option<PushedContext>> {
+        if Self::current() == Ok(self) { Ok(None) } else { self.push().map(Some) }
+    }
+
+    #[cold]
+    fn push(self) -> DriverResult<PushedContext> {
+        self.adopt().map(|()| PushedContext(PhantomData))
     }
 
     /// Makes this context current for the rest of the thread's life.
@@ -70,6 +74,17 @@ impl Context {
             Err(DriverError::MissingSymbol(_)) => Ok(self.0.0 as u64),
             answer => answer.map(|()| id),
         }
+    }
+}
+
+/// Pops the context that was pushed when this was made.
+pub(super) struct PushedContext(PhantomData<*const ()>);
+
+impl Drop for PushedContext {
+    #[cold]
+    fn drop(&mut self) {
+        // SAFETY: this pops what was pushed. If it fails the context is gone, which the calls in between have shown.
+        let _ = unsafe { driver::context_pop(&mut RawHandle::default()) };
     }
 }
 

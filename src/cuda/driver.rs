@@ -187,7 +187,7 @@ macro_rules! driver_calls {
         $(
             /// # Safety
             /// Handles must be ones that the driver gave out and that were not destroyed one by one.
-            #[inline]
+            #[inline(always)]
             #[cfg_attr(not(feature = "cupti"), allow(dead_code))]
             pub(super) unsafe fn $call($($arg: $ty),*) -> DriverResult {
                 let driver = driver()?;

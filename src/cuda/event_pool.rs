@@ -51,9 +51,8 @@ impl EventPool {
         Ok(())
     }
 
-    /// Records on a stream that was not capturing a moment ago. After `false`, a capture has begun: the event must not
-    /// be queried until it has been recorded again.
-    #[inline]
+    /// After `false` the stream is being captured, and the event must not be queried until it has been recorded again.
+    #[inline(always)]
     pub(crate) fn record(
         &self,
         slot: EventSlot,

@@ -101,3 +101,21 @@ pub(crate) fn thread_id() -> u64 {
         ID.with(|id| u64::from(*id))
     }
 }
+
+/// Nanoseconds on the clock that [`Instant`] reads. Going through that type takes three times the instructions, and each
+/// timed boundary reads the clock two or three times.
+#[inline]
+pub(crate) fn monotonic_ns() -> u64 {
+    #[cfg(target_os = "linux")]
+    {
+        let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+        // SAFETY: `time` is valid for writing.
+        unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut time) };
+        time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+    }
+    #[cfg(not(target_os = "linux"))]
+    {
+        static START: std::sync::LazyLock<Instant> = std::sync::LazyLock::new(Instant::now);
+        START.elapsed().as_nanos() as u64
+    }
+}

@@ -209,10 +209,11 @@ impl Stream {
     #[inline(always)]
     pub(super) fn call<T>(&self, call: impl FnOnce() -> DriverResult<T>) -> DriverResult<T> {
         self.check_pool()?;
-        match self.home {
-            Some((context, _)) if self.is_default() => context.enter(call),
-            _ => call(),
-        }
+        let _entered = match self.home {
+            Some((context, _)) if self.is_default() => context.make_current()?,
+            _ => None,
+        };
+        call()
     }
 
     pub(crate) fn wait_until_idle(&self) -> DriverResult {
@@ -239,23 +240,27 @@ impl Stream {
         }
     }
 
-    /// Records `event`, whose context the caller holds, on a stream that was not capturing a moment ago. Gives `false`
-    /// if another thread has begun a capture since. The event may then be in that capture, which a query would ruin.
-    #[inline]
+    /// Records `event`, whose context the caller holds, unless the stream is being captured. After `false` the event may be
+    /// in a capture that another thread has just begun, which a query would ruin.
+    #[inline(always)]
     pub(super) fn record_outside_capture(&self, event: RawHandle) -> DriverResult<bool> {
-        // SAFETY: `self` is a live stream, and the caller owns the event.
-        let record = || unsafe { driver::event_record(event, self.raw) };
-        self.call(|| match self.raw {
-            // Only its own thread can capture a per-thread stream.
-            PER_THREAD => record().map(|()| true),
-            // Here the record itself ruins the capture of any blocking stream, so the last look comes right before it.
-            LEGACY if self.ask_if_capturing()? => Ok(false),
-            LEGACY => match record() {
-                Err(error) if error.code() == Some(driver::STREAM_CAPTURE_IMPLICIT) => Ok(false),
-                result => result.map(|()| true),
+        self.call(
+            #[inline(always)]
+            || {
+                // On the legacy stream the record itself ruins the capture of any blocking stream, so nothing may come
+                // between this look and the record.
+                if self.ask_if_capturing()? {
+                    return Ok(false);
+                }
+                // SAFETY: `self` is a live stream, and the caller owns the event.
+                match unsafe { driver::event_record(event, self.raw) } {
+                    Err(error) if error.code() == Some(driver::STREAM_CAPTURE_IMPLICIT) => Ok(false),
+                    // Only its own thread can capture a per-thread stream, and none can capture the legacy one.
+                    result if result.is_err() || self.is_default() => result.map(|()| true),
+                    _ => Ok(!self.ask_if_capturing()?),
+                }
             },
-            _ => record().and_then(|()| self.ask_if_capturing()).map(|is_capturing| !is_capturing),
-        })
+        )
     }
 
     /// Unique in the process, and different for each thread's per-thread stream.

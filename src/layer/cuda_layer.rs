@@ -13,10 +13,11 @@ use tracing_subscriber::layer::Context;
 use tracing_subscriber::registry::LookupSpan;
 
 use super::costs::note_kept_fields;
+use super::counted_path::Version;
 use super::frames::is_any_span_open;
 use super::span_fields::Registry;
 use super::span_stack::SpanStack;
-use crate::clock;
+
 use crate::cuda::Binding;
 use crate::model::Untimed;
 use crate::nvtx::Annotator;
@@ -44,6 +45,13 @@ fn with_stacks<T>(work: impl FnOnce(&mut Vec<SpanStack>) -> T) -> Option<T> {
     STACKS.try_with(|stacks| stacks.try_borrow_mut().ok().map(|mut stacks| work(&mut stacks))).ok()?
 }
 
+#[cold]
+#[inline(never)]
+fn move_to_front(stacks: &mut [SpanStack], index: usize) -> &mut SpanStack {
+    stacks.swap(0, index);
+    &mut stacks[0]
+}
+
 /// Tells the worker of the segments that this thread has counted since its last event, so that a flush includes them.
 pub(crate) fn send_own_counts(shared: &Shared) {
     if !shared.origin.is_forked() {
@@ -58,8 +66,7 @@ impl CudaLayer {
     fn own<'a>(&self, stacks: &'a mut [SpanStack]) -> Option<&'a mut SpanStack> {
         let index = stacks.iter().position(|stack| Arc::ptr_eq(stack.layer(), &self.shared))?;
         if index > 0 && stacks[0].is_empty() {
-            stacks.swap(0, index);
-            return stacks.first_mut();
+            return Some(move_to_front(stacks, index));
         }
         stacks.get_mut(index)
     }
@@ -73,6 +80,7 @@ impl CudaLayer {
     }
 
     #[cold]
+    #[inline(never)]
     fn first_entry<'a>(&self, stacks: &'a mut Vec<SpanStack>) -> Option<&'a mut SpanStack> {
         stacks.retain(|stack| !stack.layer().stopped.load(Relaxed));
         stacks.push(SpanStack::new(&self.shared, &self.observers)?);
@@ -87,32 +95,19 @@ impl CudaLayer {
             .unwrap_or_else(|| metadata().map_or(SiteId::HIDDEN, |metadata| sites.note_span(id, metadata)))
     }
 
-    /// This is never inlined, so that the enter that is timed now and then runs the same code as all others.
-    #[inline(never)]
-    fn count_enter(&self, id: &span::Id) -> bool {
-        let Some(site) = self.shared.sites.of_span(id) else { return false };
-        let epoch = self.shared.epoch();
-        with_stacks(|stacks| stacks.first_mut().is_some_and(|stack| stack.count_enter(id, site, epoch)))
-            == Some(true)
+    #[inline(always)]
+    fn count_enter(&self, id: &span::Id, site: SiteId) -> bool {
+        let version = Version::now(self.shared.epoch());
+        with_stacks(|stacks| {
+            stacks.first_mut().is_some_and(|stack| stack.count_enter(id.clone(), site, version))
+        }) == Some(true)
     }
 
     #[inline(always)]
     fn count_exit(&self, id: &span::Id) -> bool {
-        let epoch = self.shared.epoch();
-        with_stacks(|stacks| stacks.first_mut().is_some_and(|stack| stack.count_exit(id, epoch)))
+        let version = Version::now(self.shared.epoch());
+        with_stacks(|stacks| stacks.first_mut().is_some_and(|stack| stack.count_exit(id, version)))
             == Some(true)
-    }
-
-    /// Takes the counted path with a clock read on either side, and a third to tell what a read costs.
-    #[cold]
-    fn count_enter_timed(&self, id: &span::Id) -> bool {
-        let (start, before) = (clock::now(), clock::now());
-        let is_counted = self.count_enter(id);
-        let ns = (clock::now() - before).saturating_sub(before - start);
-        if is_counted {
-            self.with_open_spans(|stack| stack.note_probe(ns));
-        }
-        is_counted
     }
 
     /// Says whether the layer follows the entry.
@@ -137,30 +132,27 @@ impl CudaLayer {
             };
             if site == SiteId::HIDDEN {
                 stack.enter_ignored(id);
-                return Ok(Entered::Ignored);
+                return Ok(false);
             }
-            if stack.start_probe() {
-                return Ok(Entered::NotYet);
-            }
-            stack.enter(id, site, ctx, &self.observers).map(|()| Entered::Followed)
+
+            stack.enter(id, site, ctx, &self.observers).map(|()| true)
         });
         match entered.unwrap_or(Err(Untimed::Reentrant)) {
-            Ok(Entered::Followed) => true,
-            Ok(Entered::NotYet) => self.count_enter_timed(id) || self.enter_general(id, ctx),
+            Ok(is_followed) => is_followed,
             Err(reason) if site != SiteId::HIDDEN => {
                 self.shared.refuse(reason, Binding::current().map(|_| site));
                 false
             }
-            _ => false,
+            Err(_) => false,
         }
     }
 
     #[inline(never)]
     fn exit_general(&self, id: &span::Id, registry: &impl Registry) {
         self.with_open_spans(|stack| {
-            if let Some(depth) = stack.exiting(id) {
+            if stack.begin_exit(id) {
                 self.nvtx.on_exit(id);
-                stack.exit(depth, registry, &self.observers);
+                stack.exit(registry, &self.observers);
             }
         });
     }
@@ -177,14 +169,6 @@ impl CudaLayer {
             });
         }
     }
-}
-
-/// How the general path left an enter.
-enum Entered {
-    Followed,
-    Ignored,
-    /// The counted path is to be timed on this enter.
-    NotYet,
 }
 
 impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for CudaLayer {
@@ -226,7 +210,9 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for CudaLayer {
         if !is_enabled && !is_any_span_open() {
             return;
         }
-        let is_followed = (is_enabled && self.count_enter(id)) || self.enter_general(id, &ctx);
+        let is_counted =
+            is_enabled && self.shared.sites.of_span(id).is_some_and(|site| self.count_enter(id, site));
+        let is_followed = is_counted || self.enter_general(id, &ctx);
         // The range opens after the layer's own work and closes before it, so that it holds none of that.
         if self.nvtx.is_attached() && is_followed && !self.shared.origin.is_forked() {
             self.nvtx.on_enter(id, &ctx);

@@ -8,6 +8,8 @@ mod costs;
 mod counted_path;
 mod cuda_layer;
 mod frames;
+mod last_event;
+mod late_labels;
 mod outbox;
 mod roles;
 mod rows;

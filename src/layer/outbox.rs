@@ -14,7 +14,7 @@ const MAX_MESSAGES: usize = 96 * 1024;
 /// What an exit needs if the entry's last segment is all that has been counted: its stream, counts, event and exit.
 const FOR_AN_EXIT: usize = 4;
 /// The worker wakes by itself too, so this only has to keep a busy thread's ring and event pool small.
-const WAKE_EVERY: u32 = 3072;
+const WAKE_EVERY: usize = 3072;
 const IDS_PER_BLOCK: u64 = 1 << 16;
 
 pub(super) struct Outbox {
@@ -26,13 +26,16 @@ pub(super) struct Outbox {
     stream: Option<u64>,
     /// Entries whose exits are still to be sent.
     open: usize,
-    sent: u32,
+    /// How many more messages the ring is known to have room for.
+    room: usize,
+    /// The messages since the worker was last woken, counting those that there is room for.
+    sent: usize,
     ids: std::ops::Range<u64>,
 }
 
 impl Outbox {
     pub(super) fn new(shared: Arc<Shared>, thread: Arc<SharedThread>) -> Self {
-        Self { shared, thread, ring: None, stream: None, open: 0, sent: 0, ids: 0..0 }
+        Self { shared, thread, ring: None, stream: None, open: 0, room: 0, sent: 0, ids: 0..0 }
     }
 
     /// Whether there is room for the counts of this many paths, an event, and a new entry with its exit.
@@ -51,15 +54,30 @@ impl Outbox {
     fn fits(&mut self, messages: usize) -> bool {
         // The last place is for the message that leads to a larger ring.
         let needed = messages + FOR_AN_EXIT * self.open + 1;
-        // Unlike `slots`, this reads the worker's position only when the ring looks full.
-        self.ring.as_mut().is_some_and(|ring| ring.write_chunk_uninit(needed).is_ok()) || self.grow(needed)
+        needed <= self.room || self.make_room(needed)
     }
 
+    /// This reads the worker's position in the ring, which is a cache miss. So it is called seldom.
     #[cold]
-    fn grow(&mut self, needed: usize) -> bool {
+    fn make_room(&mut self, needed: usize) -> bool {
+        self.sent -= std::mem::take(&mut self.room);
+        if self.sent >= WAKE_EVERY {
+            self.shared.backlog.fetch_add(std::mem::take(&mut self.sent), Relaxed);
+            self.shared.wake_worker();
+        }
+        let free = |outbox: &Self| outbox.ring.as_ref().map_or(0, rtrb::Producer::slots);
+        if free(self) < needed {
+            self.grow(needed);
+        }
+        self.room = free(self).min(needed + WAKE_EVERY / 8);
+        self.sent += self.room;
+        needed <= self.room
+    }
+
+    fn grow(&mut self, needed: usize) {
         let capacity = self.ring.as_ref().map_or(0, |ring| ring.buffer().capacity());
         if capacity == MAX_MESSAGES || needed > MAX_MESSAGES {
-            return false;
+            return;
         }
         let larger = (4 * capacity).max(needed).clamp(FIRST_MESSAGES, MAX_MESSAGES);
         let (producer, consumer) = rtrb::RingBuffer::new(larger);
@@ -67,7 +85,6 @@ impl Outbox {
             Some(mut old) => drop(old.push(Message::Ring(Box::new(consumer)))),
             None => lock(&self.thread.handover).ring = Some(consumer),
         }
-        true
     }
 
     #[inline]
@@ -84,9 +101,15 @@ impl Outbox {
     /// Makes the messages that follow be about `stream`.
     #[inline]
     pub(super) fn select(&mut self, stream: &Arc<SharedStream>) {
-        if self.stream.replace(stream.key) != Some(stream.key) {
-            self.send(Message::Stream(Arc::clone(stream)));
+        if self.stream != Some(stream.key) {
+            self.select_another(stream);
         }
+    }
+
+    #[cold]
+    fn select_another(&mut self, stream: &Arc<SharedStream>) {
+        self.stream = Some(stream.key);
+        self.send(Message::Stream(Arc::clone(stream)));
     }
 
     #[inline(always)]
@@ -96,17 +119,9 @@ impl Outbox {
             Message::Exit(_) => self.open -= 1,
             _ => {}
         }
-        let is_pushed = self.ring.as_mut().is_some_and(|ring| ring.push(message).is_ok());
-        debug_assert!(is_pushed, "`has_room` keeps a place for every message");
-        self.sent += 1;
-        if self.sent == WAKE_EVERY {
-            self.wake_worker();
-        }
-    }
-
-    #[cold]
-    fn wake_worker(&mut self) {
-        self.shared.backlog.fetch_add(std::mem::take(&mut self.sent) as usize, Relaxed);
-        self.shared.wake_worker();
+        self.room -= 1;
+        // With no code to drop a refused message, the compiler builds each one in its place in the ring.
+        let result = std::mem::ManuallyDrop::new(self.ring.as_mut().map(|ring| ring.push(message)));
+        debug_assert!(matches!(*result, Some(Ok(()))), "`has_room` keeps a place for every message");
     }
 }

@@ -1,42 +1,46 @@
 //! All that one layer keeps for one thread, and the two paths that a span boundary takes through it.
+//!
+//! A model's own work evicts this code and its data between two boundaries, so a boundary's cost is mostly that of the
+//! cache lines which it touches. That is why all that is unusual is in functions that are not inlined.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Release;
 
 use tracing::span;
 
-use super::costs::Costs;
-use super::counted_path::CountedPath;
-use super::frames::{Details, Frame, FrameKind, Frames, Scope};
-use super::roles;
-use super::rows::{ChildKey, OUTSIDE_ROW, RowId, Rows};
+use super::counted_path::{CountedPath, Version};
+use super::frames::{Details, Frame, FrameKind, Frames, Scope, owner};
+use super::rows::{OUTSIDE_ROW, RowId, Rows};
 use super::span_fields::Registry;
-use super::streams::StreamId;
+use super::streams::{StreamId, Streams};
 use super::timer::{Outcome, Request, Timer};
+use super::{late_labels, roles};
 use crate::clock;
 use crate::cuda::Binding;
-use crate::model::{EntryId, Fields, Untimed};
+use crate::model::{Fields, Untimed};
 use crate::sampling::{Boundary, OUTSIDE};
 use crate::shared::{
-    Enter, Exit, Interest, Message, ObservedBoundary, ObservedStream, Observer, PathKey, Placement,
-    RecordingMask, Shared, SharedThread, SiteId, ThreadPosition, Turn,
+    Enter, Exit, Message, ObservedBoundary, ObservedStream, Observer, OpenEntry, PathId, Placement, Shared,
+    SharedThread, SiteId, ThreadPosition, Turn,
 };
 
+/// The fields of the counted path come first, so that they share a few cache lines.
+#[repr(C, align(64))]
 pub(super) struct SpanStack {
     counted: CountedPath,
+    frames: Frames,
+    thread: Arc<SharedThread>,
+    /// When the thread saw its last tick. It serves as a clock for entries that may not read one.
+    about_now: u64,
     /// How many span boundaries the thread has passed. It wraps.
     boundaries: u32,
-    frames: Frames,
-    rows: Rows,
-    timer: Timer,
-    thread: Arc<SharedThread>,
-    shared: Arc<Shared>,
-    /// The last tick that the thread has seen, and when. The time serves as a clock for entries that may not read one.
-    tick: u64,
-    about_now: u64,
-    costs: Costs,
     /// Some open entry has a listed field, and the worker has not been told of it.
     has_unsent_labels: bool,
+    shared: Arc<Shared>,
+    rows: Rows,
+    timer: Timer,
+    /// The last tick that the thread has seen.
+    tick: u64,
 }
 
 impl SpanStack {
@@ -56,7 +60,6 @@ impl SpanStack {
             shared: Arc::clone(shared),
             tick: shared.ticks(),
             about_now: now,
-            costs: Costs::new(),
             has_unsent_labels: false,
         })
     }
@@ -70,83 +73,82 @@ impl SpanStack {
     }
 
     #[inline(always)]
-    fn pass_boundary(&mut self, innermost: Option<ChildKey>) {
+    fn pass_boundary(&mut self, innermost: Option<PathId>) {
         self.boundaries = self.boundaries.wrapping_add(1);
-        self.thread.set_position(ThreadPosition {
-            boundaries: self.boundaries,
-            path: innermost.map(ChildKey::path),
-        });
+        self.thread.set_position(ThreadPosition { boundaries: self.boundaries, path: innermost });
     }
 
     /// The counted path of an enter. If it finds anything unusual, it changes nothing and returns `false`.
-    #[inline(always)]
-    pub(super) fn count_enter(&mut self, span: &span::Id, site: SiteId, epoch: u64) -> bool {
-        if !self.counted.is_open(epoch, self.boundaries) {
-            return false;
+    ///
+    /// This is never inlined, so that the enter that is timed now and then runs the same code as all others.
+    #[inline(never)]
+    pub(super) fn count_enter(&mut self, span: span::Id, site: SiteId, version: Version) -> bool {
+        let mut path = OUTSIDE;
+        let is_counted = self.counted.is_open(version)
+            && self.frames.push_inner(|parent| {
+                let Scope { binding, interest, stream, untimed } = parent.scope;
+                let (row, own) = self.rows.cached_child(parent.inner_row, site)?;
+                if !own.is_plain || (stream.is_some() && !self.timer.planner.count_enter(row)) {
+                    return None;
+                }
+                path = own.id;
+                own.counts.entered_at.set(self.about_now);
+                self.thread.untimed[untimed as usize].add(1);
+                let (scope, details) = (Scope { binding, interest, stream, untimed }, Details::default());
+                Some(Frame { span, scope, details, row, inner_row: row, path, entered_at: self.boundaries })
+            });
+        if is_counted {
+            self.counted.pass();
+            self.pass_boundary(Some(path));
         }
-        let Some(&Frame { children, scope, interest, .. }) = self.frames.parent_with_room() else {
-            return false;
-        };
-        let Some((row, own)) = self.rows.cached_child(children, site) else { return false };
-        if !own.may_be_counted || (scope.stream.is_ok() && !self.timer.planner.count_enter(row)) {
-            return false;
-        }
-        own.counts.entered_at.set(self.about_now);
-        self.thread.untimed[scope.untimed as usize].add(1);
-        let (span, children, entered_at) = (span.clone(), own.children, self.boundaries);
-        let (kind, details) = (FrameKind::Counted, Details::default());
-        self.frames.push_inner(Frame { span, children, scope, interest, row, entered_at, kind, details });
-        self.pass_boundary(Some(children));
-        true
+        is_counted
     }
 
     /// The counted path of an exit.
     #[inline(always)]
-    pub(super) fn count_exit(&mut self, span: &span::Id, epoch: u64) -> bool {
-        let [.., parent, frame] = &self.frames[..] else { return false };
-        if frame.span != *span
-            || frame.kind != FrameKind::Counted
-            || !self.counted.is_open(epoch, self.boundaries)
-        {
-            return false;
+    pub(super) fn count_exit(&mut self, span: &span::Id, version: Version) -> bool {
+        let mut path = OUTSIDE;
+        let is_counted = self.counted.is_open(version)
+            && self.frames.pop_inner(|parent, frame| {
+                let is_counted = frame.span == *span
+                    && frame.details.kind == FrameKind::Counted
+                    && (frame.scope.stream.is_none() || self.timer.planner.count_exit(parent.row));
+                if is_counted {
+                    path = parent.path;
+                    self.rows[frame.row].counts.calls.add(1);
+                }
+                is_counted
+            });
+        if is_counted {
+            self.counted.pass();
+            self.pass_boundary(Some(path));
         }
-        if frame.scope.stream.is_ok() && !self.timer.planner.count_exit(parent.row) {
-            return false;
-        }
-        let outer = parent.children;
-        self.rows[frame.row].counts.calls.add(1);
-        self.frames.pop_inner();
-        self.pass_boundary(Some(outer));
-        true
+        is_counted
     }
 
-    /// Opens the counted path if it was closed only so that one enter can be timed, and says whether it was.
-    pub(super) fn start_probe(&mut self) -> bool {
-        self.counted.start_probe()
-    }
-
-    pub(super) fn note_probe(&mut self, ns: u64) {
-        self.costs.note_counting(ns);
+    /// Tries the counted path again, if it failed only for a probe or because a row was not in its parent's cache.
+    #[inline(never)]
+    fn count_enter_again(&mut self, span: &span::Id, site: SiteId) -> bool {
+        let (version, parent) = (Version::now(self.shared.epoch()), self.frames.last());
+        if !self.counted.start_probe() {
+            return parent.is_some_and(|parent| self.rows.cache_child(parent.inner_row, site))
+                && self.count_enter(span.clone(), site, version);
+        }
+        // The first two readings tell what a reading costs.
+        let (start, before) = (clock::now(), clock::now());
+        let is_counted = self.count_enter(span.clone(), site, version);
+        if is_counted {
+            self.timer.costs.note_counting((clock::now() - before).saturating_sub(before - start));
+        }
+        is_counted
     }
 
     /// Holds the entry's place, so that its exit is not taken for that of an outer entry of the same span.
+    #[inline(never)]
     pub(super) fn enter_ignored(&mut self, span: &span::Id) {
         self.close_counted_path();
-        if self.frames.has_room() {
-            let scope = Scope { binding: None, stream: Err(Untimed::Unbound), untimed: Untimed::Unbound };
-            let (span, children, entered_at) =
-                (span.clone(), self.rows[OUTSIDE_ROW].children, self.boundaries);
-            let (interest, kind, details) = (Interest::default(), FrameKind::Ignored, Details::default());
-            self.frames.push(Frame {
-                span,
-                children,
-                scope,
-                interest,
-                row: OUTSIDE_ROW,
-                entered_at,
-                kind,
-                details,
-            });
+        if self.frames.make_room() {
+            self.frames.push(Frame::ignored(span.clone(), self.boundaries));
         }
     }
 
@@ -159,175 +161,258 @@ impl SpanStack {
         registry: &impl Registry,
         observers: &[Arc<dyn Observer>],
     ) -> Result<(), Untimed> {
+        if self.counted.has_boundaries_left() && self.count_enter_again(span, site) {
+            return Ok(());
+        }
         let binding = Binding::current();
         let now = self.begin_boundary(binding.is_some() || self.shared.settings.default_stream.is_some());
-        if !self.frames.has_room() {
+        if !self.frames.make_room() {
             return Err(Untimed::TooDeep);
         }
-        let stream = self.current_stream(binding);
+        let stream =
+            self.timer.streams.current(binding, self.about_now, |id| owner(&self.frames, id).is_some());
         let row = self.find_row(site, stream);
-        let (is_step, mut details) = roles::role(&self.frames, &self.rows, row, stream, &self.shared);
-        let outer = self.frames.innermost_live().map(|parent| parent.interest).unwrap_or_default();
-        let recordings = &self.shared.recordings;
-        let interest =
-            if details.is_scheduled_step { recordings.enter_step() } else { recordings.interest(outer) };
-        let (full, own) = (recordings.full(), &self.rows[row]);
-        recordings.add_dropped(interest.kept & full, 1);
-        details.is_recorded = !(interest.timed - full).is_empty();
+        let (parent, own) = (self.frames.innermost_live(), &self.rows[row]);
         own.counts.entered_at.set(now);
+        let (path, changes_labels, has_listed_field) = (own.id, own.has_labels, own.has_listed_field());
+        let outer = parent.map(|parent| parent.scope.interest).unwrap_or_default();
 
-        let (children, has_listed_field) = (own.children, own.has_listed_field());
-        let is_bound = stream != Err(Untimed::Unbound);
-        let needs_fields = is_bound && (has_listed_field || (details.is_split && own.path().has_fields));
-        let fields = if needs_fields { registry.fields(span) } else { Fields::default() };
-        if self.has_unsent_labels && is_bound {
-            self.send_labelled_ancestors(registry);
-        }
-        let outcome = match stream {
-            Ok(stream) => self.time_enter(stream, row, &details, &fields, now),
-            Err(reason) => Outcome { event: Err(reason), host_ns: now, decision: None },
+        let is_inner =
+            |parent: &Frame| !parent.details.is_loop && parent.scope.stream.map(Ok) == Some(stream);
+        let (mut details, fields) =
+            match own.is_plain && !self.has_unsent_labels && parent.is_some_and(is_inner) {
+                true => (Details::default(), Fields::default()),
+                false => self.find_role(span, row, stream, registry),
+            };
+        let wanted = self.shared.recordings.enter(outer, details.is_scheduled_step);
+        (details.kind, details.is_recorded) = (FrameKind::General, wanted.is_timed);
+
+        let (outcome, counting_reason) = match stream {
+            Ok(stream) => {
+                let request = Request {
+                    stream,
+                    number: self.boundaries,
+                    now,
+                    last_path: owner(&self.frames, stream).map_or(OUTSIDE, |owner| owner.path),
+                    next_row: row,
+                    is_recorded: details.is_recorded,
+                    changes_labels,
+                    ends: None,
+                };
+                let boundary =
+                    if details.is_split { self.begin_step(stream, &fields, now) } else { Boundary::Enter };
+                (self.timer.pass(&request, &boundary, &self.rows), self.timer.reason_for_counting())
+            }
+            Err(reason) => (Outcome { untimed: Some(reason), decision: None }, reason),
         };
-        let decision = outcome.decision;
-        let is_wanted = decision.is_none_or(|decision| decision.times_entry);
-        let first_event = if is_wanted { outcome.event } else { Err(self.reason_for_counting(stream)) };
-        (details.first_event, details.purpose) =
-            (first_event.ok(), decision.and_then(|decision| decision.event));
-        match first_event {
-            Ok(_) => self.thread.started.add(1),
-            Err(reason) => self.thread.untimed[reason as usize].add(1),
-        }
-        if is_step && stream.is_ok() {
-            self.thread.untimed_step.set(if first_event.is_ok() {
-                0
-            } else {
-                u64::from(children.path()) + 1
-            });
+        // A boundary can get an event for a segment's sake, with no wish to time the entry that begins there.
+        let is_chosen = outcome.decision.is_none_or(|decision| decision.times_entry);
+        let untimed = if is_chosen { outcome.untimed } else { Some(counting_reason) };
+        (details.is_timed, details.purpose) = (untimed.is_none(), outcome.decision.and_then(|it| it.event));
+        untimed.map_or(&self.thread.started, |reason| &self.thread.untimed[reason as usize]).add(1);
+        if details.is_step && stream.is_ok() {
+            self.thread.untimed_step.set(if details.is_timed { 0 } else { u64::from(path) + 1 });
         }
 
-        let kept_by = interest.kept - full;
-        let is_needed = !kept_by.is_empty() || (has_listed_field && is_bound);
+        let is_needed = !wanted.kept_by.is_empty() || (has_listed_field && stream != Err(Untimed::Unbound));
         if is_needed && has_listed_field && stream.is_err() {
             self.timer.count_on(None, &self.rows);
         }
-        if first_event.is_ok() || (is_needed && self.timer.outbox.has_room(self.timer.planner.unsent_paths()))
-        {
+        if details.is_timed || (is_needed && self.timer.outbox.has_room(self.timer.planner.unsent_paths())) {
             let enter = Enter {
                 id: *details.id.insert(self.timer.outbox.next_id()),
                 parent: self.frames.innermost_live().and_then(|parent| parent.details.id),
-                path: children.path(),
-                host_ns: outcome.host_ns,
-                untimed: first_event.err(),
-                kept_by,
-                is_step,
+                path,
+                host_ns: self.timer.host_ns(outcome, now),
+                untimed,
+                kept_by: wanted.kept_by,
+                is_step: details.is_step,
                 is_split: details.is_split,
-                is_sampled: decision.is_some(),
-                is_drawn: decision.is_some_and(|decision| decision.is_drawn),
-                is_singled_out: decision.is_some_and(|decision| decision.is_singled_out),
+                decision: outcome.decision,
                 fields,
             };
             self.timer.outbox.send(Message::Enter(enter));
-        } else if !kept_by.is_empty() {
-            self.shared.lost.add(Untimed::Backlog);
+        } else {
+            self.has_unsent_labels |= has_listed_field;
+            if !wanted.kept_by.is_empty() {
+                self.shared.lost.add(Untimed::Backlog);
+            }
         }
-        self.has_unsent_labels |= has_listed_field && details.id.is_none();
 
-        let untimed = match outcome.event {
-            Err(reason) if reason != Untimed::SampledOut && (stream.is_err() || is_wanted) => reason,
-            _ => self.reason_for_counting(stream),
-        };
-        let (scope, entered_at) = (Scope { binding, stream, untimed }, self.boundaries);
-        let frame = Frame {
-            span: span.clone(),
-            children,
-            scope,
-            interest,
-            row,
-            entered_at,
-            kind: FrameKind::General,
-            details,
-        };
-        self.end_boundary(frame, true, outcome.event.is_ok(), now, observers);
+        let (stream, untimed) = (stream.ok(), untimed.unwrap_or(counting_reason));
+        let scope = Scope { binding, interest: wanted.interest, stream, untimed };
+        let (span, entered_at) = (span.clone(), self.boundaries);
+        let frame = Frame { span, scope, details, row, inner_row: row, path, entered_at };
+        let entry = frame.observed();
+        self.frames.push(frame);
+        self.pass_boundary(Some(path));
+        self.end_boundary(entry, true, stream, outcome, now, observers);
         Ok(())
     }
 
-    /// The depth of the entry that is exiting, if it is one that the layer follows.
-    #[inline]
-    pub(super) fn exiting(&mut self, span: &span::Id) -> Option<usize> {
-        // A span that the filter hides has no frame. Its exit must not send the next boundary down the general path.
-        if !self.frames.may_hold(span) {
-            return None;
+    /// For an entry that may be a step or have a listed field. Gives its fields, if anything needs them.
+    #[inline(never)]
+    fn find_role(
+        &mut self,
+        span: &span::Id,
+        row: RowId,
+        stream: Result<StreamId, Untimed>,
+        registry: &impl Registry,
+    ) -> (Details, Fields) {
+        let own = &self.rows[row];
+        let details = roles::role(&self.frames, &self.rows, own, stream, &self.shared);
+        if stream == Err(Untimed::Unbound) {
+            return (details, Fields::default());
         }
+        if self.has_unsent_labels {
+            self.has_unsent_labels =
+                !late_labels::send_ancestors(&mut self.frames, &self.rows, &mut self.timer, registry);
+        }
+        let needs_fields = own.has_listed_field() || (details.is_split && own.has_fields);
+        (details, if needs_fields { registry.fields(span) } else { Fields::default() })
+    }
+
+    #[inline(never)]
+    fn begin_step(&mut self, stream: StreamId, fields: &Fields, now: u64) -> Boundary {
+        let mut sizes = [0.0; 4];
+        for (size, number) in sizes.iter_mut().zip(fields.iter().filter_map(|(_, value)| value.as_f64())) {
+            *size = if number.is_finite() { number as f32 } else { 0.0 };
+        }
+        let idle_ns = self.timer.streams[stream].gaps.begin_step(now);
+        Boundary::StepEnter { sizes, idle_ns, waking_ns: self.timer.costs.waking_ns() as f64 }
+    }
+
+    /// Makes the entry that is exiting the innermost frame, and says whether it is one that the layer follows. If so,
+    /// [`Self::exit`] must come next.
+    #[inline(always)]
+    pub(super) fn begin_exit(&mut self, span: &span::Id) -> bool {
+        // A span that the filter hides has no frame. Its exit must not send the next boundary down the general path.
+        let Some(depth) = self.frames.exiting(span) else { return false };
         self.close_counted_path();
-        self.frames.exiting(span)
+        let is_live = self.frames[depth].is_live();
+        if depth + 1 < self.frames.len() {
+            self.move_to_top(depth);
+        }
+        if !is_live {
+            self.frames.pop();
+        }
+        is_live
+    }
+
+    /// For an exit out of order. It takes the entry out of the paths of what will be entered inside the others, since
+    /// spans that keep overlapping would otherwise make ever longer paths.
+    #[cold]
+    fn move_to_top(&mut self, depth: usize) {
+        let (top, is_live) = (self.frames.len() - 1, self.frames[depth].is_live());
+        self.frames[depth..].rotate_left(1);
+        let outer = self.frames[..depth].iter().rfind(|frame| frame.is_live());
+        let mut parent = outer.map_or(OUTSIDE_ROW, |outer| outer.inner_row);
+        for depth in depth..top {
+            if is_live && self.frames[depth].is_live() {
+                let key = self.rows[self.frames[depth].row].path_key();
+                parent = self.make_row(parent, key.site, key.place);
+                let frame = &mut self.frames[depth];
+                (frame.inner_row, frame.path) = (parent, self.rows[parent].id);
+                frame.details.kind = FrameKind::General;
+            }
+        }
     }
 
     /// The general path of an exit.
     #[inline(never)]
-    pub(super) fn exit(&mut self, depth: usize, registry: &impl Registry, observers: &[Arc<dyn Observer>]) {
-        let Frame { scope: Scope { stream, .. }, details, .. } = self.frames[depth];
-        let now = self.begin_boundary(stream.is_ok() || details.id.is_some());
-        let last_path = stream.map(|stream| self.owner(stream).0.path());
-        let frame = self.frames.remove(depth);
-        let fields = self.count_call(&frame, now, registry);
-        if depth < self.frames.len() {
-            self.renew_paths_from(depth);
-        }
-        let mut outcome =
-            Outcome { event: Err(stream.err().unwrap_or(Untimed::SampledOut)), host_ns: now, decision: None };
-        if let Some((stream, last_path)) = stream.ok().zip(last_path.ok()) {
+    pub(super) fn exit(&mut self, registry: &impl Registry, observers: &[Arc<dyn Observer>]) {
+        let Some(frame) = self.frames.last() else { return };
+        let now = self.begin_boundary(frame.scope.stream.is_some() || frame.details.id.is_some());
+        let [outer @ .., frame] = &self.frames[..] else { return };
+        let (&Frame { scope, details, row, .. }, entry) = (frame, frame.observed());
+        let next_row = scope.stream.and_then(|id| owner(outer, id)).map_or(OUTSIDE_ROW, |owner| owner.row);
+        self.frames.pop();
+
+        let own = &self.rows[row];
+        own.counts.calls.add(1);
+        let changes_labels = details.id.is_some() && own.has_labels;
+        let fields = match details.is_loop || own.has_work || (own.has_fields && details.id.is_some()) {
+            true => self.end_unusual_entry(&entry, row, now, registry),
+            false => Fields::default(),
+        };
+        let mut outcome = Outcome { untimed: Some(scope.untimed), decision: None };
+        if let Some(stream) = scope.stream {
             self.timer.count_on(Some(stream), &self.rows);
-            self.timer.planner.mark_unsent(frame.row);
+            self.timer.planner.mark_unsent(row);
             let request = Request {
                 stream,
-                boundary: Boundary::Exit,
+                number: self.boundaries,
                 now,
-                last_path,
-                next_row: self.owner(stream).1,
+                // After an exit out of order, the segment that ends is that of an entry inside this one.
+                last_path: self.thread.position().path.unwrap_or(entry.path),
+                next_row,
                 // An entry ends as it began, even if a recording has started or ended meanwhile.
-                is_recorded: details.is_recorded || self.is_recorded(frame.interest),
-                ends: details.first_event.map(|first_event| (first_event, details.purpose)),
-                changes_labels: details.id.is_some() && self.rows[frame.row].path().attributes > 0,
+                is_recorded: details.is_recorded || self.shared.recordings.wanted(scope.interest).is_timed,
+                changes_labels,
+                ends: details.is_timed.then_some((entry.entered_at, details.purpose)),
             };
-            outcome = self.timer.pass(&request, &self.rows);
+            outcome = self.timer.pass(&request, &Boundary::Exit, &self.rows);
             if details.is_split {
                 self.timer.planner.end_step();
-                let next = self.rows[request.next_row].path().id;
-                self.timer.streams[stream].gaps.end_step(next, now);
+                self.timer.streams[stream].gaps.end_step(self.rows[next_row].id, now);
             }
         } else if !self.shared.settings.attributes.is_empty() {
-            self.timer.send_without_stream(frame.row, details.id.is_some(), &self.rows);
+            self.timer.send_without_stream(row, details.id.is_some(), &self.rows);
         }
         if let Some(id) = details.id {
-            let exit = Exit { id, host_ns: outcome.host_ns, untimed: outcome.event.err(), fields };
+            let exit =
+                Exit { id, host_ns: self.timer.host_ns(outcome, now), untimed: outcome.untimed, fields };
             self.timer.outbox.send(Message::Exit(exit));
         }
         if details.is_scheduled_step {
-            self.shared.recordings.exit_step(frame.interest);
+            self.shared.recordings.exit_step(scope.interest);
         }
-        self.end_boundary(frame, false, outcome.event.is_ok(), now, observers);
+        let parent =
+            self.frames.innermost_live().map(|parent| (parent.path, parent.row, parent.scope.stream));
+        if let Some((_, row, stream @ Some(_))) = parent
+            && stream != scope.stream
+        {
+            self.timer.count_on(stream, &self.rows);
+            // The parent may exit by the counted path, and its call has to be sent with the counts that follow.
+            self.timer.planner.mark_unsent(row);
+        }
+        self.pass_boundary(parent.map(|(path, ..)| path));
+        self.end_boundary(entry, false, scope.stream, outcome, now, observers);
     }
 
-    /// Tells the worker of a listed field that was recorded while its span was open on this thread.
-    pub(super) fn note_fields(&mut self, span: &span::Id, registry: &impl Registry) {
-        let Some(frame) = self.frames.iter().rfind(|frame| frame.span == *span && frame.is_live()) else {
-            return;
-        };
-        if let Some(id) = frame.details.id
-            && self.rows[frame.row].has_listed_field()
-            && self.timer.outbox.has_room(0)
-        {
-            self.timer.outbox.send(Message::Fields(id, registry.fields(span)));
+    /// For a loop, and for an entry whose fields are needed. They are read now, so that values recorded meanwhile count.
+    #[inline(never)]
+    fn end_unusual_entry(
+        &mut self,
+        entry: &OpenEntry,
+        row: RowId,
+        now: u64,
+        registry: &impl Registry,
+    ) -> Fields {
+        let own = &mut self.rows[row];
+        if entry.is_loop {
+            own.set_loop(now.saturating_sub(own.counts.entered_at.get()) >= roles::LOOP_NS);
         }
+        if own.has_work && own.path_key().place.is_bound() {
+            let (fields, work) = registry.fields_and_new_work(&entry.span, &self.shared);
+            own.counts.work.add(work.unwrap_or(0.0));
+            return fields;
+        }
+        if own.has_fields && entry.id.is_some() { registry.fields(&entry.span) } else { Fields::default() }
+    }
+
+    pub(super) fn note_fields(&mut self, span: &span::Id, registry: &impl Registry) {
+        late_labels::send_recorded_field(span, &self.frames, &self.rows, &mut self.timer, registry);
     }
 
     /// Inside a span this does nothing, since its exit or a sample will end the interval with an event.
     pub(super) fn send_counts(&mut self) {
-        if self.frames.iter().all(|frame| frame.scope.stream.is_err() || frame.details.is_loop) {
+        if self.frames.iter().all(|frame| frame.scope.stream.is_none() || frame.details.is_loop) {
             self.timer.count_on(None, &self.rows);
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn close_counted_path(&mut self) {
         self.counted.close(self.boundaries, self.frames.len(), &self.shared.recordings);
     }
@@ -336,8 +421,7 @@ impl SpanStack {
     #[inline(always)]
     fn begin_boundary(&mut self, needs_time: bool) -> u64 {
         // The epoch is read first, so that a change in what follows is seen at the next boundary at the latest.
-        let epoch = self.shared.epoch();
-        let has_changed = self.counted.see_epoch(epoch);
+        let has_changed = self.counted.see_epoch(self.shared.epoch());
         let is_needed = needs_time || has_changed || !self.shared.recordings.running().is_empty();
         let now = if is_needed { clock::now() } else { self.about_now };
         self.close_counted_path();
@@ -351,201 +435,58 @@ impl SpanStack {
     fn on_tick(&mut self, now: u64) {
         let (tick, before) = (self.shared.ticks(), std::mem::replace(&mut self.about_now, now));
         let ticks = tick - std::mem::replace(&mut self.tick, tick);
-        self.timer.on_tick((ticks >= 2).then(|| now.saturating_sub(before)));
-        let passed = self.costs.charge(self.boundaries, &self.thread);
+        self.timer.on_tick(if ticks >= 2 { now.saturating_sub(before) } else { 0 });
+        let passed = self.timer.costs.charge(self.boundaries, &self.thread);
         // A thread often sees a tick as it wakes from a wait, when its caches are cold and an enter is ten times as dear.
         // So the enter that is timed is one from anywhere in the coming tick.
         self.counted.ask_for_probe(self.boundaries.wrapping_add(fastrand::u32(..=passed.min(1 << 20))));
         roles::mark_loops(&mut self.frames, &self.rows, now);
     }
 
-    #[inline]
-    fn current_stream(&mut self, binding: Option<Binding>) -> Result<StreamId, Untimed> {
-        let streams = &mut self.timer.streams;
-        let stream = streams.current(binding, self.about_now)?;
-        // An inner entry finds out at its event, if it gets one.
-        let is_in_use = self.frames.innermost_on(stream).is_some();
-        if !streams.is_lost(stream, !is_in_use) {
-            return Ok(stream);
-        }
-        if !is_in_use {
-            streams.release(stream);
-        }
-        streams.current(binding, self.about_now)
-    }
-
-    #[inline]
+    #[inline(always)]
     fn find_row(&mut self, site: SiteId, stream: Result<StreamId, Untimed>) -> RowId {
-        let place = match stream {
-            Ok(stream) => Placement::Bound(Some(self.timer.streams[stream].shared().location.device)),
+        let parent = self.frames.innermost_live().map_or(OUTSIDE_ROW, |parent| parent.inner_row);
+        let place = |streams: &Streams| match stream {
+            Ok(stream) => Placement::Bound(Some(streams[stream].shared().location.device)),
             Err(Untimed::Unbound) => Placement::Unbound,
             Err(_) => Placement::Bound(None),
         };
-        let parent = self.frames.innermost_live().map(|parent| parent.children.path());
-        self.row_of(PathKey { parent, site, place })
+        let streams = &self.timer.streams;
+        let number = stream.map_or_else(|_| place(streams).number(), |stream| streams[stream].place);
+        match self.rows.cached(parent, site, number) {
+            Some(row) => row,
+            None => self.make_row(parent, site, place(streams)),
+        }
     }
 
-    #[inline]
-    fn row_of(&mut self, key: PathKey) -> RowId {
-        let row = self.rows.find(key, &self.shared, &self.thread);
+    #[cold]
+    fn make_row(&mut self, parent: RowId, site: SiteId, place: Placement) -> RowId {
+        let row = self.rows.find((parent, site, place), &self.shared, &self.thread);
         if row == self.timer.planner.paths() {
-            self.timer.planner.add_path(self.rows[row].path().id);
+            self.timer.planner.add_path(self.rows[row].id);
         }
         row
     }
 
-    /// The path and the row of the entry that owns the stream's current segment.
-    #[inline]
-    fn owner(&self, stream: StreamId) -> (ChildKey, RowId) {
-        let outside = (self.rows[OUTSIDE_ROW].children, OUTSIDE_ROW);
-        self.frames.innermost_on(stream).map_or(outside, |frame| (frame.children, frame.row))
-    }
-
-    #[inline]
-    fn time_enter(
-        &mut self,
-        stream: StreamId,
-        row: RowId,
-        details: &Details,
-        fields: &Fields,
-        now: u64,
-    ) -> Outcome {
-        let mut sizes = [0.0; 4];
-        for (size, number) in sizes.iter_mut().zip(fields.iter().filter_map(|(_, value)| value.as_f64())) {
-            *size = if number.is_finite() { number as f32 } else { 0.0 };
-        }
-        let boundary = if details.is_split {
-            let idle_ns = self.timer.streams[stream].gaps.begin_step(now);
-            Boundary::StepEnter { sizes: &sizes, idle_ns, waking_ns: self.timer.streams.waking_ns() }
-        } else {
-            Boundary::Enter
-        };
-        let request = Request {
-            stream,
-            boundary,
-            now,
-            last_path: self.owner(stream).0.path(),
-            next_row: row,
-            is_recorded: details.is_recorded,
-            ends: None,
-            changes_labels: self.rows[row].path().attributes > 0,
-        };
-        self.timer.pass(&request, &self.rows)
-    }
-
-    /// Why an entry on a stream that nothing has chosen has no time.
-    #[inline]
-    fn reason_for_counting(&self, stream: Result<StreamId, Untimed>) -> Untimed {
-        let usual = if self.shared.settings.samples() { Untimed::SampledOut } else { Untimed::QueueFull };
-        stream.err().unwrap_or(usual)
-    }
-
-    /// Whether a recording wants the boundaries inside an entry timed.
-    #[inline]
-    fn is_recorded(&self, interest: Interest) -> bool {
-        let recordings = &self.shared.recordings;
-        !(recordings.interest(interest).timed - recordings.full()).is_empty()
-    }
-
-    /// Sends the open entries with listed fields that had no stream at their enter, since bound ones inherit their labels.
-    #[cold]
-    fn send_labelled_ancestors(&mut self, registry: &impl Registry) {
-        self.has_unsent_labels = false;
-        for frame in self.frames.iter_mut().filter(|frame| frame.is_live() && frame.details.id.is_none()) {
-            let own = &self.rows[frame.row];
-            if !own.has_listed_field() {
-                continue;
-            }
-            // Counts from before the entry must not get its labels.
-            self.timer.count_on(None, &self.rows);
-            if !self.timer.outbox.has_room(0) {
-                self.has_unsent_labels = true;
-                return;
-            }
-            let id: EntryId = *frame.details.id.insert(self.timer.outbox.next_id());
-            self.timer.outbox.send(Message::Enter(Enter {
-                id,
-                parent: None,
-                path: own.path().id,
-                host_ns: own.counts.entered_at.get(),
-                untimed: Some(frame.scope.untimed),
-                kept_by: RecordingMask::default(),
-                is_step: false,
-                is_split: false,
-                is_sampled: false,
-                is_drawn: false,
-                is_singled_out: false,
-                fields: registry.fields(&frame.span),
-            }));
-        }
-    }
-
-    /// Gives the span's fields, if anything needs them. They are read now, so that values recorded meanwhile count.
-    #[inline]
-    fn count_call(&mut self, frame: &Frame, now: u64, registry: &impl Registry) -> Fields {
-        let own = &mut self.rows[frame.row];
-        if frame.details.is_loop {
-            own.set_loop(now.saturating_sub(own.counts.entered_at.get()) >= roles::LOOP_NS);
-        }
-        own.counts.calls.add(1);
-        if own.path().has_work && own.path().key.place.is_bound() {
-            let (fields, work) = registry.fields_and_new_work(&frame.span, &self.shared);
-            own.counts.work.add(work.unwrap_or(0.0));
-            return fields;
-        }
-        if own.path().has_fields && frame.details.id.is_some() {
-            registry.fields(&frame.span)
-        } else {
-            Fields::default()
-        }
-    }
-
-    /// After an exit out of order, takes the entry out of the paths of what will be entered inside the others.
-    /// Spans that keep overlapping would otherwise make ever longer paths.
-    #[cold]
-    fn renew_paths_from(&mut self, depth: usize) {
-        let mut parent =
-            self.frames[..depth].iter().rfind(|frame| frame.is_live()).map(|frame| frame.children.path());
-        for depth in depth..self.frames.len() {
-            if self.frames[depth].is_live() {
-                let row = self.row_of(PathKey { parent, ..self.rows[self.frames[depth].row].path().key });
-                (self.frames[depth].children, self.frames[depth].kind) =
-                    (self.rows[row].children, FrameKind::General);
-                parent = Some(self.rows[row].path().id);
-            }
-        }
-    }
-
-    /// Ends a general boundary: shows the thread's position, tells the observers, and opens the counted path if it may be.
+    /// Ends a general boundary: tells the observers, opens the counted path if it may be, and measures the boundary.
     #[inline(always)]
     fn end_boundary(
         &mut self,
-        frame: Frame,
+        entry: OpenEntry,
         is_enter: bool,
-        has_event: bool,
+        stream: Option<StreamId>,
+        outcome: Outcome,
         now: u64,
         observers: &[Arc<dyn Observer>],
     ) {
-        let (stream, entry) = (frame.scope.stream, frame.observed());
-        let begins_step = is_enter && frame.details.is_split;
-        if is_enter {
-            self.frames.push(frame);
-        }
-        let innermost =
-            self.frames.innermost_live().map(|frame| (frame.children, frame.row, frame.scope.stream));
-        if let Some((_, row, Ok(stream))) = innermost {
-            self.timer.count_on(Some(stream), &self.rows);
-            // The entry may exit by the counted path, and its call has to be sent with the counts that follow.
-            self.timer.planner.mark_unsent(row);
-        }
-        self.pass_boundary(innermost.map(|(children, ..)| children));
-        if let Ok(stream) = stream
+        let (has_event, is_outermost) = (outcome.untimed.is_none(), entry.is_outermost);
+        if let Some(stream) = stream
             && has_event
             && self.shared.settings.synchronize
         {
             self.timer.streams.synchronize(stream);
         }
-        let own = stream.ok().map(|stream| &self.timer.streams[stream]);
+        let own = stream.map(|stream| &self.timer.streams[stream]);
         let boundary = ObservedBoundary {
             is_enter,
             entry,
@@ -556,49 +497,42 @@ impl SpanStack {
             now,
             observers_ns: Default::default(),
         };
-        let unseen =
-            observers.iter().map(|observer| observer.on_boundary(&boundary)).min().unwrap_or(u32::MAX);
+        let unseen = observers.iter().fold(u32::MAX, |unseen, it| unseen.min(it.on_boundary(&boundary)));
         let observers_ns = boundary.observers_ns.get();
-        if let Ok(stream) = stream
-            && !is_enter
-            && self.frames.innermost_on(stream).is_none()
-        {
+        // While everything is timed, the next boundary needs the general path too.
+        if !has_event || (outcome.decision.is_some() && !self.timer.planner.is_timing_segment()) {
+            self.open_counted_path(unseen);
+        }
+        let Some(stream) = stream else { return };
+        if !is_enter && owner(&self.frames, stream).is_none() {
             self.timer.streams.release(stream);
         }
-        self.open_counted_path(unseen);
-        if has_event {
-            self.timer.streams.end_boundary(observers_ns, begins_step);
-        } else {
-            self.timer.streams.end_sharing();
-            self.costs.note_general_boundary();
-        }
+        self.timer.end_boundary(stream, outcome, is_enter && is_outermost, now, observers_ns);
     }
 
     /// Lets up to `unseen` boundaries take the counted path, unless the next one needs more than counting.
-    #[inline]
+    #[inline(never)]
     fn open_counted_path(&mut self, unseen: u32) {
-        self.counted.keep_closed(self.boundaries);
         let Some(top) = self.frames.last() else { return };
-        if self.is_recorded(top.interest)
-            || !top.is_live()
-            || top.details.is_loop
-            || top.scope.binding != Binding::current()
+        let wanted = self.shared.recordings.wanted(top.scope.interest);
+        if wanted.is_timed || !top.is_live() || top.details.is_loop || top.scope.binding != Binding::current()
         {
             return;
         }
         let turn = match top.scope.stream {
-            Ok(_)
+            Some(_)
                 if self.timer.planner.is_timing_segment() || self.timer.times_everything(self.about_now) =>
             {
                 return;
             }
-            Ok(stream) => self.timer.streams[stream].turn(),
+            Some(stream) => self.timer.streams[stream].turn(),
             // With a default stream, the thread is bound as soon as it has a context.
-            Err(Untimed::Unbound) if self.shared.settings.default_stream.is_none() => Turn::uncontested(),
-            Err(_) => return,
+            None if top.scope.is_unbound() && self.shared.settings.default_stream.is_none() => {
+                Turn::uncontested()
+            }
+            None => return,
         };
-        let dropped_by = self.shared.recordings.interest(top.interest).kept & self.shared.recordings.full();
-        self.counted.open(self.boundaries, unseen, turn, dropped_by, self.frames.len());
+        self.counted.open(unseen, turn, wanted.dropped_by, (self.boundaries, self.frames.len()));
     }
 }
 
@@ -609,7 +543,7 @@ impl Drop for SpanStack {
             self.close_counted_path();
             self.timer.count_on(None, &self.rows);
             for frame in self.frames.iter().filter(|frame| frame.details.is_scheduled_step) {
-                self.shared.recordings.exit_step(frame.interest);
+                self.shared.recordings.exit_step(frame.scope.interest);
             }
         }
         self.thread.closed.store(true, Release);

@@ -1,17 +1,16 @@
 //! One thread's events on one stream. Outside a recording they never fill the stream's queue, which would block the host.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::clock::{self, MILLISECOND};
-use crate::cuda::{self, DriverError, EventPool, EventSlot, Stream, StreamKey};
+use crate::cuda::{self, ContextGuard, DriverError, EventPool, EventSlot, Stream, StreamKey};
 use crate::model::Untimed;
 use crate::sampling::StepGaps;
-use crate::shared::{Company, SharedStream, Turn};
+use crate::shared::{Company, Placement, SharedStream, Turn};
 
 /// The events that a thread keeps for one stream outside a recording.
-const USUAL_POOL: usize = 4096;
+const USUAL_POOL: u32 = 4096;
 /// How long the legacy stream gets no events after a capture was seen beside it. A record there ruins a capture that
 /// begins at the same moment, and programs capture their graphs one after another.
 const LEGACY_PAUSE: u64 = 100 * MILLISECOND;
@@ -19,19 +18,26 @@ const LEGACY_PAUSE: u64 = 100 * MILLISECOND;
 /// How many of our events may be unfinished on the stream, a new one included.
 ///
 /// The driver blocks the host at about 1,020 queued commands. These leave 600 to the program.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy)]
 pub(super) struct QueueLimit {
     queue: u32,
     /// How many events the thread may have for the stream in all.
-    pool: usize,
+    pool: u32,
 }
 
 impl QueueLimit {
-    pub(super) const USUAL: Self = Self { queue: 410, pool: USUAL_POOL };
+    pub(super) const USUAL: Self = Self::of(false, false);
+
     /// Exits have a higher limit instead of reserved room, which a guard that is dropped on another thread would keep.
-    pub(super) const EXIT: Self = Self { queue: 512, pool: EventPool::CAPACITY };
-    pub(super) const RECORDED: Self = Self { queue: u32::MAX, pool: 32 * 1024 };
-    pub(super) const RECORDED_EXIT: Self = Self { queue: u32::MAX, pool: EventPool::CAPACITY };
+    #[inline(always)]
+    pub(super) const fn of(is_timed_exit: bool, is_recorded: bool) -> Self {
+        match (is_timed_exit, is_recorded) {
+            (false, false) => Self { queue: 410, pool: USUAL_POOL },
+            (true, false) => Self { queue: 512, pool: EventPool::CAPACITY as u32 },
+            (false, true) => Self { queue: u32::MAX, pool: 32 * 1024 },
+            (true, true) => Self { queue: u32::MAX, pool: EventPool::CAPACITY as u32 },
+        }
+    }
 }
 
 pub(super) enum EventFailure {
@@ -45,24 +51,68 @@ impl From<DriverError> for EventFailure {
     }
 }
 
+/// The slots of a stream's pool, as a circle in the order of their last records.
+#[derive(Default)]
+struct SlotCircle {
+    slots: Vec<EventSlot>,
+    /// The place of the oldest record. Its event is free once the worker has released it.
+    oldest: usize,
+    /// How many events were ever recorded, which is also the number of the last, and how many of them are known to be free.
+    recorded: u64,
+    released: u64,
+}
+
+impl SlotCircle {
+    #[inline(always)]
+    fn has_free_slot(&self) -> bool {
+        self.recorded - self.released < self.slots.len() as u64
+    }
+
+    /// Asks the worker which events are free, and makes a new one if none is.
+    #[cold]
+    fn make_free_slot(
+        &mut self,
+        shared: &SharedStream,
+        limit: QueueLimit,
+        guard: &ContextGuard,
+    ) -> Result<(), EventFailure> {
+        self.released = shared.released();
+        if self.has_free_slot() {
+            return Ok(());
+        }
+        if self.slots.len() >= limit.pool as usize {
+            return Err(EventFailure::Untimed(Untimed::Backlog));
+        }
+        let new = self.slots.len() as EventSlot;
+        shared.pool.create(new, guard)?;
+        self.slots.insert(self.oldest, new);
+        Ok(())
+    }
+
+    /// Call once the oldest slot has been recorded anew.
+    #[inline(always)]
+    fn advance(&mut self) {
+        self.oldest = if self.oldest + 1 == self.slots.len() { 0 } else { self.oldest + 1 };
+        self.recorded += 1;
+    }
+}
+
 pub(super) struct ThreadStream {
     shared: Arc<SharedStream>,
     /// Held while entries are open, so that their exits find the stream alive and in the same context.
     pub(super) stream: Option<Stream>,
-    /// Recognises the stream when it is bound again.
-    pub(super) key: Option<StreamKey>,
+    /// The number of the placement that entries on the stream have.
+    pub(super) place: u16,
     /// Until then, a capture that was seen beside the legacy stream counts as still going on.
     paused_until: u64,
-    /// The pool's slots, in the order of their last records. The oldest is free once the worker has released it.
-    slots: VecDeque<EventSlot>,
-    released: u64,
-    /// How many events were ever recorded, which is also the number of the last.
-    recorded: u64,
+    circle: SlotCircle,
     turn: Turn,
     /// These three are about the interval that is under way.
     company: Company,
     pub(super) gaps: StepGaps,
     pub(super) own_work_ns: u64,
+    /// Recognises the stream when it is bound again.
+    pub(super) key: Option<StreamKey>,
     /// The thread's count of binds when this stream was last bound, to find the one that was bound longest ago.
     pub(super) bound_at: u64,
 }
@@ -71,13 +121,12 @@ impl ThreadStream {
     pub(super) fn new(shared: SharedStream, key: Option<StreamKey>, thread_id: u64) -> Self {
         Self {
             turn: shared.turn(thread_id),
+            place: Placement::Bound(Some(shared.location.device)).number(),
             shared: Arc::new(shared),
             stream: None,
             key,
             paused_until: 0,
-            slots: VecDeque::new(),
-            released: 0,
-            recorded: 0,
+            circle: SlotCircle::default(),
             company: Company::Alone,
             gaps: StepGaps::default(),
             own_work_ns: 0,
@@ -92,9 +141,10 @@ impl ThreadStream {
 
     #[inline]
     pub(super) fn recorded(&self) -> u64 {
-        self.recorded
+        self.circle.recorded
     }
 
+    #[inline]
     pub(super) fn turn(&self) -> Turn {
         self.turn
     }
@@ -123,29 +173,7 @@ impl ThreadStream {
 
     /// Whether a recording has left it with more events than it needs.
     pub(super) fn is_oversized(&self) -> bool {
-        self.slots.len() > 2 * USUAL_POOL
-    }
-
-    /// Makes sure that the context is alive, and that an event would not join a graph capture.
-    #[inline]
-    pub(super) fn check(&mut self, now: u64) -> Result<(), EventFailure> {
-        let (Some(stream), None) = (&self.stream, self.shared.failure.get()) else {
-            return Err(EventFailure::Untimed(Untimed::ContextLost));
-        };
-        stream.check(&self.shared.location.context)?;
-        if stream.is_capturing()? {
-            return Err(self.note_capture());
-        }
-        if now < self.paused_until { Err(EventFailure::Untimed(Untimed::Capturing)) } else { Ok(()) }
-    }
-
-    #[cold]
-    fn note_capture(&mut self) -> EventFailure {
-        self.shared.has_captured.store(true, Relaxed);
-        if self.stream.as_ref().is_some_and(Stream::is_legacy) {
-            self.paused_until = clock::now() + LEGACY_PAUSE;
-        }
-        EventFailure::Untimed(Untimed::Capturing)
+        self.circle.slots.len() > 2 * USUAL_POOL as usize
     }
 
     /// Whether the stream's queue has room for another event.
@@ -154,58 +182,75 @@ impl ThreadStream {
         self.shared.queued() < limit.queue
     }
 
-    /// Asks the GPU how far it is, so that a slow worker is not mistaken for a full queue.
-    #[cold]
-    pub(super) fn check_progress(&mut self) -> Result<(), DriverError> {
-        let Some(stream) = &self.stream else { return Ok(()) };
-        let guard = stream.hold(&self.shared.location.context)?;
-        let unfinished = ((self.recorded - self.shared.finished()) as usize).min(self.slots.len());
-        let first = self.slots.len() - unfinished;
-        let _relaxed = cuda::Relaxed::enter();
-        let finished =
-            self.shared.pool.count_finished(unfinished, |index| self.slots[first + index], &guard)?;
-        self.shared.note_finished(self.recorded - (unfinished - finished) as u64);
-        Ok(())
+    /// Whether more events are unfinished on the stream than the layer allows itself outside a recording.
+    pub(super) fn is_crowded(&self) -> bool {
+        let Some(stream) = self.stream.as_ref().filter(|_| !self.fits(QueueLimit::USUAL)) else {
+            return false;
+        };
+        let Ok(guard) = stream.hold(&self.shared.location.context) else { return false };
+        self.make_room(QueueLimit::USUAL, &guard).is_err()
     }
 
-    /// Records the oldest free event, or a new one. Call [`Self::check`] first.
+    /// Asks the GPU how far it is, so that a slow worker is not mistaken for a full queue.
+    #[cold]
+    fn make_room(&self, limit: QueueLimit, guard: &ContextGuard) -> Result<(), EventFailure> {
+        let SlotCircle { slots, oldest, recorded, .. } = &self.circle;
+        let unfinished = ((recorded - self.shared.finished()) as usize).min(slots.len());
+        let slot = |index| slots[(oldest + slots.len() - unfinished + index) % slots.len()];
+        let _relaxed = cuda::Relaxed::enter();
+        let finished = self.shared.pool.count_finished(unfinished, slot, guard)?;
+        self.shared.note_finished(recorded - (unfinished - finished) as u64);
+        if self.fits(limit) { Ok(()) } else { Err(EventFailure::Untimed(Untimed::QueueFull)) }
+    }
+
+    /// Records the oldest free event, or a new one, unless the context is dead or the event would join a graph capture.
     #[inline(always)]
-    pub(super) fn record(&mut self, limit: QueueLimit) -> Result<EventSlot, EventFailure> {
-        let stream = self.stream.as_ref().ok_or(EventFailure::Untimed(Untimed::Unbound))?;
+    pub(super) fn record(&mut self, limit: QueueLimit, now: u64) -> Result<EventSlot, EventFailure> {
+        let (Some(stream), None) = (&self.stream, self.shared.failure.get()) else {
+            return Err(EventFailure::Untimed(Untimed::ContextLost));
+        };
         let guard = stream.hold(&self.shared.location.context)?;
-        let oldest = self.recorded + 1 - self.slots.len() as u64;
-        if oldest > self.released {
-            self.released = self.shared.released();
-        }
-        if self.slots.is_empty() || oldest > self.released {
-            if self.slots.len() >= limit.pool {
-                return Err(EventFailure::Untimed(Untimed::Backlog));
+        let is_ready = now >= self.paused_until && self.fits(limit) && self.circle.has_free_slot();
+        if !is_ready {
+            if stream.is_capturing()? {
+                return Err(note_capture(&self.shared, stream, &mut self.paused_until));
             }
-            let new = self.slots.len() as EventSlot;
-            self.shared.pool.create(new, &guard)?;
-            self.slots.push_front(new);
+            if now < self.paused_until {
+                return Err(EventFailure::Untimed(Untimed::Capturing));
+            }
+            if !self.fits(limit) {
+                self.make_room(limit, &guard)?;
+            }
+            self.circle.make_free_slot(&self.shared, limit, &guard)?;
         }
-        let slot = self.slots[0];
+        let slot = self.circle.slots[self.circle.oldest];
         if !self.shared.pool.record(slot, stream, &guard)? {
             // The event stays free, so nobody queries it.
-            return Err(self.note_capture());
+            return Err(note_capture(&self.shared, stream, &mut self.paused_until));
         }
-        self.slots.pop_front();
-        self.slots.push_back(slot);
-        self.recorded += 1;
+        self.circle.advance();
         self.shared.note_recorded();
         Ok(slot)
     }
 
     /// What an event costs where it costs most.
     #[inline]
-    pub(super) fn event_cost_ns(&self, host_cost_ns: f64) -> f64 {
+    pub(super) fn event_cost_ns(&self, host_cost_ns: u64) -> u64 {
         host_cost_ns.max(self.shared.stream_cost_ns.load(Relaxed).into())
     }
 }
 
+#[cold]
+fn note_capture(shared: &SharedStream, stream: &Stream, paused_until: &mut u64) -> EventFailure {
+    shared.has_captured.store(true, Relaxed);
+    if stream.is_legacy() {
+        *paused_until = clock::now() + LEGACY_PAUSE;
+    }
+    EventFailure::Untimed(Untimed::Capturing)
+}
+
 impl Drop for ThreadStream {
     fn drop(&mut self) {
-        self.shared.close(self.recorded);
+        self.shared.close(self.circle.recorded);
     }
 }

@@ -3,37 +3,39 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::costs::Costs;
+use super::last_event::LastEvent;
 use super::outbox::Outbox;
 use super::rows::{RowId, Rows};
 use super::streams::{StreamId, Streams};
 use super::thread_stream::QueueLimit;
-use crate::clock::SECOND;
+use crate::clock::{self, SECOND};
 use crate::model::Untimed;
-use crate::sampling::{Boundary, Decision, OUTSIDE, Pause, Planner, Purpose, SlotRange};
+use crate::sampling::{Boundary, Decision, OUTSIDE, Planner, Purpose, SlotRange};
 use crate::shared::{Counts, EventMark, Message, PathId, Shared, SharedThread};
 
 /// One span boundary on a stream.
-pub(super) struct Request<'a> {
+pub(super) struct Request {
     pub(super) stream: StreamId,
-    pub(super) boundary: Boundary<'a>,
+    /// The thread's count of boundaries before this one, and the time.
+    pub(super) number: u32,
     pub(super) now: u64,
     /// The path of the segment that ends here, and the row of the one that begins.
     pub(super) last_path: PathId,
     pub(super) next_row: RowId,
     /// A recording wants the boundary timed, even if the stream's queue fills.
     pub(super) is_recorded: bool,
-    /// Set at the exit of a timed entry: the number of its first event, and what sampling timed it for.
-    pub(super) ends: Option<(u32, Option<Purpose>)>,
     /// Labels change here, so the worker needs the counts so far even if there is no event.
     pub(super) changes_labels: bool,
+    /// Set at the exit of a timed entry: the number of its enter, and what sampling timed it for.
+    pub(super) ends: Option<(u32, Option<Purpose>)>,
 }
 
 /// What a boundary got.
+#[derive(Clone, Copy)]
 pub(super) struct Outcome {
-    /// The low bits of the event's number, or why there is none.
-    pub(super) event: Result<u32, Untimed>,
-    /// The host's time at the event, which is earlier than the boundary's if the event is shared.
-    pub(super) host_ns: u64,
+    /// Why the boundary has no event. `None` if it has one.
+    pub(super) untimed: Option<Untimed>,
     /// `None` if everything is being timed.
     pub(super) decision: Option<Decision>,
 }
@@ -42,14 +44,19 @@ pub(super) struct Timer {
     pub(super) planner: Planner,
     pub(super) streams: Streams,
     pub(super) outbox: Outbox,
+    pub(super) costs: Costs,
+    last_event: LastEvent,
     shared: Arc<Shared>,
     thread: Arc<SharedThread>,
     /// The stream whose segments the planner has been counting.
     counting_on: Option<StreamId>,
     /// Until then, a stream's queue is taken to be too full to time everything.
     crowded_until: u64,
-    /// How long the host has spent in the segment that ends at the next boundary, if that was long.
-    pause_ns: Option<u64>,
+    /// How long the host has spent in the segment that ends at the next boundary, if that was long. Otherwise zero.
+    pause_ns: u64,
+    /// Copies of two settings, which saves each boundary a cache line.
+    samples: bool,
+    shares_events: bool,
 }
 
 impl Timer {
@@ -59,16 +66,20 @@ impl Timer {
             planner: Planner::new(plan, seed),
             streams: Streams::new(Arc::clone(shared), Arc::clone(thread)),
             outbox: Outbox::new(Arc::clone(shared), Arc::clone(thread)),
+            costs: Costs::new(),
+            last_event: LastEvent::default(),
             shared: Arc::clone(shared),
             thread: Arc::clone(thread),
             counting_on: None,
             crowded_until: 0,
-            pause_ns: None,
+            pause_ns: 0,
+            samples: shared.settings.samples(),
+            shares_events: shared.settings.share_events,
         }
     }
 
-    /// Takes up the worker's latest plan. `pause_ns` is set if several ticks have passed since the last boundary.
-    pub(super) fn on_tick(&mut self, pause_ns: Option<u64>) {
+    /// Takes up the worker's latest plan. `pause_ns` is zero unless several ticks have passed since the last boundary.
+    pub(super) fn on_tick(&mut self, pause_ns: u64) {
         self.pause_ns = pause_ns;
         if let Ok(plan) = self.shared.plan.try_lock() {
             self.planner.follow(&plan);
@@ -78,173 +89,213 @@ impl Timer {
     /// Whether every boundary is timed, because the settings ask for that or the program has only just started.
     #[inline]
     pub(super) fn times_everything(&self, now: u64) -> bool {
-        now >= self.crowded_until
-            && (!self.shared.settings.samples() || self.shared.allowance.has_free_events())
+        now >= self.crowded_until && (!self.samples || self.shared.allowance.has_free_events())
+    }
+
+    /// Why an entry on a stream has no time if nothing has chosen it.
+    #[inline]
+    pub(super) fn reason_for_counting(&self) -> Untimed {
+        if self.samples { Untimed::SampledOut } else { Untimed::QueueFull }
+    }
+
+    /// The host's time at a boundary that has just been passed. That of a shared event is earlier than `now`.
+    #[inline(always)]
+    pub(super) fn host_ns(&self, outcome: Outcome, now: u64) -> u64 {
+        if outcome.untimed.is_none() { self.last_event.host_ns } else { now }
     }
 
     /// Ends the stream's current segment, and begins the next.
-    #[inline]
-    pub(super) fn pass(&mut self, request: &Request<'_>, rows: &Rows) -> Outcome {
-        let &Request { stream, now, next_row, .. } = request;
-        self.count_on(Some(stream), rows);
-        let is_displaced = self.streams[stream].take_turn(request.last_path != OUTSIDE);
-        let mut decision = None;
-        if !request.is_recorded && !self.times_everything(now) {
-            let event_ns = self.streams.event_cost_ns(stream);
-            decision = Some(self.planner.at_boundary(
-                request.boundary,
-                next_row,
-                now,
-                event_ns,
-                &self.shared.allowance,
-            ));
-        }
-        let pause_ns = self.pause_ns.take();
-        // An event here keeps a pause, or another thread's work, out of the interval that follows.
-        let should_cut = (pause_ns.is_some() || is_displaced) && !self.shared.allowance.is_overspent(now);
-        let own_purpose = request.ends.and_then(|(_, purpose)| purpose);
-        let purpose = decision
-            .and_then(|decision| own_purpose.or(decision.event).or(should_cut.then_some(Purpose::Sample)));
-
-        let mut outcome = Outcome { event: Err(Untimed::SampledOut), host_ns: now, decision };
+    #[inline(always)]
+    pub(super) fn pass(&mut self, request: &Request, boundary: &Boundary, rows: &Rows) -> Outcome {
+        self.count_on(Some(request.stream), rows);
+        let is_displaced = self.streams[request.stream].take_turn(request.last_path != OUTSIDE);
+        let (decision, purpose) = match request.is_recorded || self.times_everything(request.now) {
+            true => (None, None),
+            false => self.ask_planner(request, boundary, is_displaced),
+        };
+        let mut untimed = Some(Untimed::SampledOut);
         if decision.is_none() || purpose.is_some() || request.ends.is_some() {
-            match self.record(request, pause_ns, rows) {
-                Ok(mark) => {
-                    (outcome.event, outcome.host_ns) =
-                        (Ok(self.streams[stream].recorded() as u32), mark.host_ns);
-                    if mark.slot.is_some() {
-                        self.pay(request, purpose);
-                    }
-                }
-                Err(reason) => outcome.event = Err(self.note_refusal(reason, now, decision.is_none())),
+            untimed = self.give_event(request, rows).err();
+            match untimed {
+                None if self.last_event.is_new() => self.pay(request, boundary, purpose),
+                Some(Untimed::QueueFull) => self.note_full_queue(request.now, decision.is_none()),
+                _ => {}
             }
         }
-        if outcome.event.is_err()
-            && request.changes_labels
-            && self.outbox.has_room(self.planner.unsent_paths())
-        {
-            self.send_counts(stream, rows);
+        if untimed.is_some() && request.changes_labels {
+            self.try_send_counts(request.stream, rows);
         }
-        self.planner.pass_boundary(decision.unwrap_or_default(), next_row, outcome.event.is_ok());
-        outcome
+        self.pause_ns = 0;
+        self.planner.pass_boundary(decision.unwrap_or_default(), request.next_row, untimed.is_none());
+        Outcome { untimed, decision }
     }
 
-    #[inline]
-    fn record(
+    /// Gives the planner's decision, and what the boundary's event is for if it should have one.
+    #[inline(never)]
+    fn ask_planner(
         &mut self,
-        request: &Request<'_>,
-        pause_ns: Option<u64>,
-        rows: &Rows,
-    ) -> Result<EventMark, Untimed> {
-        let paths = self.planner.unsent_paths();
-        let (has_room, limit) = match (request.ends, request.is_recorded) {
-            (Some(_), true) => (self.outbox.has_room_at_exit(paths), QueueLimit::RECORDED_EXIT),
-            (Some(_), false) => (self.outbox.has_room_at_exit(paths), QueueLimit::EXIT),
-            (None, true) => (self.outbox.has_room(paths), QueueLimit::RECORDED),
-            (None, false) => (self.outbox.has_room(paths), QueueLimit::USUAL),
-        };
+        &Request { stream, now, next_row, ends, .. }: &Request,
+        boundary: &Boundary,
+        is_displaced: bool,
+    ) -> (Option<Decision>, Option<Purpose>) {
+        let (allowance, event_ns) =
+            (&self.shared.allowance, self.streams[stream].event_cost_ns(self.costs.event_ns()));
+        let decision = self.planner.at_boundary(boundary, next_row, now, event_ns as f64, allowance);
+        // An event here keeps a pause, or another thread's work, out of the interval that follows.
+        let should_cut = (self.pause_ns > 0 || is_displaced) && !allowance.is_overspent(now);
+        let own_purpose = ends.and_then(|(_, purpose)| purpose);
+        (Some(decision), own_purpose.or(decision.event).or(should_cut.then_some(Purpose::Sample)))
+    }
+
+    /// Gives the boundary an event, shared or new, and sends it after the counts of the interval that it ends.
+    #[inline(never)]
+    fn give_event(&mut self, request: &Request, rows: &Rows) -> Result<(), Untimed> {
+        let (&Request { stream, number, now, ends, .. }, paths) = (request, self.planner.unsent_paths());
+        let has_room =
+            if ends.is_some() { self.outbox.has_room_at_exit(paths) } else { self.outbox.has_room(paths) };
         if !has_room {
             return Err(Untimed::Backlog);
         }
-        let first_event = request.ends.map(|(first_event, _)| first_event);
-        let recorded = self.streams.event(request.stream, limit, request.now, first_event)?;
-        self.send_counts(request.stream, rows);
-        let between_steps = self.streams[request.stream].gaps.take();
-        let in_last_segment = pause_ns.map(|ns| Pause { key: request.last_path, ns: ns as f64 });
-        let pause =
-            [between_steps, in_last_segment].into_iter().flatten().max_by(|a, b| a.ns.total_cmp(&b.ns));
-        let mark = EventMark {
-            slot: recorded.slot,
-            host_ns: recorded.host_ns,
-            took_ns: recorded.took_ns,
-            own_work_ns: recorded.own_work_ns,
-            pause_ns: pause.map_or(0.0, |pause| pause.ns as f32),
-            pause_path: pause.map_or(OUTSIDE, |pause| pause.key),
-            is_pause_between_steps: pause.map(|pause| pause.key) == between_steps.map(|pause| pause.key)
-                && pause.is_some(),
-            is_extra: self.planner.is_timing_extra() || pause_ns.is_some(),
-            company: self.streams[request.stream].take_company(),
-        };
-        self.outbox.send(Message::Event(mark));
-        Ok(mark)
+        let (own, limit) = (&mut self.streams[stream], QueueLimit::of(ends.is_some(), request.is_recorded));
+        let (key, entered_at) = (own.shared().key, ends.map(|(entered_at, _)| entered_at));
+        let (mut slot, mut took_ns, mut own_work_ns) = (None, 0, 0);
+        // An enter that shares an event still needs room in the queue, since its exit will record one.
+        if !(self.shares_events && own.fits(limit) && self.last_event.share(key, number, now, entered_at)) {
+            slot = match own.record(limit, now) {
+                Ok(slot) => Some(slot),
+                Err(failure) => return Err(self.streams.fail_in(stream, failure)),
+            };
+            self.last_event = LastEvent::new(key, number, now, clock::now());
+            took_ns = self.last_event.left_at.saturating_sub(now).try_into().unwrap_or(u32::MAX);
+            own_work_ns = std::mem::take(&mut own.own_work_ns).try_into().unwrap_or(u32::MAX);
+        }
+        self.outbox.select(own.shared());
+        self.planner.take_counts(|row, slots| self.outbox.send(counts_message(row, slots, rows)));
+
+        let (gaps_path, gaps_ns) = own.gaps.take();
+        let is_pause_between_steps = gaps_ns > self.pause_ns;
+        self.outbox.send(Message::Event(EventMark {
+            slot,
+            host_ns: self.last_event.host_ns,
+            took_ns,
+            own_work_ns,
+            pause_ns: gaps_ns.max(self.pause_ns),
+            pause_path: if is_pause_between_steps { gaps_path } else { request.last_path },
+            is_pause_between_steps: is_pause_between_steps || (gaps_ns > 0 && gaps_path == request.last_path),
+            is_extra: self.planner.is_timing_extra() || self.pause_ns > 0,
+            company: own.take_company(),
+        }));
+        Ok(())
     }
 
     /// `purpose` is `None` for an event that sampling did not ask for.
-    #[inline]
-    fn pay(&mut self, request: &Request<'_>, purpose: Option<Purpose>) {
-        let (mut cost_ns, allowance) = (self.streams.event_cost_ns(request.stream), &self.shared.allowance);
-        if let Boundary::StepEnter { waking_ns, .. } = request.boundary {
-            cost_ns += waking_ns;
-            self.thread.waking_ns.add(waking_ns as u64);
+    #[inline(always)]
+    fn pay(&mut self, request: &Request, boundary: &Boundary, purpose: Option<Purpose>) {
+        let (own, allowance) = (&self.streams[request.stream], &self.shared.allowance);
+        let mut cost_ns = own.event_cost_ns(self.costs.event_ns());
+        if let Boundary::StepEnter { .. } = boundary {
+            cost_ns += self.costs.waking_ns();
+            self.thread.waking_ns.add(self.costs.waking_ns());
         }
         self.thread.events.add(1);
-        self.thread.cost_ns.add(cost_ns as u64);
+        self.thread.cost_ns.add(cost_ns);
         if let Some(purpose) = purpose {
-            self.planner.pay(purpose, cost_ns, request.now, allowance);
+            self.planner.pay(purpose, cost_ns as f64, request.now, allowance);
             self.thread.step_events.add(u64::from(purpose == Purpose::Step));
         } else if request.is_recorded {
-            if self.streams[request.stream].recorded().is_multiple_of(64)
-                && self.streams.is_crowded(request.stream)
-            {
+            if own.recorded().is_multiple_of(64) && own.is_crowded() {
                 self.shared.crowded_queues.fetch_add(1, Relaxed);
             }
-        } else if allowance.has_free_events() {
+        } else if self.samples && allowance.has_free_events() {
             allowance.use_free_event();
         }
     }
 
     #[cold]
-    fn note_refusal(&mut self, reason: Untimed, now: u64, is_timing_everything: bool) -> Untimed {
-        if reason == Untimed::QueueFull {
-            self.shared.was_crowded.store(true, Relaxed);
-            // Timing everything would go on taking the first entries that fit, and never see the others.
-            if is_timing_everything {
-                self.crowded_until = now + SECOND;
-                self.shared.allowance.end_free_events();
-            }
+    fn note_full_queue(&mut self, now: u64, is_timing_everything: bool) {
+        self.shared.was_crowded.store(true, Relaxed);
+        // Timing everything would go on taking the first entries that fit, and never see the others.
+        if is_timing_everything {
+            self.crowded_until = now + SECOND;
+            self.shared.allowance.end_free_events();
         }
-        reason
+    }
+
+    /// Call last of all at a boundary on a stream, to measure it. It began at `now`, and `observers_ns` of it is time that
+    /// observers have accounted for themselves.
+    #[inline(always)]
+    pub(super) fn end_boundary(
+        &mut self,
+        stream: StreamId,
+        outcome: Outcome,
+        begins_step: bool,
+        now: u64,
+        observers_ns: u64,
+    ) {
+        let left_at = clock::now();
+        let took_ns = left_at.saturating_sub(now + observers_ns);
+        if outcome.untimed.is_some() {
+            return self.costs.note_general_boundary(took_ns);
+        }
+        let own = &mut self.streams[stream];
+        own.own_work_ns += left_at.saturating_sub(std::mem::replace(&mut self.last_event.left_at, left_at));
+        if !self.last_event.is_new() {
+            return self.costs.note_general_boundary(took_ns);
+        }
+        if begins_step {
+            self.costs.note_first_event_of_step(took_ns, own.event_cost_ns(self.costs.event_ns()));
+        } else {
+            self.costs.note_event(took_ns);
+        }
+        // The cost is seldom stored, since the worker reads that cache line too.
+        if own.recorded() < 64 || own.recorded().is_multiple_of(64) {
+            own.shared().host_cost_ns.store(self.costs.event_ns() as u32, Relaxed);
+        }
     }
 
     /// Makes the planner count the segments of `stream`. It holds those of one stream at a time.
     #[inline(always)]
     pub(super) fn count_on(&mut self, stream: Option<StreamId>, rows: &Rows) {
-        if stream != self.counting_on
-            && let Some(before) = std::mem::replace(&mut self.counting_on, stream)
-        {
-            self.leave(before, rows);
+        if stream != self.counting_on {
+            self.change_stream(stream, rows);
         }
     }
 
-    /// Hands over what the planner has counted on a stream.
-    fn leave(&mut self, before: StreamId, rows: &Rows) {
-        if self.outbox.has_room(self.planner.unsent_paths()) {
-            self.send_counts(before, rows);
-        } else {
+    /// Hands over what the planner has counted on the stream before.
+    #[cold]
+    fn change_stream(&mut self, stream: Option<StreamId>, rows: &Rows) {
+        if let Some(before) = std::mem::replace(&mut self.counting_on, stream)
+            && !self.try_send_counts(before, rows)
+        {
             self.planner.take_counts(|_, _| ());
             self.streams[before].note_disturbance();
         }
     }
 
+    /// Says whether the ring had room.
+    #[inline(never)]
+    fn try_send_counts(&mut self, stream: StreamId, rows: &Rows) -> bool {
+        let has_room = self.outbox.has_room(self.planner.unsent_paths());
+        if has_room {
+            self.outbox.select(self.streams[stream].shared());
+            self.planner.take_counts(|row, slots| self.outbox.send(counts_message(row, slots, rows)));
+        }
+        has_room
+    }
+
     /// Call at the exit of an entry that has no stream, so that its call and those inside it get the right labels.
+    #[inline(never)]
     pub(super) fn send_without_stream(&mut self, row: RowId, is_sent: bool, rows: &Rows) {
         if is_sent {
             self.count_on(None, rows);
         }
-        if rows[row].path().key.place.is_bound() && self.outbox.has_room(1) {
+        if rows[row].path_key().place.is_bound() && self.outbox.has_room(1) {
             self.outbox.send(counts_message(row, SlotRange::default(), rows));
         }
     }
-
-    /// The ring must have room.
-    #[inline(always)]
-    fn send_counts(&mut self, stream: StreamId, rows: &Rows) {
-        self.outbox.select(self.streams[stream].shared());
-        self.planner.take_counts(|row, slots| self.outbox.send(counts_message(row, slots, rows)));
-    }
 }
 
-#[inline]
+#[inline(always)]
 fn counts_message(row: RowId, slots: SlotRange, rows: &Rows) -> Message {
     let counts = &rows[row].counts;
     Message::Counts(Counts { row, slots, calls: counts.calls.get(), work: counts.work.get() })

@@ -6,7 +6,7 @@ use foldhash::HashMap;
 
 use super::account::DeviceAccount;
 use super::ledger::{Claim, Ledger};
-use super::pacing::{Pace, ReadAt, ReadingAllowance};
+use super::pacing::{Pace, ReadAt, ReadStep, ReadingAllowance};
 use super::recorded::PoolLogs;
 use crate::clock;
 use crate::cuda::process::Origin;
@@ -50,6 +50,7 @@ struct Followed {
 
 struct OpenStep {
     entered_at: u32,
+    began_at: u64,
     path: PathId,
     /// What was chosen, and what holds now. A full reading may have to be given up.
     chosen: ReadAt,
@@ -123,8 +124,15 @@ impl PoolCursor {
         let (entered_at, path, is_recorded) = (entry.entered_at, entry.path, entry.is_recorded);
         let reading =
             if chosen == ReadAt::Nowhere { None } else { self.read(boundary, stream, is_step, context) };
-        let mut step =
-            OpenStep { entered_at, path, chosen, read_at: chosen, unsplit_growth: 0, first_part: 0 };
+        let mut step = OpenStep {
+            entered_at,
+            began_at: boundary.now,
+            path,
+            chosen,
+            read_at: chosen,
+            unsplit_growth: 0,
+            first_part: 0,
+        };
         let Some((reading, started_at)) = reading else {
             if is_step {
                 self.account.unread.enter(path);
@@ -198,11 +206,13 @@ impl PoolCursor {
             (outer.peak, outer.is_alone) = (outer.peak.max(entry.peak), outer.is_alone && entry.is_alone);
         }
         if let Some(step) = step_depth.map(|depth| self.steps.remove(depth)) {
-            let has_children = boundary.boundaries.wrapping_sub(entered_at) > 2;
-            let is_explained = self.end_step(&step, entry.is_alone, has_children, &mut ledger);
+            let boundaries = boundary.boundaries.wrapping_sub(entered_at);
+            let is_explained = self.end_step(&step, entry.is_alone, boundaries > 2, &mut ledger);
             ledger.holdings.end_step(step.path, boundary.now);
             let pace = self.paces.entry(step.path).or_default();
-            pace.note_step(step.chosen, !is_explained, &context.allowance, boundary.now);
+            let host_ns = boundary.now.saturating_sub(step.began_at);
+            let read = ReadStep { read_at: step.chosen, boundaries, host_ns, is_explained };
+            pace.note_step(read, &context.allowance, boundary.now);
         }
         let is_in_loop = is_step && boundary.open.innermost().is_some_and(|outer| outer.is_loop);
         ledger.set_claim(self.thread.thread.id, self.claim(is_in_loop));
@@ -301,9 +311,7 @@ impl PoolCursor {
         }
         // A thread that loses its core in the middle must not look slow for long.
         self.cost_ns += (((now - started_at) as f64).min(4.0 * self.cost_ns) - self.cost_ns) / 8.0;
-        let limiter = if is_step { &context.allowance.ends } else { &context.allowance.insides };
-        limiter.spend(self.cost_ns, now);
-        if !context.allowance.take_free_reading() {
+        if !context.allowance.pay(is_step, self.cost_ns, now) {
             self.thread.other_cost_ns.add(self.cost_ns as u64);
         }
     }

@@ -28,14 +28,16 @@ pub(crate) type CursorId = u32;
 
 /// How far a thread has got in one call path.
 #[derive(Debug, Default)]
+#[repr(align(64))]
 struct PlanCursor {
     /// The segments that have begun in this step, which is the slot of the next one.
     slot: u32,
     timed_slot: u32,
     /// How many entries are only counted before one is timed whole.
     entries_to_skip: u32,
-    /// Whether the cursor is in the planner's list `unsent`, and in its list `in_step`.
-    is_unsent: bool,
+    /// Set while the cursor is in the planner's list `unsent`: the cursor that follows it there.
+    next_unsent: Option<CursorId>,
+    /// Whether the cursor is in the planner's list `in_step`.
     is_in_step: bool,
     key: Key,
     /// The segments that the worker has not been told of are those in `carried`, and the slots from `sent_slots` on.
@@ -43,6 +45,14 @@ struct PlanCursor {
     carried: SlotRange,
     /// Where the next sample falls among the path's chances.
     point: u64,
+}
+
+/// The cursors that have counted something since the worker was last told. They are linked through the cursors
+/// themselves, so that adding one never allocates and touches no other cache line.
+#[derive(Debug, Default)]
+struct UnsentList {
+    first: CursorId,
+    len: u32,
 }
 
 /// How often the steps of one path come, and how large they are.
@@ -58,12 +68,12 @@ struct StepPace {
 
 /// What happens at a span boundary.
 #[derive(Clone, Copy)]
-pub(crate) enum Boundary<'a> {
+pub(crate) enum Boundary {
     Enter,
     /// The enter of an entry that may be measured as a step, with its numeric fields and the time since the
     /// stream's last step.
     StepEnter {
-        sizes: &'a [f32],
+        sizes: [f32; 4],
         idle_ns: u64,
         /// How much more than other events one here costs, since the thread has often just woken with cold caches.
         waking_ns: f64,
@@ -96,8 +106,7 @@ pub(crate) struct Planner {
     cursors: Vec<PlanCursor>,
     /// Each cursor's pace, which the counted path does not need in its cache.
     paces: Vec<StepPace>,
-    /// The cursors that have counted something since the worker was last told.
-    unsent: Vec<CursorId>,
+    unsent: UnsentList,
     /// The other cursors that have counted a segment in this step.
     in_step: Vec<CursorId>,
     /// The cursors of the last step, each with its number of segments.
@@ -147,8 +156,7 @@ impl Planner {
         let id = self.cursors.len() as CursorId;
         self.cursors.push(PlanCursor { key, ..PlanCursor::default() });
         self.paces.push(StepPace::default());
-        // With this room, counting never allocates.
-        self.unsent.reserve(self.cursors.len());
+        // With this room, a step never allocates.
         self.in_step.reserve(self.cursors.len());
         self.last_step.reserve(self.cursors.len());
         self.start_step(id);
@@ -192,7 +200,7 @@ impl Planner {
     #[inline]
     pub(crate) fn at_boundary(
         &mut self,
-        boundary: Boundary<'_>,
+        boundary: &Boundary,
         next: CursorId,
         now: u64,
         event_ns: f64,
@@ -209,7 +217,7 @@ impl Planner {
                 }
             }
         }
-        if let Boundary::StepEnter { sizes, idle_ns, waking_ns } = boundary {
+        if let &Boundary::StepEnter { ref sizes, idle_ns, waking_ns } = boundary {
             let pace = &mut self.paces[next as usize];
             let extra_ns = 2.0 * event_ns * (self.last_step.len() + 1) as f64;
             let is_unusual = pace
@@ -242,13 +250,14 @@ impl Planner {
     }
 
     /// Charges the allowance for an event that sampling asked for.
+    #[inline(never)]
     pub(crate) fn pay(&mut self, purpose: Purpose, cost_ns: f64, now: u64, allowance: &Allowance) {
         allowance.spend(cost_ns, purpose == Purpose::Step, now);
         self.last_event_at = now;
     }
 
     /// Counts the segment of `next` that begins at a boundary. The counts before it must have been taken, if it has an event.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn pass_boundary(&mut self, decision: Decision, next: CursorId, has_event: bool) {
         self.is_timing_segment = decision.times_segment && has_event;
         let cursor = &mut self.cursors[next as usize];
@@ -256,30 +265,42 @@ impl Planner {
         cursor.count_segment(next, &mut self.unsent);
         self.is_timing_extra = false;
         if was_due {
-            let chances = self.plan.of(cursor.key);
-            self.is_timing_extra = self.is_step_unusual && cursor.point >= chances.before(cursor.slot);
-            let behind = chances.before(cursor.slot).saturating_sub(cursor.point);
-            cursor.point += behind.next_multiple_of(CERTAIN.into());
-            cursor.timed_slot = chances.slot_at(cursor.point);
+            self.choose_next_slot(next);
         }
     }
 
+    #[inline(never)]
+    fn choose_next_slot(&mut self, id: CursorId) {
+        let cursor = &mut self.cursors[id as usize];
+        let chances = self.plan.of(cursor.key);
+        self.is_timing_extra = self.is_step_unusual && cursor.point >= chances.before(cursor.slot);
+        let behind = chances.before(cursor.slot).saturating_sub(cursor.point);
+        cursor.point += behind.next_multiple_of(CERTAIN.into());
+        cursor.timed_slot = chances.slot_at(cursor.point);
+    }
+
     /// Makes every path's slots count from zero again. Call after the boundary at which a step has exited.
+    #[inline(never)]
     pub(crate) fn end_step(&mut self) {
         self.is_step_unusual = false;
         self.last_step.clear();
-        for &id in self.in_step.iter().chain(&self.unsent) {
+        let mut unsent = self.unsent.first;
+        for _ in 0..self.unsent.len {
+            let cursor = &self.cursors[unsent as usize];
+            if !cursor.is_in_step {
+                self.in_step.push(unsent);
+            }
+            unsent = cursor.next_unsent.unwrap_or(unsent);
+        }
+        while let Some(id) = self.in_step.pop() {
             let cursor = &mut self.cursors[id as usize];
             cursor.is_in_step = false;
             if cursor.slot > 0 {
                 cursor.carry();
                 self.last_step.push((id, cursor.slot));
                 (cursor.slot, cursor.sent_slots) = (0, 0);
+                self.start_step(id);
             }
-        }
-        self.in_step.clear();
-        for index in 0..self.last_step.len() {
-            self.start_step(self.last_step[index].0);
         }
     }
 
@@ -291,16 +312,17 @@ impl Planner {
 
     /// How many times [`Self::take_counts`] would call back.
     pub(crate) fn unsent_paths(&self) -> usize {
-        self.unsent.len()
+        self.unsent.len as usize
     }
 
     /// Gives each path's segments since the last call.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn take_counts(&mut self, mut take: impl FnMut(CursorId, SlotRange)) {
-        for id in self.unsent.drain(..) {
+        for _ in 0..std::mem::take(&mut self.unsent.len) {
+            let id = self.unsent.first;
             let cursor = &mut self.cursors[id as usize];
+            self.unsent.first = cursor.next_unsent.take().unwrap_or(id);
             cursor.carry();
-            cursor.is_unsent = false;
             if !std::mem::replace(&mut cursor.is_in_step, true) {
                 self.in_step.push(id);
             }
@@ -314,6 +336,7 @@ impl Planner {
         cursor.timed_slot = self.plan.of(cursor.key).slot_at(cursor.point);
     }
 
+    #[inline(never)]
     fn draw_entry(&mut self, id: CursorId) {
         let cursor = &mut self.cursors[id as usize];
         // The least chance keeps a path that was once very frequent from waiting too long for its next draw.
@@ -338,16 +361,16 @@ impl Planner {
 
 impl PlanCursor {
     #[inline(always)]
-    fn count_segment(&mut self, id: CursorId, unsent: &mut Vec<CursorId>) {
+    fn count_segment(&mut self, id: CursorId, unsent: &mut UnsentList) {
         self.slot = self.slot.wrapping_add(1);
         self.mark_unsent(id, unsent);
     }
 
     #[inline(always)]
-    fn mark_unsent(&mut self, id: CursorId, unsent: &mut Vec<CursorId>) {
-        if !self.is_unsent {
-            self.is_unsent = true;
-            unsent.push(id);
+    fn mark_unsent(&mut self, id: CursorId, unsent: &mut UnsentList) {
+        if self.next_unsent.is_none() {
+            self.next_unsent = Some(std::mem::replace(&mut unsent.first, id));
+            unsent.len += 1;
         }
     }
 

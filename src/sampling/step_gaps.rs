@@ -4,7 +4,6 @@
 //! tells the wait from the steps. Each stream has its own account, since a thread may work on another one meanwhile.
 
 use super::plan::{Key, OUTSIDE};
-use super::stretch::Pause;
 
 #[derive(Debug)]
 pub(crate) struct StepGaps {
@@ -34,10 +33,9 @@ impl StepGaps {
         (self.ended_at, self.key) = (Some(now), next);
     }
 
-    /// Call at each event. Gives the time between steps since the last one, if there was any.
+    /// Call at each event. Gives the path that the host is in between steps, and its time there since the last event.
     #[inline]
-    pub(crate) fn take(&mut self) -> Option<Pause> {
-        let ns = std::mem::take(&mut self.ns);
-        (ns > 0).then_some(Pause { key: self.key, ns: ns as f64 })
+    pub(crate) fn take(&mut self) -> (Key, u64) {
+        (self.key, std::mem::take(&mut self.ns))
     }
 }

@@ -7,10 +7,13 @@ use super::recordings::RecordingMask;
 use super::stream::SharedStream;
 use crate::cuda::EventSlot;
 use crate::model::{EntryId, Fields, Untimed};
-use crate::sampling::{CursorId, SlotRange};
+use crate::sampling::{CursorId, Decision, SlotRange};
 
 /// At a span boundary, a thread sends its counts first, then the event, and then the enter or the exit.
+///
+/// With the tag in a word of its own, a message is written field by field and not copied in odd pieces.
 #[derive(Debug)]
+#[repr(u64)]
 pub(crate) enum Message {
     /// The ring ends here, and this larger one goes on.
     Ring(Box<rtrb::Consumer<Message>>),
@@ -47,7 +50,7 @@ pub(crate) struct EventMark {
     /// The layer's own work in the interval, from the last record until it had finished with that event's boundaries.
     pub(crate) own_work_ns: u32,
     /// Time in the interval that the host spent in one path with nothing launched, as far as it knows.
-    pub(crate) pause_ns: f32,
+    pub(crate) pause_ns: u64,
     pub(crate) pause_path: PathId,
     /// The pause is the sum of the gaps between steps, and not one long last segment.
     pub(crate) is_pause_between_steps: bool,
@@ -80,10 +83,8 @@ pub(crate) struct Enter {
     pub(crate) is_step: bool,
     /// The entry is a step, or is treated like one because it is outermost on its stream or in a loop.
     pub(crate) is_split: bool,
-    /// Sampling chose the entry. The other two are those of its [`Decision`](crate::sampling::Decision).
-    pub(crate) is_sampled: bool,
-    pub(crate) is_drawn: bool,
-    pub(crate) is_singled_out: bool,
+    /// Set if sampling chose the entry.
+    pub(crate) decision: Option<Decision>,
     /// Empty unless the span has a listed field.
     pub(crate) fields: Fields,
 }

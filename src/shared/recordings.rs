@@ -56,6 +56,16 @@ pub(crate) struct Interest {
     pub(crate) kept: RecordingMask,
 }
 
+/// What the running recordings make of an [`Interest`] now.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Wanted {
+    pub(crate) interest: Interest,
+    /// The recordings that keep the entry, and those that would if they were not full.
+    pub(crate) kept_by: RecordingMask,
+    pub(crate) dropped_by: RecordingMask,
+    pub(crate) is_timed: bool,
+}
+
 #[derive(Debug, Default)]
 struct AtomicMask(AtomicU16);
 
@@ -141,7 +151,7 @@ impl Recordings {
     }
 
     #[inline]
-    pub(crate) fn full(&self) -> RecordingMask {
+    fn full(&self) -> RecordingMask {
         self.full.get()
     }
 
@@ -170,19 +180,32 @@ impl Recordings {
     }
 
     /// What the recordings want of an entry that begins inside one that they have the interest `outer` in.
-    #[inline]
-    pub(crate) fn interest(&self, outer: Interest) -> Interest {
+    #[inline(always)]
+    pub(crate) fn wanted(&self, outer: Interest) -> Wanted {
         let running = self.running();
         if running.is_empty() {
-            return Interest::default();
+            return Wanted::default();
         }
-        let always = running - self.scheduled.get();
-        Interest { timed: always | outer.timed & running, kept: always | outer.kept & running }
+        let (always, full) = (running - self.scheduled.get(), self.full());
+        let (timed, kept) = (always | outer.timed & running, always | outer.kept & running);
+        let is_timed = !(timed - full).is_empty();
+        Wanted { interest: Interest { timed, kept }, kept_by: kept - full, dropped_by: kept & full, is_timed }
+    }
+
+    /// As [`Self::wanted`], for an entry that does begin. Schedules count it if it is a step, and so do full recordings.
+    #[inline(always)]
+    pub(crate) fn enter(&self, outer: Interest, is_scheduled_step: bool) -> Wanted {
+        let wanted = self.wanted(if is_scheduled_step { self.enter_step() } else { outer });
+        if !wanted.dropped_by.is_empty() {
+            self.add_dropped(wanted.dropped_by, 1);
+        }
+        wanted
     }
 
     /// Counts a step in every schedule, and gives the interest in it.
-    pub(crate) fn enter_step(&self) -> Interest {
-        let mut interest = self.interest(Interest::default());
+    #[cold]
+    fn enter_step(&self) -> Interest {
+        let mut interest = self.wanted(Interest::default()).interest;
         for (recording, index) in self.running_schedules().each() {
             let slot = &self.slots[index];
             match slot.schedule().phase(slot.steps.fetch_add(1, Relaxed)) {
@@ -197,6 +220,7 @@ impl Recordings {
     }
 
     /// Ends each schedule whose last step this was. Call once the step's exit has been sent.
+    #[cold]
     pub(crate) fn exit_step(&self, interest: Interest) {
         for (recording, index) in (interest.kept & self.running_schedules()).each() {
             let (slot, Schedule { active, repeat, .. }) = (&self.slots[index], self.slots[index].schedule());
@@ -206,6 +230,7 @@ impl Recordings {
         }
     }
 
+    #[cold]
     pub(crate) fn add_dropped(&self, recordings: RecordingMask, entries: u64) {
         for (_, index) in recordings.each() {
             self.slots[index].dropped.fetch_add(entries, Relaxed);

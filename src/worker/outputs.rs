@@ -106,10 +106,12 @@ impl Outputs {
             self.results.add(enter.path, labels, Some(stream), Amount::Step(Box::new((entry, split))));
         }
         // A path whose entries are measured as steps would outweigh the other paths in its name's histogram.
-        let is_typical = !enter.is_singled_out
-            && (enter.is_drawn || enter.is_step || self.tree.is_only_path_of_name(enter.path));
-        let typical_ns =
-            if enter.is_sampled { is_typical.then_some(measured.net_ns) } else { Some(total_ns) };
+        let has_own_histogram = enter.is_step || self.tree.is_only_path_of_name(enter.path);
+        let typical_ns = match enter.decision {
+            Some(it) if it.is_singled_out || !(it.is_drawn || has_own_histogram) => None,
+            Some(_) => Some(measured.net_ns),
+            None => Some(total_ns),
+        };
         self.results.add(
             enter.path,
             labels,

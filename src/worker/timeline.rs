@@ -249,7 +249,7 @@ impl Timeline {
         }
         // A host that pauses while the GPU is still behind has not kept the GPU waiting.
         let host_ns = self.position.host_ns.saturating_sub(before.host_ns);
-        let pause_ns = (mark.pause_ns as u64).min(host_ns.saturating_sub(before.lag_ns));
+        let pause_ns = mark.pause_ns.min(host_ns.saturating_sub(before.lag_ns));
         let pause = (lag_ns < pause_ns / 4 || mark.is_pause_between_steps)
             .then_some(Pause { key: mark.pause_path, ns: pause_ns as f64 });
         self.stretch.end_interval(

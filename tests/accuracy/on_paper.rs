@@ -87,7 +87,7 @@ impl Paper {
 
     fn pass(&mut self, boundary: Boundary, next: Key, own: Option<Purpose>, is_step: bool) -> Decision {
         let now = self.now as u64;
-        let decision = self.planner.at_boundary(boundary, next, now, EVENT_NS, &self.allowance);
+        let decision = self.planner.at_boundary(&boundary, next, now, EVENT_NS, &self.allowance);
         let is_free = self.allowance.has_free_events();
         let purpose = own.or(decision.event).or((is_free || self.pause.is_some()).then_some(Purpose::Sample));
         if let Some(purpose) = purpose {
@@ -101,7 +101,8 @@ impl Paper {
             self.take_counts();
             // An event's cost is taken off only to within some hundreds of nanoseconds.
             let ns = std::mem::take(&mut self.interval_ns) + 600.0 * (self.rng.f64() - 0.5);
-            let between_steps = self.gaps.take();
+            let (key, gaps_ns) = self.gaps.take();
+            let between_steps = (gaps_ns > 0).then_some(Pause { key, ns: gaps_ns as f64 });
             let is_extra = self.planner.is_timing_extra() || self.pause.is_some();
             self.stretch.end_interval(Some(ns), self.pause.take().or(between_steps), is_extra);
             if is_step || self.stretch.is_full() {
@@ -195,10 +196,9 @@ impl Machine for Paper {
         let mut is_timed = false;
         self.has_labels = !fields.model.is_empty();
         if is_step || !self.may_count() || !self.planner.count_enter(key) {
-            let sizes = [fields.size];
             let boundary = if is_step {
                 Boundary::StepEnter {
-                    sizes: &sizes,
+                    sizes: [fields.size, 0.0, 0.0, 0.0],
                     idle_ns: self.gaps.begin_step(self.now as u64),
                     waking_ns: 0.0,
                 }
