@@ -198,7 +198,7 @@ macro_rules! driver_calls {
                     0 => Ok(()),
                     code => Err(driver.error($first, code)),
                 };
-                IS_IN_OWN_CALL.set(was_in_own_call);
+                IS_IN_OWN_CALL.replace(was_in_own_call);
                 result
             }
         )*

@@ -1,5 +1,6 @@
 //! A thread's end of its ring to the worker. Room for an entry's exit is kept from its enter on.
 
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -120,8 +121,12 @@ impl Outbox {
             _ => {}
         }
         self.room -= 1;
-        // With no code to drop a refused message, the compiler builds each one in its place in the ring.
-        let result = std::mem::ManuallyDrop::new(self.ring.as_mut().map(|ring| ring.push(message)));
-        debug_assert!(matches!(*result, Some(Ok(()))), "`has_room` keeps a place for every message");
+        // With no `push` and no code to drop the message, the compiler builds it in its place in the ring.
+        let message = ManuallyDrop::new(message);
+        let place = self.ring.as_mut().and_then(|ring| ring.write_chunk_uninit(1).ok());
+        debug_assert!(place.is_some(), "`has_room` keeps a place for every message");
+        if let Some(place) = place {
+            place.fill_from_iter(std::iter::once_with(|| ManuallyDrop::into_inner(message)));
+        }
     }
 }

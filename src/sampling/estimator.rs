@@ -115,10 +115,10 @@ impl Estimator {
 
     fn learn<T>(&mut self, sample: &Part<T>, ns: f64) {
         let (path, scale) = (self.history.path(sample.key), self.scales.of(sample.key, sample.labels));
-        if let Some(usual_ns) = path.mean_ns(sample.slots.first) {
+        if let Some(usual_ns) = path.mean_ns(sample.slots.first()) {
             self.scales.learn(sample.key, sample.labels, ns, usual_ns);
         }
-        path.learn(sample.slots.first, ns / scale);
+        path.learn(sample.slots.first(), ns / scale);
     }
 
     fn path(&mut self, key: Key) -> &mut PathInStretch {

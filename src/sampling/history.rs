@@ -103,7 +103,7 @@ impl History {
         let room = SLOTS_IN_ALL - self.slots;
         let path = self.path(key);
         let known = path.slots.len();
-        let end = range.first.map_or(0, |first| first as usize + range.count as usize);
+        let end = range.first().map_or(0, |first| first as usize + range.count as usize);
         let added = end.min(SLOTS_A_PATH).saturating_sub(known).min(room);
         path.slots.resize(known + added, Slot::default());
         let prediction = path.predict(range);
@@ -121,7 +121,7 @@ impl PathHistory {
 
     /// Calls back with each slot of the range and the number of its segments there.
     pub(super) fn for_each_slot(&mut self, range: SlotRange, mut visit: impl FnMut(&mut Slot, f32)) {
-        let Some(first) = range.first else {
+        let Some(first) = range.first() else {
             // The segments of several steps are taken to be spread over the slots as those of single steps have been.
             let uses: f32 = self.all_slots().map(|slot| slot.uses).sum();
             if uses == 0.0 {

@@ -12,8 +12,12 @@ pub(crate) const OUTSIDE: Key = 0;
 pub(super) const CERTAIN: u32 = 1 << 20;
 
 /// Until the worker has planned for a path, its first segments in each step are timed, and one in eight after those.
-const FIRST_CHANCES: PathChances<'static> =
-    PathChances { running_sums: &[CERTAIN, 2 * CERTAIN], later: CERTAIN / 8, entry: 0.125 };
+const FIRST_CHANCES: PathChances<'static> = PathChances {
+    running_sums: &[CERTAIN, 2 * CERTAIN],
+    total: 2 * CERTAIN,
+    later: CERTAIN / 8,
+    entry: 0.125,
+};
 
 /// The chances of every call path. A *slot* is a path's nth segment in a step.
 #[derive(Debug, Default)]
@@ -25,6 +29,7 @@ pub(crate) struct Plan {
 #[derive(Clone, Debug)]
 struct PlannedPath {
     slots: Range<u32>,
+    total: u32,
     later: u32,
     entry: f32,
 }
@@ -34,6 +39,8 @@ struct PlannedPath {
 pub(super) struct PathChances<'a> {
     /// For each slot, the sum of its chance and those of the slots before it.
     running_sums: &'a [u32],
+    /// The last of those sums. Most steps time no slot of most paths, and this copy saves them a cache miss.
+    total: u32,
     /// The chance of each segment after those.
     later: u32,
     /// The chance that a whole entry is timed, for histograms.
@@ -51,33 +58,36 @@ impl Plan {
         }
         let slots = start..self.running_sums.len() as u32;
         self.paths.resize(key as usize, None);
-        self.paths.push(Some(PlannedPath { slots, later: whole(later), entry: entry.min(1.0) as f32 }));
+        self.paths.push(Some(PlannedPath {
+            slots,
+            total: sum,
+            later: whole(later),
+            entry: entry.min(1.0) as f32,
+        }));
     }
 
     pub(super) fn of(&self, key: Key) -> PathChances<'_> {
         let Some(Some(path)) = self.paths.get(key as usize) else { return FIRST_CHANCES };
         let running_sums = &self.running_sums[path.slots.start as usize..path.slots.end as usize];
-        PathChances { running_sums, later: path.later, entry: path.entry }
+        PathChances { running_sums, total: path.total, later: path.later, entry: path.entry }
     }
 }
 
 impl PathChances<'_> {
-    fn total(self) -> u64 {
-        self.running_sums.last().map_or(0, |&sum| sum.into())
-    }
-
     /// The sum of the chances of the first `slots` slots.
     pub(super) fn before(self, slots: u32) -> u64 {
         let Some(last) = (slots as usize).checked_sub(1) else { return 0 };
         match self.running_sums.get(last) {
             Some(&sum) => sum.into(),
-            None => self.total() + (last + 1 - self.running_sums.len()) as u64 * u64::from(self.later),
+            None => {
+                u64::from(self.total) + (last + 1 - self.running_sums.len()) as u64 * u64::from(self.later)
+            }
         }
     }
 
     /// The slot that `point` falls in when the chances are laid end to end, or `u32::MAX` if there is none.
     pub(super) fn slot_at(self, point: u64) -> u32 {
-        let Some(beyond) = point.checked_sub(self.total()) else {
+        let Some(beyond) = point.checked_sub(self.total.into()) else {
             return self.running_sums.partition_point(|&sum| u64::from(sum) <= point) as u32;
         };
         let later_slots = beyond.checked_div(self.later.into()).unwrap_or(u32::MAX.into());

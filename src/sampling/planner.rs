@@ -378,7 +378,7 @@ impl PlanCursor {
     #[inline]
     fn carry(&mut self) {
         let first = std::mem::replace(&mut self.sent_slots, self.slot);
-        self.carried.extend(SlotRange { first: Some(first), count: self.slot.wrapping_sub(first) });
+        self.carried.extend(SlotRange::new(first, self.slot.wrapping_sub(first)));
     }
 }
 

@@ -1,5 +1,7 @@
 //! What the estimator is given: consecutive intervals of one stream, each with its length and its segments.
 
+use std::num::NonZeroU32;
+
 use super::plan::Key;
 
 /// A long step is split in several stretches, so that it reports as it goes and its memory is bounded.
@@ -9,22 +11,33 @@ const MOST_PARTS: usize = 4096;
 /// Segments of one call path that followed each other.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct SlotRange {
-    /// The slot of the first segment, or `None` if the segments are from several steps.
-    pub(super) first: Option<u32>,
+    /// One more than the slot of the first segment, or `None` if the segments are from several steps.
+    after_first: Option<NonZeroU32>,
     pub(super) count: u32,
 }
 
 impl SlotRange {
+    #[inline]
+    pub(super) fn new(first: u32, count: u32) -> Self {
+        Self { after_first: NonZeroU32::new(first.wrapping_add(1)), count }
+    }
+
+    /// The slot of the first segment, if the segments are all from one step.
+    pub(super) fn first(self) -> Option<u32> {
+        self.after_first.map(|after| after.get() - 1)
+    }
+
     pub(crate) fn count(self) -> u32 {
         self.count
     }
 
     /// Adds segments that came later.
+    #[inline]
     pub(super) fn extend(&mut self, more: Self) {
         if self.count == 0 {
             *self = more;
         } else if more.count > 0 {
-            *self = Self { first: None, count: self.count.saturating_add(more.count) };
+            *self = Self { after_first: None, count: self.count.saturating_add(more.count) };
         }
     }
 }
