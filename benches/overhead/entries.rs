@@ -10,12 +10,13 @@ use tracing_cuda::{Budget, Stream, Untimed, builder};
 
 use crate::models::fresh_span;
 use crate::peers::Peer;
+use crate::speed_table::SpeedTable;
 use crate::{mean, thread_cpu_time};
 
 /// A step and the entries in it.
 const STEP: usize = 100;
 
-pub fn untimed(gpu: &Gpu) {
+pub fn untimed(gpu: &Gpu, targets: &mut SpeedTable) {
     let starved = Budget::new(1e-6).expect("a share");
     let peers = [
         Peer::bare(),
@@ -41,10 +42,13 @@ pub fn untimed(gpu: &Gpu) {
             .map(|rounds| format!("{:10.1}", mean(&rounds.iter().map(cost).collect::<Vec<_>>())));
         println!("{:28}{}", peer.name, cells.collect::<String>());
     }
+    let [bare, counted] =
+        [0, 2].map(|row| mean(&columns[0].iter().map(|round| round[row]).collect::<Vec<_>>()));
+    targets.add_ratio("Added by a counted entry, to the bare registry's cost", counted / bare - 1.0, 1.0);
 }
 
 /// What making, entering and closing a span with four unread fields costs, beside the registry's own cost for that.
-pub fn fresh(gpu: &Gpu) {
+pub fn fresh(gpu: &Gpu, targets: &mut SpeedTable) {
     let _bound = Stream::from(gpu.stream()).bind();
     let starved = Budget::new(1e-6).expect("a share");
     let peers = [
@@ -63,7 +67,12 @@ pub fn fresh(gpu: &Gpu) {
     let [bare, rest @ ..] =
         [0, 1, 2].map(|peer| mean(&rounds.iter().map(|round| round[peer]).collect::<Vec<_>>()));
     println!("A fresh span with four unread fields costs the bare registry {bare:.0} ns");
-    for (peer, ns) in peers[1..].iter().zip(rest) {
+    for ((peer, ns), target) in peers[1..].iter().zip(rest).zip([0.1, 0.5]) {
+        targets.add_ratio(
+            format!("Added by a fresh span, {}, to the registry's cost", peer.name),
+            ns / bare - 1.0,
+            target,
+        );
         println!("  added when {:14}{:6.0} ns, {:.2} times that", peer.name, ns - bare, ns / bare - 1.0);
     }
 }
@@ -91,7 +100,7 @@ fn nanoseconds_each(gpu: &Gpu, peer: &Peer, threads: usize) -> f64 {
 
 /// Compares with a loop that makes the same driver calls: two records, each after asking about capture.
 /// The simulated driver also says how long its calls took, which is left out of both.
-pub fn timed(gpu: &Gpu, sim: Option<&Sim>) {
+pub fn timed(gpu: &Gpu, sim: Option<&Sim>, targets: &mut SpeedTable) {
     let in_driver = || sim.map(Sim::time_in_driver).unwrap_or_default();
     let stream = gpu.stream();
     let _bound = Stream::from(&stream).bind();
@@ -132,5 +141,17 @@ pub fn timed(gpu: &Gpu, sim: Option<&Sim>) {
     println!(
         "A timed entry with two events of its own: {:.0} ns over the bare registry and the same calls",
         layer - direct
+    );
+    let bare_ns = mean(&[(); 15].map(|()| nanoseconds_each(gpu, &bare, 1)));
+    let start = Instant::now();
+    (0..1_000_000).for_each(|_| _ = std::hint::black_box(Instant::now()));
+    println!(
+        "  of which its six readings of the clock take about {:.0} ns",
+        6e3 * start.elapsed().as_secs_f64()
+    );
+    targets.add_ratio(
+        "Added by a timed entry, to the bare registry's cost",
+        (layer - direct) / bare_ns,
+        15.0,
     );
 }

@@ -7,6 +7,7 @@ mod memory;
 mod models;
 mod peers;
 mod soak;
+mod speed_table;
 mod sums;
 mod worker;
 
@@ -44,20 +45,23 @@ fn main() {
         Some(_) => println!("SIMULATED driver, charging the costs that were measured on an H100 and an H200"),
         None => println!("{}", gpu.context().name().expect("the device has a name")),
     }
+    let (mut targets, mut are_sums_right) = (speed_table::SpeedTable::default(), true);
     for part in PARTS.into_iter().filter(|part| wanted.is_empty() || wanted.iter().any(|name| name == part)) {
         println!();
         match part {
             "soak" => soak::run(&gpu),
-            "entries" => entries::untimed(&gpu),
-            "fresh" => entries::fresh(&gpu),
+            "entries" => entries::untimed(&gpu, &mut targets),
+            "fresh" => entries::fresh(&gpu, &mut targets),
             "loads" => sums::varying(),
-            "timed" => entries::timed(&gpu, sim.as_ref()),
+            "timed" => entries::timed(&gpu, sim.as_ref(), &mut targets),
             "worker" => worker::run(&gpu),
             "memory" => memory::run(&gpu, sim.as_ref()),
-            "models" => models::overhead(&gpu),
-            _ => sums::run(&gpu),
+            "models" => models::overhead(&gpu, &mut targets),
+            _ => are_sums_right = sums::run(&gpu),
         }
     }
+    targets.print();
+    assert!(are_sums_right, "a sum is over 5% off");
 }
 
 /// A median would hide the few steps that have more samples.

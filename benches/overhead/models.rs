@@ -8,6 +8,7 @@ use tracing_cuda::{Budget, Stream, builder};
 
 use crate::mean;
 use crate::peers::Peer;
+use crate::speed_table::SpeedTable;
 
 const ROUNDS: usize = 30;
 /// Long enough for many steps, and short enough that the machine's speed drifts little within a round.
@@ -63,7 +64,7 @@ pub fn mean_step(replay: &mut Replay, spans: &[Span], style: Style) -> f64 {
     start.elapsed().as_secs_f64() / f64::from(steps)
 }
 
-pub fn overhead(gpu: &Gpu) {
+pub fn overhead(gpu: &Gpu, targets: &mut SpeedTable) {
     let stream = gpu.per_thread();
     let _bound = Stream::from(&stream).bind();
     println!(
@@ -109,9 +110,20 @@ pub fn overhead(gpu: &Gpu) {
             workload.name(),
             1e3 * mean(&rounds.iter().map(|it| it[0]).collect::<Vec<_>>())
         );
+        let added = |index: usize| -> Vec<_> {
+            rounds.iter().map(|round| 100.0 * (round[index] / round[base(index)] - 1.0)).collect()
+        };
+        let [default, everything, pairs, fresh] = [3, 4, 5, 9].map(|index| mean(&added(index)));
+        let name = workload.name();
+        targets.add_percent(format!("Default mode on {name}"), default, 1.0);
+        targets.add_percent(
+            format!("Default mode on {name} with fresh spans, over the registry"),
+            fresh,
+            1.0,
+        );
+        targets.add_ratio(format!("Timing every span of {name}, to pooled pairs"), everything / pairs, 1.0);
         for (index, peer) in peers.iter().enumerate().filter(|&(index, _)| index != 0 && index != 8) {
-            let added: Vec<_> =
-                rounds.iter().map(|round| 100.0 * (round[index] / round[base(index)] - 1.0)).collect();
+            let added = added(index);
             let squares: Vec<_> = added.iter().map(|one| (one - mean(&added)).powi(2)).collect();
             let error = (mean(&squares) / (ROUNDS - 1) as f64).sqrt();
             print!("  {:26}{:+7.2}% ± {error:.2}", peer.name, mean(&added));

@@ -22,14 +22,15 @@ fn exported(page: &str, span: &str) -> f64 {
     lines.filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok()).sum()
 }
 
-pub fn run(gpu: &Gpu) {
+/// Says whether all sums were within the limit.
+pub fn run(gpu: &Gpu) -> bool {
     println!(
         "gpu.span.time in default mode: exported / true seconds in each 10 s, for spans with 5% of the time"
     );
     let runs = Workload::all().into_iter().flat_map(|workload| [(workload.clone(), true), (workload, false)]);
     let worst = runs.map(|(workload, waits)| compare(gpu, &workload, waits)).fold(0.0, f64::max);
     println!("The worst error is {:.1}%", 100.0 * worst);
-    assert!(worst <= LIMIT, "a sum is over 5% off");
+    worst <= LIMIT
 }
 
 /// The loads always run on the simulated driver, whose gates make their truth exact.

@@ -1,11 +1,9 @@
 //! Where on the host's clock a stream has got to, event by event.
 
-use std::sync::atomic::Ordering::Relaxed;
-
 use super::poller::Reading;
 use crate::clock::MICROSECOND;
 use crate::model::Lag;
-use crate::shared::{EventMark, SharedStream};
+use crate::shared::EventMark;
 
 /// Inside an entry, the stream's clock is steered towards the host's by at most this share of the time that passes.
 const MAX_SLEW: f64 = 1e-4;
@@ -29,7 +27,11 @@ pub(super) struct StreamPosition {
     pub(super) host_ns: u64,
     /// How far the stream has fallen behind the host inside the open entries. It needs no tie between the clocks.
     behind_ns: f64,
-    /// How much of `behind_ns` our own events caused.
+    /// The same, counted from the end of each record and not from its boundary. A record with cold caches is slow to reach
+    /// the stream, which must not look like a stream that is behind.
+    behind_record_ns: f64,
+    record_ns: f64,
+    /// How much of `behind_record_ns` our own events caused.
     delay_ns: f64,
     /// What all events so far have cost.
     pub(super) cost_ns: f64,
@@ -40,14 +42,15 @@ pub(super) struct StreamPosition {
 }
 
 impl StreamPosition {
-    /// The position at the next event. `is_inside` says that the stream has been in a span since this one.
+    /// The position at the next event. `is_inside` says that the stream has been in a span since this one. The last
+    /// argument is what an event usually costs the host and the stream.
     #[inline]
     pub(super) fn next(
         self,
         reading: Reading,
         &EventMark { host_ns, took_ns, own_work_ns, .. }: &EventMark,
         is_inside: bool,
-        stream: &SharedStream,
+        [on_host_ns, on_stream_ns]: [f64; 2],
     ) -> Self {
         let elapsed = reading.elapsed_ns.unwrap_or(0.0);
         let expected = self.ns + (elapsed + 0.5) as u64;
@@ -75,15 +78,19 @@ impl StreamPosition {
         // With no clock to tell, only what every event costs its stream is taken off.
         let has_backlog =
             has_fallen_behind || error_ns.is_none_or(|error_ns| lag_ns > BACKLOG_LAG + u64::from(error_ns));
-        let [on_host_ns, on_stream_ns] =
-            [&stream.host_cost_ns, &stream.stream_cost_ns].map(|ns| f64::from(ns.load(Relaxed)));
+
         // The record's own length is the best guide to its cost, unless the thread lost its core in it.
-        let on_host_ns =
-            f64::from(took_ns).min(4.0 * on_host_ns) + f64::from(own_work_ns.min(LONGEST_OWN_WORK_NS));
+        let record_ns = f64::from(took_ns).min(4.0 * on_host_ns);
+        let on_host_ns = record_ns + f64::from(own_work_ns.min(LONGEST_OWN_WORK_NS));
+        let behind_record_ns = if is_inside {
+            (self.behind_record_ns + lost_ns + self.record_ns - record_ns).max(0.0)
+        } else {
+            0.0
+        };
         let (cost_ns, delay_ns) = match has_backlog {
             // An event right behind another costs less than one behind a kernel: just the time between them.
             true => (on_stream_ns.min(elapsed), on_stream_ns),
-            false => cost_when_host_bound(on_host_ns, on_stream_ns, behind_ns, self.delay_ns),
+            false => cost_when_host_bound(on_host_ns, on_stream_ns, behind_record_ns, self.delay_ns),
         };
         let cost_ns = self.cost_ns + cost_ns;
         // Events alone can queue up too, but they follow each other faster than any kernel allows.
@@ -101,6 +108,8 @@ impl StreamPosition {
             lag_ns,
             host_ns,
             behind_ns,
+            behind_record_ns,
+            record_ns,
             delay_ns,
             cost_ns,
             has_backlog,
@@ -134,6 +143,39 @@ fn cost_when_host_bound(
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::shared::Company;
+    use crate::worker::gpu_clock::Placed;
+
+    #[test]
+    fn a_record_that_is_slow_to_reach_an_idle_stream_adds_nothing_to_the_sample_that_follows() {
+        let (mut position, mut host_ns, mut stamp_ns) = (StreamPosition::default(), 1_000_000, 0);
+        // Each record reaches the stream 500 ns before it returns. The program then takes 8 us to the next boundary.
+        for (index, took_ns) in [1000, 1000, 2500, 1000, 1000, 2900, 1200].into_iter().enumerate() {
+            let before = (position, std::mem::replace(&mut stamp_ns, host_ns + u64::from(took_ns) - 500));
+            let elapsed_ns = (stamp_ns - before.1) as f64;
+            let placed = Some(Some(Placed { ns: stamp_ns, error_ns: 0 }));
+            let mark = EventMark {
+                slot: Some(0),
+                host_ns,
+                took_ns,
+                own_work_ns: 0,
+                pause_ns: 0,
+                pause_path: 0,
+                is_pause_between_steps: false,
+                is_extra: false,
+                company: Company::Alone,
+            };
+            position = position.next(
+                Reading { elapsed_ns: Ok(elapsed_ns), placed },
+                &mark,
+                index > 0,
+                [1000.0, 2000.0],
+            );
+            let net_ns = elapsed_ns - (position.cost_ns - before.0.cost_ns);
+            assert!(index == 0 || (net_ns - 8000.0).abs() < 5.0, "{net_ns} at event {index}");
+            host_ns += u64::from(took_ns) + 8000;
+        }
+    }
 
     #[test]
     fn an_event_behind_a_short_kernel_lengthens_its_segment_and_shortens_the_next() {

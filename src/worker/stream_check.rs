@@ -9,7 +9,7 @@ use foldhash::HashMap;
 use crate::clock::{MILLISECOND, SECOND};
 
 /// An empty stream reaches each event equally soon after its record, to within a tick of its timer. It is a little late
-/// now and then all the same, so that is a sign of work only if it happens often.
+/// now and then all the same, so that is a sign of work only if it happens often, or takes up much of the time.
 const A_LITTLE_LATE_NS: u64 = 1_500;
 const VERY_LATE_NS: u64 = 100_000;
 /// With fewer events than this, or over less time, the lack of a sign of work means nothing.
@@ -45,9 +45,10 @@ pub(super) struct StreamCheck {
     used_at: u64,
     /// No question is asked before this time.
     trusted_until: u64,
-    /// Since the last sign of work: the events, those that the stream reached late, and the time in spans.
+    /// Since the last sign of work: the events, those that the stream reached late and by how much, and the time in spans.
     events: u32,
     late_events: u32,
+    late_ns: u64,
     span_ns: u64,
     idle_answers: u32,
     /// Where the stream's time in any thread's spans ends.
@@ -68,6 +69,7 @@ impl StreamCheck {
             trusted_until: now + ENOUGH_TIME,
             events: 0,
             late_events: 0,
+            late_ns: 0,
             span_ns: 0,
             idle_answers: 0,
             covered_until: 0,
@@ -95,13 +97,16 @@ impl StreamCheck {
         }
         self.used_at = now;
         self.events += 1;
-        self.late_events += u32::from(late_ns > A_LITTLE_LATE_NS);
+        if late_ns > A_LITTLE_LATE_NS {
+            (self.late_events, self.late_ns) = (self.late_events + 1, self.late_ns + late_ns);
+        }
         self.span_ns += end_ns - start_ns;
-        if late_ns > VERY_LATE_NS || (self.late_events >= 2 && self.late_events * 50 > self.events) {
+        let is_much = self.late_events * 50 > self.events || self.late_ns * 20 > self.span_ns;
+        if late_ns > VERY_LATE_NS || (self.late_events >= 2 && is_much) {
             self.trust(now + TRUST_IN_EVENTS);
         } else if self.events >= 512 {
-            (self.events, self.late_events, self.span_ns) =
-                (self.events / 2, self.late_events / 2, self.span_ns / 2);
+            (self.events, self.late_events) = (self.events / 2, self.late_events / 2);
+            (self.late_ns, self.span_ns) = (self.late_ns / 2, self.span_ns / 2);
         }
     }
 
@@ -112,7 +117,7 @@ impl StreamCheck {
 
     fn trust(&mut self, until: u64) {
         (self.state, self.trusted_until) = (StreamState::Working, self.trusted_until.max(until));
-        (self.events, self.late_events, self.span_ns, self.idle_answers) = (0, 0, 0, 0);
+        (self.events, self.late_events, self.late_ns, self.span_ns, self.idle_answers) = (0, 0, 0, 0, 0);
     }
 
     /// Whether the driver should be asked about the stream now. An idle stream means little while no thread is in a step.
@@ -201,6 +206,19 @@ impl StreamChecks {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn one_kernel_among_hundreds_of_empty_spans_shows_work_but_a_little_jitter_does_not() {
+        for (late_ns, state) in [(90_000, StreamState::Working), (3_000, StreamState::Undecided)] {
+            let (mut check, mut at_ns) = (StreamCheck::new(0), 0);
+            for event in 0..2000 {
+                let late_ns = if event % 200 == 0 { late_ns } else { 0 };
+                check.add_interval(at_ns, at_ns + 1500 + late_ns, late_ns, false, 0);
+                at_ns += 1500 + late_ns;
+            }
+            assert_eq!(check.state, state);
+        }
+    }
 
     #[test]
     fn turns_that_arrive_out_of_order_do_not_hide_later_sharing() {

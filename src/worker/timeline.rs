@@ -5,6 +5,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use foldhash::HashMap;
 
@@ -197,7 +198,9 @@ impl Timeline {
     fn reach(&mut self, mark: EventMark, reading: Reading, outputs: &mut Outputs) {
         let (before, parts) = (self.position, self.stretch.open_parts());
         let is_in_span = !self.running.is_empty() || parts.iter().any(|part| part.key != OUTSIDE);
-        self.position = before.next(reading, &mark, is_in_span, &self.stream);
+        let costs =
+            [&self.stream.host_cost_ns, &self.stream.stream_cost_ns].map(|ns| ns.load(Relaxed).into());
+        self.position = before.next(reading, &mark, is_in_span, costs);
         let reported_ns = std::mem::take(&mut self.estimated_ahead_ns);
         let elapsed_ns = match reading.elapsed_ns {
             Ok(ns) => ns,
