@@ -19,7 +19,9 @@ use crate::clock;
 use crate::cuda::Stream;
 use crate::cupti::CuptiPhase;
 use crate::model::{Batch, lock};
-use crate::shared::{ObservedBoundary, Observer, OpenEntries, OpenEntry, Shared, SharedThread, WorkerPass};
+use crate::shared::{
+    Attention, ObservedBoundary, Observer, OpenEntries, OpenEntry, Shared, SharedThread, WorkerPass,
+};
 
 /// A flush takes up to 4 ms of the worker's time.
 const FLUSH_EVERY: Duration = Duration::from_millis(100);
@@ -47,7 +49,7 @@ impl Observer for Kernels {
         self.tracer.spans.add_thread(thread);
     }
 
-    fn on_boundary(&self, boundary: &ObservedBoundary<'_>) -> u32 {
+    fn on_boundary(&self, boundary: &ObservedBoundary<'_>) -> Attention {
         if boundary.is_enter {
             self.on_enter(&boundary.entry, boundary.boundaries);
         } else {
@@ -57,7 +59,11 @@ impl Observer for Kernels {
         if let Some(piece) = piece {
             self.tracer.inbox.post(InboxMessage::Piece(piece));
         }
-        if wants_every_boundary { 0 } else { marker::boundaries_until_due(boundary.boundaries) }
+        Attention::after(if wants_every_boundary {
+            0
+        } else {
+            marker::boundaries_until_due(boundary.boundaries)
+        })
     }
 
     fn on_pass(&self, pass: &WorkerPass<'_>, batch: &mut Batch) -> bool {

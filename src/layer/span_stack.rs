@@ -20,8 +20,8 @@ use crate::cuda::Binding;
 use crate::model::{Fields, Untimed};
 use crate::sampling::{Boundary, OUTSIDE};
 use crate::shared::{
-    Enter, Exit, Message, ObservedBoundary, ObservedStream, Observer, OpenEntry, PathId, Placement, Shared,
-    SharedThread, SiteId, ThreadPosition, Turn,
+    Attention, Enter, Exit, Message, ObservedBoundary, ObservedStream, Observer, OpenEntry, PathId,
+    Placement, Shared, SharedThread, SiteId, ThreadPosition, Turn,
 };
 
 /// The fields of the counted path come first, so that they share a few cache lines.
@@ -36,8 +36,11 @@ pub(super) struct SpanStack {
     boundaries: u32,
     /// Some open entry has a listed field, and the worker has not been told of it.
     has_unsent_labels: bool,
+    do_observers_want_inner: bool,
     shared: Arc<Shared>,
     rows: Rows,
+    /// A copy of the setting, which saves each timed boundary a cache line.
+    synchronizes: bool,
     timer: Timer,
     /// The last tick that the thread has seen.
     tick: u64,
@@ -57,10 +60,12 @@ impl SpanStack {
             rows: Rows::new(shared, &thread),
             timer,
             thread,
+            synchronizes: shared.settings.synchronize,
             shared: Arc::clone(shared),
             tick: shared.ticks(),
             about_now: now,
             has_unsent_labels: false,
+            do_observers_want_inner: true,
         })
     }
 
@@ -482,10 +487,36 @@ impl SpanStack {
         let (has_event, is_outermost) = (outcome.untimed.is_none(), entry.is_outermost);
         if let Some(stream) = stream
             && has_event
-            && self.shared.settings.synchronize
+            && self.synchronizes
         {
             self.timer.streams.synchronize(stream);
         }
+        let (unseen, observers_ns) = match self.do_observers_want_inner || is_outermost || entry.is_recorded {
+            true => self.tell_observers(entry, is_enter, stream, has_event, now, observers),
+            false => (u32::MAX, 0),
+        };
+        // While everything is timed, the next boundary needs the general path too.
+        if !has_event || (outcome.decision.is_some() && !self.timer.planner.is_timing_segment()) {
+            self.open_counted_path(unseen);
+        }
+        let Some(stream) = stream else { return };
+        if !is_enter && owner(&self.frames, stream).is_none() {
+            self.timer.streams.release(stream);
+        }
+        self.timer.end_boundary(stream, outcome, is_enter && is_outermost, now, observers_ns);
+    }
+
+    /// Gives how many boundaries may pass unseen, and the time that observers have accounted for themselves.
+    #[inline(never)]
+    fn tell_observers(
+        &mut self,
+        entry: OpenEntry,
+        is_enter: bool,
+        stream: Option<StreamId>,
+        has_event: bool,
+        now: u64,
+        observers: &[Arc<dyn Observer>],
+    ) -> (u32, u64) {
         let own = stream.map(|stream| &self.timer.streams[stream]);
         let boundary = ObservedBoundary {
             is_enter,
@@ -497,17 +528,9 @@ impl SpanStack {
             now,
             observers_ns: Default::default(),
         };
-        let unseen = observers.iter().fold(u32::MAX, |unseen, it| unseen.min(it.on_boundary(&boundary)));
-        let observers_ns = boundary.observers_ns.get();
-        // While everything is timed, the next boundary needs the general path too.
-        if !has_event || (outcome.decision.is_some() && !self.timer.planner.is_timing_segment()) {
-            self.open_counted_path(unseen);
-        }
-        let Some(stream) = stream else { return };
-        if !is_enter && owner(&self.frames, stream).is_none() {
-            self.timer.streams.release(stream);
-        }
-        self.timer.end_boundary(stream, outcome, is_enter && is_outermost, now, observers_ns);
+        let attention = observers.iter().fold(Attention::NONE, |all, it| all.and(it.on_boundary(&boundary)));
+        self.do_observers_want_inner = attention.wants_inner;
+        (attention.unseen, boundary.observers_ns.get())
     }
 
     /// Lets up to `unseen` boundaries take the counted path, unless the next one needs more than counting.

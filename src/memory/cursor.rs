@@ -12,7 +12,7 @@ use crate::clock;
 use crate::cuda::process::Origin;
 use crate::cuda::{DriverError, PoolUse};
 use crate::model::{EntryId, PoolSample, lock};
-use crate::shared::{ObservedBoundary, ObservedStream, PathId, SharedThread};
+use crate::shared::{Attention, ObservedBoundary, ObservedStream, PathId, SharedThread};
 
 /// A step with more segments that change the pool leaves no split for later steps.
 const MAX_PARTS: usize = 16 * 1024;
@@ -95,13 +95,15 @@ impl PoolCursor {
     }
 
     #[inline]
-    pub(super) fn wants_every_boundary(&self) -> bool {
+    fn wants_every_boundary(&self) -> bool {
         self.steps.last().is_some_and(|step| step.read_at == ReadAt::EveryBoundary)
     }
 
-    /// Whether the boundary of an entry that is no step, and is in no recording, may matter.
-    pub(super) fn follows_insides(&self) -> bool {
-        self.wants_every_boundary() || self.entries.iter().any(|entry| !entry.is_step)
+    pub(super) fn attention(&self) -> Attention {
+        if self.wants_every_boundary() {
+            return Attention::after(0);
+        }
+        Attention { wants_inner: self.entries.iter().any(|entry| !entry.is_step), ..Attention::NONE }
     }
 
     #[inline]

@@ -1,6 +1,6 @@
 //! What the layer, the worker and handles call: span boundaries and the driver's errors go in, and reports come out.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex, OnceLock, Weak, mpsc};
@@ -18,7 +18,9 @@ use crate::clock::{self, SECOND};
 use crate::cuda::process::DriverAccess;
 use crate::cuda::{self, PoolUse};
 use crate::model::{Batch, Incident, IncidentKind, MemoryReport, StreamStatus, lock};
-use crate::shared::{ObservedBoundary, Observer, PathId, Shared, SharedStream, SharedThread, WorkerPass};
+use crate::shared::{
+    Attention, ObservedBoundary, Observer, PathId, Shared, SharedStream, SharedThread, WorkerPass,
+};
 use crate::worker::{Log, Worker};
 
 /// How long a report waits for the driver before it goes by the last readings.
@@ -32,8 +34,7 @@ static LISTENING: Mutex<Vec<Weak<MemoryObserver>>> = Mutex::new(Vec::new());
 
 thread_local! {
     static THREAD_STATES: RefCell<Vec<ThreadCursors>> = const { RefCell::new(Vec::new()) };
-    /// Some cursor of this thread has to hear of the boundaries inside a step.
-    static FOLLOWS_INSIDES: Cell<bool> = const { Cell::new(false) };
+
 }
 
 /// What one layer keeps for one thread.
@@ -88,11 +89,8 @@ impl Observer for MemoryObserver {
         });
     }
 
-    fn on_boundary(&self, boundary: &ObservedBoundary<'_>) -> u32 {
-        if !(boundary.entry.is_outermost || boundary.entry.is_recorded || FOLLOWS_INSIDES.get()) {
-            return u32::MAX;
-        }
-        let wants_next = with_thread_states(|states| {
+    fn on_boundary(&self, boundary: &ObservedBoundary<'_>) -> Attention {
+        let attention = with_thread_states(|states| {
             let state = states.iter_mut().find(|state| std::ptr::eq(state.observer.as_ptr(), self))?;
             if let Some(stream) = boundary.stream {
                 let cursor = self.cursor(state, stream.shared);
@@ -102,12 +100,9 @@ impl Observer for MemoryObserver {
                     cursor.exit(boundary, stream, &self.context);
                 }
             }
-            let wants_next = state.cursors.iter().any(PoolCursor::wants_every_boundary);
-            FOLLOWS_INSIDES
-                .set(states.iter().flat_map(|state| &state.cursors).any(PoolCursor::follows_insides));
-            Some(wants_next)
+            state.cursors.iter().map(PoolCursor::attention).reduce(Attention::and)
         });
-        if wants_next == Some(Some(true)) { 0 } else { u32::MAX }
+        attention.flatten().unwrap_or(Attention::NONE)
     }
 
     fn on_pass(&self, pass: &WorkerPass<'_>, batch: &mut Batch) -> bool {

@@ -7,7 +7,7 @@ use crate::clock::{MILLISECOND, SECOND};
 use crate::sampling::RateLimiter;
 
 /// The parts of the budget for readings at the ends of steps, and for those inside steps.
-const FOR_ENDS: f64 = 0.1;
+const FOR_ENDS: f64 = 0.05;
 const FOR_INSIDES: f64 = 0.1;
 /// How far spending inside steps may run ahead before a path has to wait its turn, so that a step that follows
 /// unexplained growth can be read in full at once.

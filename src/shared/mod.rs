@@ -17,8 +17,8 @@ mod thread;
 pub(crate) use self::layer_state::{Shared, TICK_NS};
 pub(crate) use self::message::{Company, Counts, Enter, EventMark, Exit, Message};
 pub(crate) use self::observer::{
-    KernelNodes, KernelPart, LaunchedWork, ObservedBoundary, ObservedStream, Observer, OpenEntries,
-    OpenEntry, WorkerPass,
+    Attention, KernelNodes, KernelPart, LaunchedWork, ObservedBoundary, ObservedStream, Observer,
+    OpenEntries, OpenEntry, WorkerPass,
 };
 pub(crate) use self::paths::{Path, PathId, PathKey, Placement};
 pub(crate) use self::recordings::{Interest, RecordingMask, Recordings};

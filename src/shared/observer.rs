@@ -13,13 +13,13 @@ use crate::model::{Batch, EntryId, Identity, Node};
 
 /// Is told of each boundary that takes the general path, on the launching thread, once the layer has handled it.
 ///
-/// Steps and timed entries always take that path. An observer gets others by what it returns: the number of boundaries
-/// that may pass before it is told again. [`note_barrier`](crate::cuda::note_barrier) also gets it the next one.
+/// Steps and timed entries always take that path. An observer gets others by the [`Attention`] that it returns.
+/// [`note_barrier`](crate::cuda::note_barrier) also sends the next one that way.
 pub(crate) trait Observer: Send + Sync {
     /// Called on a launching thread before its first entry.
     fn add_thread(&self, _thread: &Arc<SharedThread>) {}
 
-    fn on_boundary(&self, boundary: &ObservedBoundary<'_>) -> u32;
+    fn on_boundary(&self, boundary: &ObservedBoundary<'_>) -> Attention;
 
     /// Called on each pass of the worker, with no lock held, before the batch goes to the sinks. Says whether the next
     /// pass should come soon.
@@ -38,6 +38,28 @@ pub(crate) trait Observer: Send + Sync {
     /// Whether spans that the builder's filter hides have to be among the open entries.
     fn needs_hidden_spans(&self) -> bool {
         false
+    }
+}
+
+/// Which of its thread's next boundaries an observer needs, beside those of outermost and recorded entries.
+#[derive(Clone, Copy)]
+pub(crate) struct Attention {
+    /// How many may take the counted path, and so pass unseen.
+    pub(crate) unseen: u32,
+    /// Whether it needs all that take the general path.
+    pub(crate) wants_inner: bool,
+}
+
+impl Attention {
+    pub(crate) const NONE: Self = Self { unseen: u32::MAX, wants_inner: false };
+
+    pub(crate) fn after(unseen: u32) -> Self {
+        Self { unseen, wants_inner: true }
+    }
+
+    #[inline]
+    pub(crate) fn and(self, other: Self) -> Self {
+        Self { unseen: self.unseen.min(other.unseen), wants_inner: self.wants_inner || other.wants_inner }
     }
 }
 

@@ -15,7 +15,7 @@ use tracing::dispatcher::WeakDispatch;
 
 use super::planned::{Limits, PlannedSpan};
 use crate::model::EntryId;
-use crate::shared::{ObservedBoundary, Observer, OpenEntries, Shared};
+use crate::shared::{Attention, ObservedBoundary, Observer, OpenEntries, Shared};
 
 /// A thread remembers the counts of at least this many of the traces that it last added to.
 const TRACES_REMEMBERED: usize = 1024;
@@ -57,7 +57,7 @@ pub(crate) struct Linker {
 }
 
 impl Observer for Linker {
-    fn on_boundary(&self, boundary: &ObservedBoundary<'_>) -> u32 {
+    fn on_boundary(&self, boundary: &ObservedBoundary<'_>) -> Attention {
         if let Some(entry) = boundary.entry.id
             && boundary.is_enter
             && boundary.entry.is_timed
@@ -70,7 +70,7 @@ impl Observer for Linker {
                     .map(|mut local| self.on_timed_enter(&mut local, entry, boundary.open, &dispatch))
             });
         }
-        u32::MAX
+        Attention::after(u32::MAX)
     }
 
     /// A hidden span can be the one that is in a distributed trace.

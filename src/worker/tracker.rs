@@ -248,6 +248,10 @@ impl Tracker {
             event_ns = (usual_ns / (totals.events - before.events) as f64).max(event_ns / 2.0);
         }
         self.planned = (now, totals, event_ns);
+        // Fields cost time too, so a program that works in bursts may not save up for them in its pauses.
+        if totals.entered == before.entered {
+            return;
+        }
         let outputs = &mut self.outputs;
         self.shared
             .sites
@@ -256,9 +260,7 @@ impl Tracker {
         for site in outputs.step_sites.drain() {
             self.shared.sites.renew_field_allowance(site, STEPS_WITH_FIELDS);
         }
-        if totals.entered == before.entered {
-            return;
-        }
+
         let spending = Spending {
             elapsed_ns: (now - planned_at) as f64,
             other_ns: (totals.other_cost_ns - before.other_cost_ns) as f64,
