@@ -7,12 +7,13 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use super::estimator::{KernelEstimates, KernelEstimator};
-use super::lesson::{MeasuredSteps, WindowLesson};
+use super::estimator::{KernelEstimator, NodeActivity};
+use super::lesson::{MeasuredStep, MeasuredSteps, WindowLesson};
+use super::ratios::KernelEstimates;
 use super::steps::{WholeStep, WindowPiece};
 use super::windows::{KernelWindows, window_cost_ns};
 use crate::clock::{MILLISECOND, SECOND};
-use crate::model::{CallPath, EntryId, Fields, Node, NodeData, PathData};
+use crate::model::{CallPath, EntryId, Fields, Node, NodeData, PathData, StreamTime};
 use crate::sampling::Allowance;
 use crate::shared::{KernelPart, LaunchedWork, PathId};
 
@@ -34,6 +35,8 @@ enum Program {
     GpuBound,
     /// Each call takes the host a millisecond, and 23% more while CUPTI records.
     HostBound,
+    /// Each call takes the host 60 us, and steps whose kernels are longer than that are GPU-bound.
+    Mixed,
     Unbound,
 }
 
@@ -68,18 +71,24 @@ fn run(program: Program, seed: u64, load: impl Fn(f64, f64) -> Vec<(u64, f64)>) 
         let (step, id) = (load(random(), random()), EntryId::MIN.saturating_add(now));
         let (mut estimates, mut elapsed, mut calls) =
             (KernelEstimates::new(), Vec::new(), HashMap::default());
+        let excess_us: f64 = step.iter().map(|&(count, micros)| count as f64 * (micros - 60.0)).sum();
+        let was_queued = program == Program::GpuBound || (program == Program::Mixed && excess_us > 0.0);
         for (&(count, micros), path) in step.iter().zip(0..) {
             let kernel_ns = count as f64 * micros * 1e3;
             let ns = match program {
                 Program::HostBound => count as f64 * if opened_at.is_some() { 1.23e6 } else { 1e6 },
+                Program::Mixed if !was_queued => count as f64 * if opened_at.is_some() { 74e3 } else { 60e3 },
                 _ => kernel_ns + count as f64 * GAP_NS,
             };
             truth[path as usize] += kernel_ns;
             elapsed.push((path, ns));
             calls.insert(path, count);
             windows.add_calls(&[(path, count)]);
-            let measured_ns = if program == Program::Unbound { 0.0 } else { ns };
-            estimator.estimate(&nodes[path as usize], count, measured_ns, &mut estimates);
+            estimator.estimate(&nodes[path as usize], NodeActivity::of_calls(count), &mut estimates);
+            if program != Program::Unbound {
+                let time = StreamTime::new(ns, count, was_queued);
+                estimator.estimate(&nodes[path as usize], NodeActivity::of_time(time), &mut estimates);
+            }
             if opened_at.is_some() && kernel_ns > 0.0 {
                 let part = KernelPart { path, device: None, kernel: None };
                 work.push(LaunchedWork {
@@ -94,20 +103,24 @@ fn run(program: Program, seed: u64, load: impl Fn(f64, f64) -> Vec<(u64, f64)>) 
         let step_ns: f64 = elapsed.iter().map(|(_, ns)| ns).sum();
         let mut whole = WholeStep::Timed(id);
         if program == Program::Unbound {
-            estimator.estimate(&nodes[STEP as usize], 0, step_ns, &mut estimates);
+            let time = StreamTime::new(step_ns, 0, false);
+            estimator.estimate(&nodes[STEP as usize], NodeActivity::of_time(time), &mut estimates);
             whole = WholeStep::OnHost(STEP);
         }
         let during_ns = now..now + step_ns as u64;
         now = during_ns.end;
+        if program != Program::Unbound {
+            estimator.note_step(was_queued);
+        }
         if let Some(start_ns) = opened_at {
-            measured.insert(id, elapsed);
+            measured.insert(id, MeasuredStep { paths: elapsed, was_queued });
             pieces
                 .push((WindowPiece { thread: 1, during_ns, step: Some(whole), is_cut: false, calls }, true));
-            if windows.close_if_done(&pieces, now) {
+            if windows.close_if_done(&pieces, estimator.lacks_steps(&pieces, &measured), now) {
                 let records = pieces.iter().flat_map(|(piece, _)| piece.calls.values()).sum();
                 let whole_pieces = pieces.drain(..).map(|(piece, _)| piece).collect();
                 estimator.learn(
-                    WindowLesson::new(whole_pieces, &std::mem::take(&mut work), &measured),
+                    WindowLesson::of_both_kinds(whole_pieces, &std::mem::take(&mut work), &measured),
                     &mut estimates,
                 );
                 let price_ns = window_cost_ns(now - start_ns, records, SWITCH_NS, false);
@@ -135,7 +148,7 @@ fn run(program: Program, seed: u64, load: impl Fn(f64, f64) -> Vec<(u64, f64)>) 
 
 #[track_caller]
 fn assert_accurate(program: Program, load: impl Fn(f64, f64) -> Vec<(u64, f64)>) {
-    for seed in 1..=3 {
+    for seed in 1..=5 {
         let RunResult { misplaced, worst, reported, cost } = run(program, seed, &load);
         println!("misplaced {misplaced:.4}, worst {worst:.4}, reported {reported:.4}, cost {cost:.4}");
         assert!(misplaced <= 0.05 && worst <= 0.1, "{misplaced} was misplaced, and a span was {worst} off");
@@ -171,6 +184,16 @@ fn a_rare_spike_goes_to_its_span() {
 #[test]
 fn prefills_are_counted_at_their_own_size() {
     assert_accurate(Program::GpuBound, prefills);
+}
+
+#[test]
+fn prefills_among_host_bound_decodes_are_counted_at_their_own_size() {
+    for share in [0.01, 0.1, 0.6] {
+        assert_accurate(Program::Mixed, |chance, size| {
+            let scale = if chance < share { 2.0 + 30.0 * size } else { 0.2 };
+            MODEL.iter().map(|&(calls, micros)| (calls, scale * micros)).collect()
+        });
+    }
 }
 
 #[test]

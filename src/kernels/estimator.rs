@@ -1,220 +1,178 @@
 //! Turns measured time and exact calls into kernel time, by the ratios that windows have seen. It has no CUDA, threads or clock.
 //!
-//! Where kernels fill nearly all of a path's time, its kernel time is that busy share of its measured time, and so
-//! follows spikes and larger inputs. Elsewhere elapsed time says little of kernels, and CUPTI itself lengthens it during
-//! a window. Such a path gets its kernel time per call.
-
-use std::ops::Range;
+//! One span can run in two very different ways, as it does in a server's decode and prefill steps: with a GPU that waits for
+//! the host, and behind queued work. The events say how much of its time was of each kind, so each has ratios of its own.
 
 use foldhash::HashMap;
 
-use super::lesson::{KernelRatio, WindowLesson};
-use crate::model::Node;
-use crate::shared::{KernelPart, PathId};
+use super::lesson::{MeasuredSteps, WindowLesson};
+use super::ratios::{FADE, KernelEstimates, PathRatios};
+use super::steps::{WholeStep, WindowPiece};
+use crate::model::{Node, StreamTime};
+use crate::shared::PathId;
 
-/// What the earlier windows of a path count for, each time that another sees it.
-const FADE: f64 = 0.5;
-/// Over this range of busy shares, the estimate moves from calls to time. A share cannot be much higher outside a
-/// window than these, so CUPTI's slowdown can bias it only a little.
-const BUSY_SHARES: Range<f64> = 0.8..0.9;
-/// Where the steps as a whole are that busy, the gaps between small kernels are not the host's doing. This share is then enough.
-const LEAST_SHARE_IN_BUSY_STEPS: f64 = 0.5;
-/// With a larger share than this, the kernels did not run in the time that was measured.
-const LARGEST_SHARE: f64 = 1.25;
-/// Steps whose host times differ by more than about this share show whether kernel time follows host time.
-const TELLING_SPREAD: f64 = 0.1;
-/// CUPTI's slowdown alone can part the two estimates by this share.
-const SLOWDOWN: f64 = 0.3;
 /// How many windows may miss a path before its waiting calls are given up.
 const WINDOWS_TO_WAIT: u32 = 3;
+/// A program or a path is taken to run only behind queued work if it does so this often.
+const NEARLY_ALWAYS: f64 = 0.9;
 
-/// Nanoseconds of kernel time, each with the node whose labels it gets.
-pub(super) type KernelEstimates = Vec<(Node, KernelPart, f64)>;
-
-#[derive(Debug, Default)]
-struct PathModel {
-    per_call: KernelRatio,
-    per_time: KernelRatio,
-    /// The step whose host time stands in for this path's time, if it has no stream.
-    step: Option<PathId>,
-    /// How much of the estimate comes from time and not from calls, from 0 to 1.
-    time_weight: f64,
-    /// What calls alone and time alone have given lately for the kernels in `per_time`.
-    by_calls_ns: f64,
-    by_time_ns: f64,
+/// What a node has done: its calls, and the time that was measured for it.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct NodeActivity {
+    pub(super) calls: u64,
+    pub(super) time: StreamTime,
 }
 
-impl PathModel {
-    /// How much the busy share has risen since the windows. Calls that take longer have larger kernels, and the same gaps.
-    fn growth(&self) -> f64 {
-        let share = self.per_time.rate();
-        if self.by_time_ns <= self.by_calls_ns || share >= 1.0 || share == 0.0 {
-            return 1.0;
-        }
-        (1.0 - (1.0 - share) * self.by_calls_ns / self.by_time_ns) / share
+impl NodeActivity {
+    pub(super) fn of_calls(calls: u64) -> Self {
+        Self { calls, ..Self::default() }
+    }
+
+    pub(super) fn of_time(time: StreamTime) -> Self {
+        Self { calls: 0, time }
+    }
+
+    fn add(&mut self, more: Self) {
+        self.calls += more.calls;
+        self.time += more.time;
     }
 }
 
-/// The calls and time of a node whose path no window has seen.
+/// A path's counts, which fade with each window.
+#[derive(Clone, Copy, Debug, Default)]
+struct RecentCounts {
+    calls: f64,
+    segments: f64,
+    queued_segments: f64,
+    /// Several windows have seen the path, and only in steps that were queued.
+    is_only_in_queued_steps: bool,
+}
+
+/// The activity of a node whose path no window has seen.
 #[derive(Debug)]
 struct UnseenNode {
     node: Node,
-    calls: u64,
-    ns: f64,
+    activity: NodeActivity,
     windows: u32,
 }
 
 #[derive(Debug, Default)]
 pub(super) struct KernelEstimator {
-    paths: HashMap<PathId, PathModel>,
+    /// What was learned from steps in which the GPU kept up with the host, and from those that ran behind queued work.
+    unqueued: PathRatios,
+    queued: PathRatios,
+    recent: HashMap<PathId, RecentCounts>,
+    /// The recent measured steps, and those of them that were queued.
+    steps: f64,
+    queued_steps: f64,
+    /// By node, the calls that have been estimated from their queued time, and so must be left out of the next calls.
+    queued_calls: HashMap<usize, f64>,
     unseen: HashMap<usize, UnseenNode>,
-    /// How far the latest windows were from what earlier ones predicted, and all their kernel time.
-    surprise_ns: f64,
-    learned_ns: f64,
     pub(super) estimated_calls: u64,
     pub(super) missed_calls: u64,
 }
 
 impl KernelEstimator {
     pub(super) fn has_waiting_calls(&self) -> bool {
-        self.unseen.values().any(|unseen| unseen.calls > 0)
+        self.unseen.values().any(|unseen| unseen.activity.calls > 0)
     }
 
-    /// Adds the kernel time of a node's new calls and newly measured time to `estimates`.
-    pub(super) fn estimate(&mut self, node: &Node, calls: u64, ns: f64, estimates: &mut KernelEstimates) {
-        let path = node.path().id() as PathId;
-        let Some(model) = self.paths.get(&path) else {
-            let new = || UnseenNode { node: node.clone(), calls: 0, ns: 0.0, windows: 0 };
-            let unseen = self.unseen.entry(node.id()).or_insert_with(new);
-            (unseen.calls, unseen.ns) = (unseen.calls + calls, unseen.ns + ns);
-            return;
+    pub(super) fn note_step(&mut self, was_queued: bool) {
+        self.steps += 1.0;
+        self.queued_steps += f64::from(was_queued);
+    }
+
+    fn has_unqueued_steps(&self) -> bool {
+        self.queued_steps < NEARLY_ALWAYS * self.steps
+    }
+
+    /// Whether a window should stay open for a step in which the GPU keeps up with the host. Only a window can tell how
+    /// busy the GPU is in such steps.
+    pub(super) fn lacks_steps(&self, pieces: &[(WindowPiece, bool)], measured: &MeasuredSteps) -> bool {
+        let is_unqueued = |(piece, _): &(WindowPiece, bool)| match piece.step {
+            Some(WholeStep::Timed(id)) => measured.get(&id).is_some_and(|step| !step.was_queued),
+            _ => false,
         };
-        self.estimated_calls += calls;
-        let timed_path = model.step.unwrap_or(path);
-        let call_weight = 1.0 - self.paths.get(&timed_path).map_or(0.0, |timed| timed.time_weight);
-        let amounts = [
-            (&model.per_call, call_weight * calls as f64),
-            (&model.per_time, model.time_weight * model.growth() * ns),
-        ];
-        for (ratio, amount) in amounts {
-            if amount > 0.0 {
-                let scale = amount / ratio.amount;
-                estimates.extend(ratio.ns.iter().map(|(part, ns)| (node.clone(), part.clone(), ns * scale)));
+        self.has_unqueued_steps() && self.queued_steps > 0.0 && !pieces.iter().any(is_unqueued)
+    }
+
+    /// Adds the kernel time of a node's new activity to `estimates`.
+    pub(super) fn estimate(&mut self, node: &Node, activity: NodeActivity, estimates: &mut KernelEstimates) {
+        let recent = self.recent.entry(node.path().id() as PathId).or_default();
+        recent.calls += activity.calls as f64;
+        recent.segments += activity.time.segments as f64;
+        recent.queued_segments += activity.time.queued_segments as f64;
+        if !self.try_estimate(node, activity, estimates) {
+            let new = || UnseenNode { node: node.clone(), activity: NodeActivity::default(), windows: 0 };
+            self.unseen.entry(node.id()).or_insert_with(new).activity.add(activity);
+        }
+    }
+
+    /// Says whether the windows have seen enough of the node's path.
+    fn try_estimate(
+        &mut self,
+        node: &Node,
+        NodeActivity { calls, time }: NodeActivity,
+
+        estimates: &mut KernelEstimates,
+    ) -> bool {
+        let path = node.path().id() as PathId;
+        let recent = self.recent.get(&path).copied().unwrap_or_default();
+        let is_mostly_queued = !self.has_unqueued_steps()
+            || recent.is_only_in_queued_steps
+            || recent.queued_segments >= NEARLY_ALWAYS * recent.segments;
+        if self.unqueued.knows(path) {
+            let queued_calls = time.queued_segments as f64 * recent.calls / recent.segments.max(1.0);
+            if self.queued.knows(path) {
+                self.queued.estimate(node, queued_calls, time.queued_ns, estimates);
+            } else {
+                self.unqueued.estimate_queued(node, queued_calls, time.queued_ns, estimates);
             }
+            let left_out = self.queued_calls.entry(node.id()).or_default();
+            let unqueued_calls = calls as f64 - *left_out - queued_calls;
+            *left_out = (-unqueued_calls).max(0.0);
+            self.unqueued.estimate(node, unqueued_calls.max(0.0), time.ns - time.queued_ns, estimates);
+        } else if self.queued.knows(path) && is_mostly_queued {
+            self.queued.estimate(node, calls as f64, time.ns, estimates);
+        } else {
+            return false;
         }
-        let (by_calls_ns, by_time_ns) = (model.per_call.rate() * calls as f64, model.per_time.rate() * ns);
-        if let Some(timed) = self.paths.get_mut(&timed_path) {
-            timed.by_calls_ns += by_calls_ns;
-            timed.by_time_ns += by_time_ns;
-        }
+        self.estimated_calls += calls;
+        true
     }
 
     /// Learns from one window, and adds the kernel time of what was waiting for it to `estimates`.
-    pub(super) fn learn(&mut self, mut lesson: WindowLesson, estimates: &mut KernelEstimates) {
-        self.note_surprise(&lesson);
-        for model in self.paths.values_mut() {
-            model.by_calls_ns *= FADE;
-            model.by_time_ns *= FADE;
-        }
-        for (path, ratio) in lesson.per_call {
-            let model = self.paths.entry(path).or_default();
-            model.per_call.merge(ratio, FADE);
-            model.step = lesson.steps_of_paths.remove(&path).or(model.step);
-        }
-        let sum = |of: fn(&KernelRatio) -> f64| lesson.per_time.values().map(of).sum::<f64>();
-        let weight_of_steps = time_weight(sum(KernelRatio::total_ns) / sum(|ratio| ratio.amount).max(1.0));
-        for (path, ratio) in lesson.per_time {
-            let model = self.paths.entry(path).or_default();
-            model.per_time.merge(ratio, FADE);
-            let share = model.per_time.rate();
-            model.time_weight = match lesson.host_steps.get(&path) {
-                Some(steps) => follows_host_time(steps) * time_weight(share),
-                None if (LEAST_SHARE_IN_BUSY_STEPS..1.0).contains(&share) => {
-                    time_weight(share).max(weight_of_steps)
-                }
-                None => time_weight(share),
-            };
-        }
+    pub(super) fn learn(&mut self, [unqueued, queued]: [WindowLesson; 2], estimates: &mut KernelEstimates) {
+        self.unqueued.learn(unqueued);
+        self.queued.learn(queued);
         for (id, mut unseen) in std::mem::take(&mut self.unseen) {
             unseen.windows += 1;
-            if self.paths.contains_key(&(unseen.node.path().id() as PathId)) {
-                self.estimate(&unseen.node, unseen.calls, unseen.ns, estimates);
-            } else if unseen.windows < WINDOWS_TO_WAIT {
+            // The first spans of a prefill run on an idle GPU, but no window will see them in a step that is not queued.
+            let path = unseen.node.path().id() as PathId;
+            self.recent.entry(path).or_default().is_only_in_queued_steps |=
+                unseen.windows >= WINDOWS_TO_WAIT && self.queued.knows(path);
+            if self.try_estimate(&unseen.node, unseen.activity, estimates) {
+                continue;
+            }
+            if unseen.windows < WINDOWS_TO_WAIT {
                 self.unseen.insert(id, unseen);
             } else {
-                self.missed_calls += unseen.calls;
+                self.missed_calls += unseen.activity.calls;
             }
         }
-    }
-
-    fn note_surprise(&mut self, lesson: &WindowLesson) {
-        let surprise = |known: &KernelRatio, seen: &KernelRatio| {
-            let scale = seen.amount / known.amount;
-            let new_parts = seen.ns.iter().filter(|(part, _)| !known.ns.contains_key(part)).map(|(_, ns)| ns);
-            let changes =
-                known.ns.iter().map(|(part, ns)| (ns * scale - seen.ns.get(part).unwrap_or(&0.0)).abs());
-            changes.sum::<f64>() + new_parts.sum::<f64>()
-        };
-        self.surprise_ns *= FADE;
-        self.learned_ns *= FADE;
-        for (path, seen) in &lesson.per_call {
-            let Some(model) = self.paths.get(path).filter(|model| model.per_call.amount > 0.0) else {
-                continue;
-            };
-            let weight = self.paths.get(&model.step.unwrap_or(*path)).map_or(0.0, |timed| timed.time_weight);
-            self.surprise_ns += (1.0 - weight) * surprise(&model.per_call, seen);
-            self.learned_ns += seen.total_ns();
-        }
-        for (path, seen) in &lesson.per_time {
-            if let Some(model) = self.paths.get(path).filter(|model| model.time_weight > 0.0) {
-                self.surprise_ns += model.time_weight * surprise(&model.per_time, seen);
-            }
+        (self.steps, self.queued_steps) = (FADE * self.steps, FADE * self.queued_steps);
+        for RecentCounts { calls, segments, queued_segments, .. } in self.recent.values_mut() {
+            [calls, segments, queued_segments].into_iter().for_each(|count| *count *= FADE);
         }
     }
 
     /// The share of recent kernel time that may be wrong or missing. `split_error` is that of the measured times.
     pub(super) fn error(&self, split_error: f64) -> f64 {
-        let (mut doubted_ns, mut all_ns) = (0.0, 0.0);
-        for (&path, model) in &self.paths {
-            let PathModel { time_weight, by_calls_ns, by_time_ns, .. } = *model;
-            all_ns += time_weight * by_time_ns + (1.0 - time_weight) * by_calls_ns;
-            if model.per_time.amount == 0.0 {
-                continue;
-            }
-            // Time has changed and calls have not. Whether that was kernels is not known on a path that is seldom busy,
-            // and whose kernels it was is not known where several paths share one measured time.
-            let difference_ns = (by_time_ns - by_calls_ns).abs();
-            let is_shared = model.per_time.ns.keys().any(|part| part.path != path);
-            doubted_ns += (1.0 - time_weight) * (difference_ns - SLOWDOWN * by_calls_ns).max(0.0);
-            doubted_ns += time_weight * if is_shared { difference_ns } else { split_error * by_time_ns };
-        }
+        let errors = [&self.unqueued, &self.queued].map(|ratios| ratios.error_ns(split_error));
         let share = |part: f64, whole: f64| if whole > 0.0 { part / whole } else { 0.0 };
-        let lacking = self.missed_calls + self.unseen.values().map(|unseen| unseen.calls).sum::<u64>();
+        let lacking =
+            self.missed_calls + self.unseen.values().map(|unseen| unseen.activity.calls).sum::<u64>();
         let lacking = share(lacking as f64, (lacking + self.estimated_calls) as f64);
-        (share(doubted_ns, all_ns) + share(self.surprise_ns, self.learned_ns) + lacking).min(1.0)
+        (share(errors[0].0 + errors[1].0, errors[0].1 + errors[1].1) + lacking).min(1.0)
     }
-}
-
-fn time_weight(busy_share: f64) -> f64 {
-    if busy_share > LARGEST_SHARE {
-        return 0.0;
-    }
-    ((busy_share - BUSY_SHARES.start) / (BUSY_SHARES.end - BUSY_SHARES.start)).clamp(0.0, 1.0)
-}
-
-/// How far kernel time rose with host time among these steps, from 0 to 1. Steps that were all alike give 1.
-fn follows_host_time(steps: &[(f64, f64)]) -> f64 {
-    let count = steps.len() as f64;
-    let mean_host_ns = steps.iter().map(|step| step.0).sum::<f64>() / count;
-    let mean_kernel_ns = steps.iter().map(|step| step.1).sum::<f64>() / count;
-    if mean_kernel_ns == 0.0 {
-        return 0.0;
-    }
-    let (mut covariance, mut variance) = (TELLING_SPREAD.powi(2), TELLING_SPREAD.powi(2));
-    for (host_ns, kernel_ns) in steps {
-        let (host, kernel) = (host_ns / mean_host_ns - 1.0, kernel_ns / mean_kernel_ns - 1.0);
-        covariance += host * kernel;
-        variance += host * host;
-    }
-    (covariance / variance).clamp(0.0, 1.0)
 }

@@ -6,13 +6,26 @@ use super::steps::{WholeStep, WindowPiece};
 use crate::model::EntryId;
 use crate::shared::{KernelPart, LaunchedWork, PathId};
 
-/// The self GPU time of each path in each measured step, in nanoseconds.
-pub(super) type MeasuredSteps = HashMap<EntryId, Vec<(PathId, f64)>>;
+/// A step that no events measured is taken to have been queued if its kernels fill this share of its host time.
+const QUEUED_SHARE: f64 = 0.7;
+/// Where kernels fill this share of a step, their records say how long each path took in it. That is far more exact than
+/// the split that a few samples give of a single step.
+const FULL_SHARE: f64 = 0.95;
+
+pub(super) type MeasuredSteps = HashMap<EntryId, MeasuredStep>;
+
+pub(super) struct MeasuredStep {
+    /// The self GPU time of each path, in nanoseconds.
+    pub(super) paths: Vec<(PathId, f64)>,
+    /// Most of the step ran behind queued work.
+    pub(super) was_queued: bool,
+}
 
 /// Kernel time, with the amount of something else that it came with: calls, or elapsed time.
 #[derive(Debug, Default)]
 pub(super) struct KernelRatio {
     pub(super) amount: f64,
+    pub(super) launches: f64,
     pub(super) ns: HashMap<KernelPart, f64>,
 }
 
@@ -29,6 +42,7 @@ impl KernelRatio {
     /// Adds a later window, after multiplying what is here by `fade`.
     pub(super) fn merge(&mut self, later: Self, fade: f64) {
         self.amount = self.amount * fade + later.amount;
+        self.launches = self.launches * fade + later.launches;
         self.ns.retain(|_, ns| {
             *ns *= fade;
             *ns >= 1.0
@@ -39,6 +53,7 @@ impl KernelRatio {
     }
 
     fn add(&mut self, work: &LaunchedWork) {
+        self.launches += 1.0;
         *self.ns.entry(work.part.clone()).or_default() += work.ns as f64;
     }
 }
@@ -56,44 +71,79 @@ pub(super) struct WindowLesson {
 }
 
 impl WindowLesson {
-    pub(super) fn new(mut pieces: Vec<WindowPiece>, work: &[LaunchedWork], measured: &MeasuredSteps) -> Self {
-        let mut lesson = Self::default();
+    /// The lessons of the pieces in which the GPU kept up with the host, and of those that ran behind queued work.
+    pub(super) fn of_both_kinds(
+        mut pieces: Vec<WindowPiece>,
+        work: &[LaunchedWork],
+        measured: &MeasuredSteps,
+    ) -> [Self; 2] {
         pieces.sort_by_key(|piece| (piece.thread, piece.during_ns.start));
-        let mut kernel_ns = vec![0.0; pieces.len()];
-        for work in work {
+        let mut work_of_pieces = vec![Vec::new(); pieces.len()];
+        for work in work.iter().filter(|work| work.launcher.is_some()) {
             let after =
                 pieces.partition_point(|it| (it.thread, it.during_ns.start) <= (work.thread, work.at_ns));
-            let (Some(index), Some(launcher)) = (after.checked_sub(1), work.launcher) else { continue };
-            let piece = &pieces[index];
-            if piece.thread != work.thread || !piece.during_ns.contains(&work.at_ns) {
-                continue;
+            if let Some(index) = after.checked_sub(1)
+                && pieces[index].thread == work.thread
+                && pieces[index].during_ns.contains(&work.at_ns)
+            {
+                work_of_pieces[index].push(work);
             }
-            kernel_ns[index] += work.ns as f64;
-            lesson.per_call.entry(launcher).or_default().add(work);
-            match piece.step {
-                Some(WholeStep::Timed(id)) if measured.contains_key(&id) => {
-                    lesson.per_time.entry(launcher).or_default().add(work);
+        }
+        let mut lessons = [Self::default(), Self::default()];
+        for (piece, work) in pieces.iter().zip(work_of_pieces) {
+            let kernel_ns: f64 = work.iter().map(|work| work.ns as f64).sum();
+            let was_queued = match piece.step {
+                Some(WholeStep::Timed(id)) if measured.contains_key(&id) => measured[&id].was_queued,
+                Some(WholeStep::Timed(_) | WholeStep::Counted) => {
+                    kernel_ns >= QUEUED_SHARE * (piece.during_ns.end - piece.during_ns.start) as f64
                 }
-                Some(WholeStep::OnHost(step)) => lesson.per_time.entry(step).or_default().add(work),
-                _ => {}
-            }
+                Some(WholeStep::OnHost(_)) | None => false,
+            };
+            let lesson = &mut lessons[usize::from(was_queued)];
+            work.iter().for_each(|work| lesson.add_work(piece, work, measured));
+            lesson.add_amounts(piece, &work, kernel_ns, measured);
         }
-        for (piece, kernel_ns) in pieces.iter().zip(kernel_ns) {
-            lesson.add_amounts(piece, kernel_ns, measured);
+        for lesson in &mut lessons {
+            lesson.per_call.retain(|_, ratio| ratio.amount > 0.0);
+            lesson.per_time.retain(|_, ratio| ratio.amount > 0.0);
         }
-        lesson.per_call.retain(|_, ratio| ratio.amount > 0.0);
-        lesson.per_time.retain(|_, ratio| ratio.amount > 0.0);
-        lesson
+        lessons
     }
 
-    fn add_amounts(&mut self, piece: &WindowPiece, kernel_ns: f64, measured: &MeasuredSteps) {
+    fn add_work(&mut self, piece: &WindowPiece, work: &LaunchedWork, measured: &MeasuredSteps) {
+        let Some(launcher) = work.launcher else { return };
+        self.per_call.entry(launcher).or_default().add(work);
+        match piece.step {
+            Some(WholeStep::Timed(id)) if measured.contains_key(&id) => {
+                self.per_time.entry(launcher).or_default().add(work);
+            }
+            Some(WholeStep::OnHost(step)) => self.per_time.entry(step).or_default().add(work),
+            _ => {}
+        }
+    }
+
+    fn add_amounts(
+        &mut self,
+        piece: &WindowPiece,
+        work: &[&LaunchedWork],
+        kernel_ns: f64,
+        measured: &MeasuredSteps,
+    ) {
         for (&path, &calls) in &piece.calls {
             self.per_call.entry(path).or_default().amount += calls as f64;
         }
         match piece.step {
             Some(WholeStep::Timed(id)) => {
-                for &(path, ns) in measured.get(&id).into_iter().flatten() {
-                    self.per_time.entry(path).or_default().amount += ns;
+                let Some(MeasuredStep { paths, .. }) = measured.get(&id) else { return };
+                let step_ns: f64 = paths.iter().map(|(_, ns)| ns).sum();
+                let mut add = |path, ns| self.per_time.entry(path).or_default().amount += ns;
+                if (FULL_SHARE * step_ns..=step_ns).contains(&kernel_ns) {
+                    let gap_ns = (step_ns - kernel_ns) / work.len() as f64;
+                    for work in work {
+                        work.launcher.into_iter().for_each(|path| add(path, work.ns as f64 + gap_ns));
+                    }
+                } else {
+                    paths.iter().for_each(|&(path, ns)| add(path, ns));
                 }
             }
             Some(WholeStep::OnHost(step)) => {

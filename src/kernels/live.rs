@@ -2,15 +2,16 @@
 
 use std::sync::Arc;
 
-use super::estimator::{KernelEstimates, KernelEstimator};
-use super::lesson::{MeasuredSteps, WindowLesson};
+use super::estimator::{KernelEstimator, NodeActivity};
+use super::lesson::{MeasuredStep, MeasuredSteps, WindowLesson};
 use super::metric::MetricRecords;
+use super::ratios::KernelEstimates;
 use super::steps::WholeStep;
 use super::tracer::{ATTACH_PATIENCE, KernelTracer, KernelTracingGuard};
 use super::windows::{KernelWindows, window_cost_ns};
 use crate::clock::{self, SECOND};
 use crate::cupti::{self, CuptiPhase, Options};
-use crate::model::Batch;
+use crate::model::{Batch, StreamTime};
 use crate::shared::{PathId, Shared, WorkerPass};
 
 /// A window whose work has not ended after this long is given up.
@@ -200,7 +201,11 @@ impl SampledKernelTime {
         let mut join = tracer.join();
         let now = clock::now();
         if let Some(sums) = &mut join.sums
-            && self.windows.close_if_done(&sums.pieces, now)
+            && self.windows.close_if_done(
+                &sums.pieces,
+                self.estimator.lacks_steps(&sums.pieces, &self.measured),
+                now,
+            )
         {
             sums.during_ns = *sums.during_ns.start()..=now;
             drop(join);
@@ -233,22 +238,26 @@ impl SampledKernelTime {
         }
         let mut estimates = KernelEstimates::new();
         for calls in batch.calls.iter().chain(&batch.unbound_calls) {
-            self.estimator.estimate(&calls.node, calls.count, 0.0, &mut estimates);
+            self.estimator.estimate(&calls.node, NodeActivity::of_calls(calls.count), &mut estimates);
         }
         for time in &batch.times {
-            self.estimator.estimate(&time.node, 0, time.ns, &mut estimates);
+            self.estimator.estimate(&time.node, NodeActivity::of_time(time.time), &mut estimates);
         }
         if !host_times.is_empty() {
             let moments: Vec<_> =
                 host_times.iter().map(|(thread, time)| (*thread, time.at_ns, time.path)).collect();
             for (node, (_, time)) in pass.nodes.nodes_at(&moments).iter().zip(&host_times) {
-                self.estimator.estimate(node, 0, time.ns as f64, &mut estimates);
+                let time = StreamTime { ns: time.ns as f64, ..StreamTime::default() };
+                self.estimator.estimate(node, NodeActivity::of_time(time), &mut estimates);
             }
         }
-        if matches!(self.stage, WindowStage::Open { .. } | WindowStage::Draining { .. }) {
-            for step in &batch.steps {
-                let spans = step.spans().iter().map(|span| (span.path.id() as PathId, span.ns));
-                self.measured.insert(step.entry.id, spans.collect());
+        for step in &batch.steps {
+            let was_queued =
+                step.spans().iter().map(|span| 2.0 * span.queued_ns - span.ns).sum::<f64>() > 0.0;
+            self.estimator.note_step(was_queued);
+            if matches!(self.stage, WindowStage::Open { .. } | WindowStage::Draining { .. }) {
+                let paths = step.spans().iter().map(|span| (span.path.id() as PathId, span.ns)).collect();
+                self.measured.insert(step.entry.id, MeasuredStep { paths, was_queued });
             }
         }
         if let WindowStage::Draining { until_ns } = self.stage {
@@ -279,7 +288,7 @@ impl SampledKernelTime {
         let sums = tracer.join().sums.take();
         if let Some(sums) = sums.filter(|sums| has_ended && !sums.lacks_records) {
             let pieces = sums.pieces.into_iter().map(|(piece, _)| piece).collect();
-            self.estimator.learn(WindowLesson::new(pieces, &sums.work, &self.measured), estimates);
+            self.estimator.learn(WindowLesson::of_both_kinds(pieces, &sums.work, &self.measured), estimates);
         }
         self.measured = MeasuredSteps::default();
         let has_graphs = tracer.session.phase() == CuptiPhase::Idle;

@@ -6,7 +6,7 @@
 //! `recording` has `collected`. The `tracer` holds these parts, and the `observer` is what the layer and the worker
 //! call.
 //!
-//! The `live` metric is exact, or sampled in `windows` of whole `steps`. Each window gives a `lesson`, whose ratios the
+//! The `live` metric is exact, or sampled in `windows` of whole `steps`. Each window gives a `lesson`, whose `ratios` the
 //! `estimator` applies to measured time.
 //!
 //! For graphs, the `marker` notes during a `capture` which nodes each span creates, and `placement` finds that
@@ -30,6 +30,7 @@ mod metric;
 mod notes;
 mod observer;
 mod placement;
+mod ratios;
 mod recording;
 mod replay;
 mod spans;

@@ -15,6 +15,8 @@ const SHORTEST_WINDOW: u64 = 50 * MILLISECOND;
 /// Until it is this long, a window waits for the paths that made [`COVERED_CALLS`] of the calls since the last one.
 const LONG_WINDOW: u64 = 500 * MILLISECOND;
 const COVERED_CALLS: f64 = 0.95;
+/// A few long prefills fill that time. So a window that lacks a common kind of step also waits until it has had this many.
+const ENOUGH_STEPS: usize = 12;
 /// A window that has seen no whole step in this time has the threads cut their steps, and again as often.
 const CUT_EVERY: u64 = 2 * SECOND;
 const LONGEST_WINDOW: u64 = 10 * SECOND;
@@ -44,17 +46,26 @@ impl KernelWindows {
     }
 
     /// Closes the window if it has seen enough, and says whether it did. Each piece says whether it launched anything.
-    pub(super) fn close_if_done(&mut self, pieces: &[(WindowPiece, bool)], now: u64) -> bool {
+    /// `lacks_steps` says that it has yet to see a kind of step that is common.
+    pub(super) fn close_if_done(
+        &mut self,
+        pieces: &[(WindowPiece, bool)],
+        lacks_steps: bool,
+        now: u64,
+    ) -> bool {
         let length_ns = now.saturating_sub(self.start_ns);
         let has_step =
             pieces.iter().any(|(piece, has_launch)| *has_launch && (piece.step.is_some() || piece.is_cut));
+        let steps = pieces.iter().filter(|(piece, _)| piece.step.is_some()).count();
+        let is_long = length_ns >= LONG_WINDOW && (!lacks_steps || steps >= ENOUGH_STEPS);
         let is_done = length_ns >= LONGEST_WINDOW
             || pieces.len() >= MAX_PIECES
             || (has_step
                 && length_ns >= SHORTEST_WINDOW
-                && (length_ns >= LONG_WINDOW || self.is_covered_by(pieces)));
+                && (is_long || (self.is_covered_by(pieces) && !lacks_steps)));
         if is_done {
             self.calls_since_last.clear();
+
             self.count += 1;
         }
         is_done

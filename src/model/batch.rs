@@ -254,7 +254,32 @@ impl Calls {
 #[derive(Clone, Debug)]
 pub struct SpanTime {
     pub(crate) node: Node,
+    pub(crate) time: StreamTime,
+}
+
+/// The time of some segments, and the part of both that ran behind queued work.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct StreamTime {
     pub(crate) ns: f64,
+    pub(crate) segments: u64,
+    pub(crate) queued_ns: f64,
+    pub(crate) queued_segments: u64,
+}
+
+impl StreamTime {
+    pub(crate) fn new(ns: f64, segments: u64, was_queued: bool) -> Self {
+        let (queued_ns, queued_segments) = if was_queued { (ns, segments) } else { (0.0, 0) };
+        Self { ns, segments, queued_ns, queued_segments }
+    }
+}
+
+impl std::ops::AddAssign for StreamTime {
+    fn add_assign(&mut self, more: Self) {
+        self.ns += more.ns;
+        self.segments += more.segments;
+        self.queued_ns += more.queued_ns;
+        self.queued_segments += more.queued_segments;
+    }
 }
 
 impl SpanTime {
@@ -262,7 +287,7 @@ impl SpanTime {
 
     /// Elapsed stream time, idle gaps included, less that of the spans inside and the cost of events.
     pub fn time(&self) -> Duration {
-        Duration::from_nanos(self.ns as u64)
+        Duration::from_nanos(self.time.ns as u64)
     }
 }
 

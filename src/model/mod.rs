@@ -15,6 +15,7 @@ mod verdict;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub(crate) use batch::StreamTime;
 pub use batch::{Batch, Calls, KernelTime, Sample, Sink, SpanTime};
 pub use device::Device;
 pub(crate) use device::Identity;

@@ -8,6 +8,7 @@
 
 use super::history::{History, Prediction, Slot, miss, scale_ns};
 use super::label_scales::LabelScales;
+use super::pauses::{LONG_PAUSE_NS, PauseHistory};
 use super::plan::{Key, OUTSIDE};
 use super::split_error::SplitError;
 use super::stretch::{IntervalEnd, LabelKeys, Part, Pause, SlotRange, Stretch};
@@ -49,6 +50,7 @@ impl PathInStretch {
 pub(crate) struct Estimator {
     pub(super) history: History,
     scales: LabelScales,
+    pauses: PauseHistory,
     /// The time in spans since the last plan was made.
     pub(super) span_ns: f64,
     error: SplitError,
@@ -261,6 +263,25 @@ impl Estimator {
             let suspect = |slot: &mut Slot, count: f32| slot.excess_ns += suspected_ns * count;
             self.history.path(part.key).for_each_slot(part.slots, suspect);
         }
+    }
+
+    /// Takes note of a pause in an interval that has these parts and took `ns`. Gives how much of the pause was probably a
+    /// wait for the kernels of other segments.
+    pub(crate) fn note_pause<T>(&mut self, pause: Pause, parts: &[Part<T>], ns: f64) -> f64 {
+        let Some(part) =
+            parts.iter().rfind(|part| part.key == pause.key).filter(|_| pause.ns >= LONG_PAUSE_NS)
+        else {
+            return 0.0;
+        };
+        // The pause's time is at stake however short the segment is on the stream, so its slot gets more samples.
+        let suspect =
+            |slot: &mut Slot, count: f32| slot.excess_ns += pause.ns as f32 * count / part.slots.count as f32;
+        self.history.path(part.key).for_each_slot(part.slots, suspect);
+        if parts.len() == 1 && part.slots.count == 1 {
+            self.pauses.learn(pause, ns);
+            return 0.0;
+        }
+        self.pauses.waiting_ns(pause)
     }
 
     /// What these segments usually take.

@@ -4,7 +4,7 @@
 //! spans, and an interval that holds steps of both must not be split as if they were of one size. So each value of a
 //! label has a scale for each path, which starts at 1, and the scales of a segment's labels are multiplied.
 
-use std::collections::HashMap;
+use foldhash::HashMap;
 
 use super::history::miss;
 use super::plan::Key;

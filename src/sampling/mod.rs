@@ -12,6 +12,7 @@ mod allowance;
 mod estimator;
 mod history;
 mod label_scales;
+mod pauses;
 mod plan;
 mod planner;
 mod planning;

@@ -52,12 +52,18 @@ pub(crate) struct Pause {
 /// A number for each label of a segment, made from the label's name and value.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct LabelKeys {
-    keys: [u32; 4],
+    keys: [u32; 5],
     count: u8,
 }
 
 impl LabelKeys {
-    /// Labels beyond the fourth share its scale.
+    pub(crate) fn of(key: u32) -> Self {
+        let mut keys = Self::default();
+        keys.push(key);
+        keys
+    }
+
+    /// Labels beyond the fifth share its scale.
     pub(crate) fn push(&mut self, key: u32) {
         self.count = (self.count + 1).min(self.keys.len() as u8);
         self.keys[usize::from(self.count) - 1] ^= key;

@@ -36,9 +36,8 @@ pub(super) fn is_same_scope(one: &Labels, other: &Labels) -> bool {
     one.as_ref().map(Arc::as_ptr) == other.as_ref().map(Arc::as_ptr)
 }
 
-/// The labels as they stand, in the form that the estimator takes.
-pub(super) fn label_keys(labels: &Labels, attributes: &[String]) -> LabelKeys {
-    let mut keys = LabelKeys::default();
+/// Adds the labels as they stand to `keys`, which is the form that the estimator takes.
+pub(super) fn label_keys(mut keys: LabelKeys, labels: &Labels, attributes: &[String]) -> LabelKeys {
     for (index, name) in attributes.iter().enumerate() {
         if let Some(value) = labels.as_ref().and_then(|scope| scope.value(name)) {
             keys.push(FixedState::default().hash_one((index, value_key(&value))) as u32);

@@ -170,6 +170,6 @@ impl Outputs {
             history.forget_old(self.now);
         }
         batch.unattributed_ns = self.checks.take_unattributed_ns(self.now);
-        self.checks.note_times(batch.times.iter().map(|time| time.ns).sum(), batch.unattributed_ns as f64);
+        self.checks.note_times(batch.times.iter().map(|it| it.time.ns).sum(), batch.unattributed_ns as f64);
     }
 }

@@ -5,7 +5,7 @@
 use super::labels::{Labels, is_same_scope};
 use super::stream_check::{DeviceStream, StreamChecks, StreamState};
 use super::tree::{CallTree, LabelSetId};
-use crate::model::{Batch, Calls, Entry, KernelTime, Sample, SpanTime, Step, StepSplit, Verdict};
+use crate::model::{Batch, Calls, Entry, KernelTime, Sample, SpanTime, Step, StepSplit, StreamTime, Verdict};
 use crate::shared::{KernelPart, PathId};
 
 /// With more results waiting than this, they are all passed on as they stand.
@@ -23,7 +23,7 @@ pub(super) enum Urgency {
 
 pub(super) enum Amount {
     Calls { count: u64, work: Option<f64> },
-    Time(f64),
+    Time(StreamTime),
     Kernel(KernelPart, u64),
     Sample { entry: Entry, typical_ns: Option<u64>, verdict: Option<Verdict> },
     Step(Box<(Entry, StepSplit)>),
@@ -62,7 +62,7 @@ impl Results {
                 it.path == path && it.stream == stream && is_same_scope(&it.labels, labels)
             };
             match (self.waiting.get_mut(*index).filter(is_alike).map(|latest| &mut latest.amount), &amount) {
-                (Some(Amount::Time(sum)), Amount::Time(ns)) => return *sum += ns,
+                (Some(Amount::Time(sum)), Amount::Time(more)) => return *sum += *more,
                 (Some(Amount::Calls { count, work }), Amount::Calls { count: more, work: more_work }) => {
                     return (*count, *work) =
                         (*count + more, work.zip(*more_work).map(|(one, other)| one + other));
@@ -118,7 +118,7 @@ impl Results {
                 Amount::Kernel(KernelPart { device, kernel, .. }, ns) => {
                     batch.kernel_times.push(KernelTime { node, device, kernel, ns });
                 }
-                Amount::Time(ns) => batch.times.push(SpanTime { node, ns }),
+                Amount::Time(time) => batch.times.push(SpanTime { node, time }),
                 Amount::Sample { entry, typical_ns, verdict } => {
                     batch.samples.push(Sample { entry, node, typical_ns, verdict })
                 }

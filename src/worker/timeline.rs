@@ -17,7 +17,9 @@ use super::position::StreamPosition;
 use super::results::{Amount, Urgency};
 use crate::clock::SECOND;
 use crate::cuda::EventSlot;
-use crate::model::{Evidence, GpuTime, StepSpan, StepSplit, Thread, TimedInterval, Track, Untimed};
+use crate::model::{
+    Evidence, GpuTime, StepSpan, StepSplit, StreamTime, Thread, TimedInterval, Track, Untimed,
+};
 use crate::sampling::{LabelKeys, OUTSIDE, Pause, SlotRange, Stretch};
 use crate::shared::{Company, EventMark, PathId, SharedStream};
 
@@ -71,6 +73,8 @@ pub(super) struct Timeline {
     pub(super) position: StreamPosition,
     pub(super) evidence: Evidence,
     stretch: Stretch<PartTag>,
+    /// By how much the stretch's time in spans behind queued work exceeds its other time in spans.
+    queued_excess_ns: i64,
     split_at: u64,
     estimated_ahead_ns: f64,
     /// Where the last measured step ended, and how many segments have begun since.
@@ -103,6 +107,7 @@ impl Timeline {
             position: StreamPosition::default(),
             evidence: Evidence::default(),
             stretch: Stretch::default(),
+            queued_excess_ns: 0,
             split_at: 0,
             estimated_ahead_ns: 0.0,
             last_step: None,
@@ -233,7 +238,19 @@ impl Timeline {
             let is_timed = matches!(parts, [only] if only.slots.count() == 1);
             self.evidence.add(TimedInterval { ns, lag_ns, error_ns, is_timed });
         }
-        parts.iter_mut().for_each(|part| part.tag.was_queued = lag_ns >= ns / 2 && self.position.has_backlog);
+        // An interval that ends with a wait for the GPU has no lag at its end, so the lag at its start counts too.
+        let host_pause = Pause { key: mark.pause_path, ns: mark.pause_ns as f64 };
+        let waiting_ns = if mark.pause_ns > 0 {
+            outputs.estimator.note_pause(host_pause, parts, elapsed_ns) as u64
+        } else {
+            0
+        };
+        let was_queued = waiting_ns > ns / 2
+            || [&before, &self.position].iter().any(|end| end.has_backlog && end.lag_ns >= ns / 2);
+        parts.iter_mut().for_each(|part| part.tag.was_queued = was_queued);
+        if is_in_span {
+            self.queued_excess_ns += if was_queued { ns as i64 } else { -(ns as i64) };
+        }
         if let Some(innermost) = self.running.last_mut() {
             let (enter, mut share) = (&innermost.entry.enter, 1.0);
             // A step's own time comes from its split. In a recording, an untimed child's time is its parent's.
@@ -252,7 +269,7 @@ impl Timeline {
         }
         // A host that pauses while the GPU is still behind has not kept the GPU waiting.
         let host_ns = self.position.host_ns.saturating_sub(before.host_ns);
-        let pause_ns = mark.pause_ns.min(host_ns.saturating_sub(before.lag_ns));
+        let pause_ns = mark.pause_ns.saturating_sub(waiting_ns).min(host_ns.saturating_sub(before.lag_ns));
         let pause = (lag_ns < pause_ns / 4 || mark.is_pause_between_steps)
             .then_some(Pause { key: mark.pause_path, ns: pause_ns as f64 });
         self.stretch.end_interval(
@@ -273,15 +290,19 @@ impl Timeline {
         if self.stretch.is_empty() {
             return sum_ns;
         }
-        let (attributes, mut last) = (&outputs.shared.settings.attributes, (None, LabelKeys::default()));
+        // A span takes the host's time in a host-bound step and its kernels' time in a GPU-bound one, and the two have
+        // nothing to do with each other. So the kind of step counts as one more label.
+        let kind = LabelKeys::of((std::mem::take(&mut self.queued_excess_ns) > 0).into());
+        let (attributes, mut last) = (&outputs.shared.settings.attributes, (None, kind));
         outputs.estimator.split(&mut self.stretch, |PartTag { labels, .. }| {
             if !is_same_scope(&last.0, labels) {
-                last = (labels.clone(), label_keys(labels, attributes));
+                last = (labels.clone(), label_keys(kind, labels, attributes));
             }
             last.1
         });
         for part in self.stretch.take_parts().filter(|part| part.key != OUTSIDE) {
-            outputs.results.add(part.key, &part.tag.labels, Some(self.track.key()), Amount::Time(part.ns));
+            let time = StreamTime::new(part.ns, part.slots.count().into(), part.tag.was_queued);
+            outputs.results.add(part.key, &part.tag.labels, Some(self.track.key()), Amount::Time(time));
             sum_ns += part.ns;
             for step in self.running.iter_mut().filter_map(|running| running.step.as_mut()) {
                 let new = || StepSpan {
@@ -293,7 +314,7 @@ impl Timeline {
                 let span = step.spans.entry(part.key).or_insert_with(new);
                 span.ns += part.ns;
                 span.error_ns += part.variance.sqrt().max(part.guessed_ns);
-                span.queued_ns += if part.tag.was_queued { part.ns } else { 0.0 };
+                span.queued_ns += time.queued_ns;
             }
         }
         sum_ns

@@ -191,6 +191,20 @@ fn two_minutes_with_prefills() {
 
 #[test]
 #[ignore = "it takes two minutes, and needs a host that keeps ahead of the GPU"]
+fn two_minutes_with_prefills_among_host_bound_decodes() {
+    check_for_two_minutes(|kernel, chance, size| {
+        let scale = if chance < 0.1 { 2.0 + 30.0 * size } else { 0.2 };
+        let mut slow_launch = |name, micros| {
+            let start = Instant::now();
+            while start.elapsed() < us(60) {}
+            kernel(name, micros);
+        };
+        model(&mut slow_launch, scale, 0.1)
+    });
+}
+
+#[test]
+#[ignore = "it takes two minutes, and needs a host that keeps ahead of the GPU"]
 fn two_minutes_of_one_long_span() {
     check_for_two_minutes(|kernel, _, _| kernel("mlp", 140_000.0));
 }
