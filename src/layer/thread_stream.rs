@@ -176,9 +176,15 @@ impl ThreadStream {
         self.circle.slots.len() > 2 * USUAL_POOL as usize
     }
 
+    /// Whether both the stream's queue and the pool are known to have room for another event.
+    #[inline]
+    pub(super) fn has_room(&self, limit: QueueLimit) -> bool {
+        self.fits(limit) && (self.circle.has_free_slot() || self.circle.slots.len() < limit.pool as usize)
+    }
+
     /// Whether the stream's queue has room for another event.
     #[inline]
-    pub(super) fn fits(&self, limit: QueueLimit) -> bool {
+    fn fits(&self, limit: QueueLimit) -> bool {
         self.shared.queued() < limit.queue
     }
 

@@ -159,8 +159,9 @@ impl Timer {
         let (own, limit) = (&mut self.streams[stream], QueueLimit::of(ends.is_some(), request.is_recorded));
         let (key, entered_at) = (own.shared().key, ends.map(|(entered_at, _)| entered_at));
         let (mut slot, mut took_ns, mut own_work_ns) = (None, 0, 0);
-        // An enter that shares an event still needs room in the queue, since its exit will record one.
-        if !(self.shares_events && own.fits(limit) && self.last_event.share(key, number, now, entered_at)) {
+        // An enter that shares an event still needs room for one, since its exit will record one.
+        if !(self.shares_events && own.has_room(limit) && self.last_event.share(key, number, now, entered_at))
+        {
             slot = match own.record(limit, now) {
                 Ok(slot) => Some(slot),
                 Err(failure) => return Err(self.streams.fail_in(stream, failure)),

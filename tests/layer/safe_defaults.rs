@@ -93,9 +93,12 @@ fn first_core() -> String {
 fn a_stream_that_four_threads_launch_on_at_once_is_counted_once() {
     let rig = Rig::new();
     let (gpu, stream, start) = (&rig.gpu, &rig.stream, Instant::now());
+    // Left to themselves, the threads can fall into turns, each launching while the others wait for the GPU.
+    let together = std::sync::Barrier::new(4);
     rig.on_threads(4, |_| {
         let _bound = Stream::from(stream).bind();
-        while start.elapsed() < ms(1500) {
+        for _ in 0..180 {
+            together.wait();
             let _step = info_span!("step").entered();
             for _ in 0..4 {
                 let _layer = info_span!("layer").entered();
