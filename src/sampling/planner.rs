@@ -292,7 +292,8 @@ impl Planner {
             }
             unsent = cursor.next_unsent.unwrap_or(unsent);
         }
-        while let Some(id) = self.in_step.pop() {
+        for index in 0..self.in_step.len() {
+            let id = self.in_step[index];
             let cursor = &mut self.cursors[id as usize];
             cursor.is_in_step = false;
             if cursor.slot > 0 {
@@ -302,6 +303,7 @@ impl Planner {
                 self.start_step(id);
             }
         }
+        self.in_step.clear();
     }
 
     /// Has the path in the next [`Self::take_counts`], even if it begins no segment until then.
