@@ -44,7 +44,7 @@ impl Context {
         self.adopt().map(|()| PushedContext(PhantomData))
     }
 
-    /// Makes this context current for the rest of the thread's life.
+    /// Makes this context current, and leaves it so.
     pub(crate) fn adopt(self) -> DriverResult {
         // SAFETY: the handle came from the driver.
         unsafe { driver::context_push(self.0) }

@@ -44,6 +44,8 @@ struct RecentCounts {
     calls: f64,
     segments: f64,
     queued_segments: f64,
+    /// Calls are known before their times. So calls that were estimated again, from their queued time, are taken off later ones.
+    owed_calls: f64,
     /// Several windows have seen the path, and only in steps that were queued.
     is_only_in_queued_steps: bool,
 }
@@ -65,8 +67,6 @@ pub(super) struct KernelEstimator {
     /// The recent measured steps, and those of them that were queued.
     steps: f64,
     queued_steps: f64,
-    /// By node, the calls that have been estimated from their queued time, and so must be left out of the next calls.
-    queued_calls: HashMap<usize, f64>,
     unseen: HashMap<usize, UnseenNode>,
     pub(super) estimated_calls: u64,
     pub(super) missed_calls: u64,
@@ -113,24 +113,24 @@ impl KernelEstimator {
         &mut self,
         node: &Node,
         NodeActivity { calls, time }: NodeActivity,
-
         estimates: &mut KernelEstimates,
     ) -> bool {
         let path = node.path().id() as PathId;
-        let recent = self.recent.get(&path).copied().unwrap_or_default();
-        let is_mostly_queued = !self.has_unqueued_steps()
+        let has_unqueued_steps = self.has_unqueued_steps();
+        let recent = self.recent.entry(path).or_default();
+        let is_mostly_queued = !has_unqueued_steps
             || recent.is_only_in_queued_steps
             || recent.queued_segments >= NEARLY_ALWAYS * recent.segments;
         if self.unqueued.knows(path) {
+            // This takes a call to have as many segments in one kind of step as in the other.
             let queued_calls = time.queued_segments as f64 * recent.calls / recent.segments.max(1.0);
             if self.queued.knows(path) {
                 self.queued.estimate(node, queued_calls, time.queued_ns, estimates);
             } else {
                 self.unqueued.estimate_queued(node, queued_calls, time.queued_ns, estimates);
             }
-            let left_out = self.queued_calls.entry(node.id()).or_default();
-            let unqueued_calls = calls as f64 - *left_out - queued_calls;
-            *left_out = (-unqueued_calls).max(0.0);
+            let unqueued_calls = calls as f64 - recent.owed_calls - queued_calls;
+            recent.owed_calls = (-unqueued_calls).max(0.0);
             self.unqueued.estimate(node, unqueued_calls.max(0.0), time.ns - time.queued_ns, estimates);
         } else if self.queued.knows(path) && is_mostly_queued {
             self.queued.estimate(node, calls as f64, time.ns, estimates);
@@ -161,8 +161,8 @@ impl KernelEstimator {
             }
         }
         (self.steps, self.queued_steps) = (FADE * self.steps, FADE * self.queued_steps);
-        for RecentCounts { calls, segments, queued_segments, .. } in self.recent.values_mut() {
-            [calls, segments, queued_segments].into_iter().for_each(|count| *count *= FADE);
+        for RecentCounts { calls, segments, queued_segments, owed_calls, .. } in self.recent.values_mut() {
+            [calls, segments, queued_segments, owed_calls].into_iter().for_each(|count| *count *= FADE);
         }
     }
 

@@ -6,8 +6,10 @@ use crate::shared::{FIRST_GUESS_AT_COST_NS, SharedThread};
 
 /// With the registry and the dispatch to the layer, a boundary costs about this many times what counting an enter does.
 const COUNTED_BOUNDARY: u64 = 2;
-/// Keeping a span's fields costs about this many times as much, going by the numbers of instructions.
+/// Going by the numbers of instructions, keeping a span's fields costs about this many times as much.
 const KEEPING_FIELDS: u64 = 20;
+/// A general boundary with no stream reads no clock, so its cost is also taken from its instructions.
+const WITHOUT_STREAM: u64 = 6;
 /// Even with many threads contending for the driver, a boundary that takes longer has waited for something else.
 const LONGEST_BOUNDARY_NS: u64 = 50_000;
 
@@ -98,6 +100,11 @@ impl Costs {
         if ns < LONGEST_BOUNDARY_NS {
             self.general_ns += ns;
         }
+    }
+
+    #[inline]
+    pub(super) fn note_boundary_without_stream(&mut self) {
+        self.general_ns += WITHOUT_STREAM * self.counting.ns();
     }
 
     /// Tells the worker what has been spent apart from events since the last call, and gives the number of boundaries

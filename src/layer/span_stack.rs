@@ -499,7 +499,7 @@ impl SpanStack {
         if !has_event || (outcome.decision.is_some() && !self.timer.planner.is_timing_segment()) {
             self.open_counted_path(unseen);
         }
-        let Some(stream) = stream else { return };
+        let Some(stream) = stream else { return self.timer.costs.note_boundary_without_stream() };
         if !is_enter && owner(&self.frames, stream).is_none() {
             self.timer.streams.release(stream);
         }

@@ -34,7 +34,6 @@ static LISTENING: Mutex<Vec<Weak<MemoryObserver>>> = Mutex::new(Vec::new());
 
 thread_local! {
     static THREAD_STATES: RefCell<Vec<ThreadCursors>> = const { RefCell::new(Vec::new()) };
-
 }
 
 /// What one layer keeps for one thread.

@@ -11,9 +11,9 @@ use super::thread::SharedThread;
 use crate::cuda::Stream;
 use crate::model::{Batch, EntryId, Identity, Node};
 
-/// Is told of each boundary that takes the general path, on the launching thread, once the layer has handled it.
+/// Is told of boundaries that take the general path, on the launching thread, once the layer has handled it.
 ///
-/// Steps and timed entries always take that path. An observer gets others by the [`Attention`] that it returns.
+/// Steps and timed entries always take that path. An observer says which it needs by its [`Attention`].
 /// [`note_barrier`](crate::cuda::note_barrier) also sends the next one that way.
 pub(crate) trait Observer: Send + Sync {
     /// Called on a launching thread before its first entry.

@@ -75,6 +75,8 @@ pub(super) struct Timeline {
     stretch: Stretch<PartTag>,
     /// By how much the stretch's time in spans behind queued work exceeds its other time in spans.
     queued_excess_ns: i64,
+    /// The last interval with a length ran behind queued work. One that gets none, as with a shared event, is like it.
+    was_queued: bool,
     split_at: u64,
     estimated_ahead_ns: f64,
     /// Where the last measured step ended, and how many segments have begun since.
@@ -108,6 +110,7 @@ impl Timeline {
             evidence: Evidence::default(),
             stretch: Stretch::default(),
             queued_excess_ns: 0,
+            was_queued: false,
             split_at: 0,
             estimated_ahead_ns: 0.0,
             last_step: None,
@@ -145,7 +148,7 @@ impl Timeline {
                 TimelineOp::Segments(path, slots, labels) => {
                     self.last_step =
                         self.last_step.map(|(ns, segments)| (ns, segments.saturating_add(slots.count())));
-                    self.stretch.add(path, slots, PartTag { labels, was_queued: false });
+                    self.stretch.add(path, slots, PartTag { labels, was_queued: self.was_queued });
                 }
                 TimelineOp::Event(EventMark { slot: None, .. }) => {
                     self.stretch.end_interval(Some(0.0), None, false)
@@ -248,6 +251,7 @@ impl Timeline {
         let was_queued = waiting_ns > ns / 2
             || [&before, &self.position].iter().any(|end| end.has_backlog && end.lag_ns >= ns / 2);
         parts.iter_mut().for_each(|part| part.tag.was_queued = was_queued);
+        self.was_queued = was_queued;
         if is_in_span {
             self.queued_excess_ns += if was_queued { ns as i64 } else { -(ns as i64) };
         }
