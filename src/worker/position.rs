@@ -30,7 +30,9 @@ pub(super) struct StreamPosition {
     /// The same, counted from the end of each record and not from its boundary. A record with cold caches is slow to reach
     /// the stream, which must not look like a stream that is behind.
     behind_record_ns: f64,
+    /// How long the record took, and how long the quickest of the last few hundred did.
     record_ns: f64,
+    quickest_record_ns: f64,
     /// How much of `behind_record_ns` our own events caused.
     delay_ns: f64,
     /// What all events so far have cost.
@@ -87,10 +89,14 @@ impl StreamPosition {
         } else {
             0.0
         };
+        let quickest_record_ns =
+            if self.event == 0 { record_ns } else { record_ns.min(1.002 * self.quickest_record_ns + 1.0) };
+        // While a kernel is still running, the extra time of a slow record holds up nothing on the stream.
+        let added_delay_ns = (on_stream_ns - (record_ns - quickest_record_ns)).max(0.0);
         let (cost_ns, delay_ns) = match has_backlog {
             // An event right behind another costs less than one behind a kernel: just the time between them.
             true => (on_stream_ns.min(elapsed), on_stream_ns),
-            false => cost_when_host_bound(on_host_ns, on_stream_ns, behind_record_ns, self.delay_ns),
+            false => cost_when_host_bound(on_host_ns, added_delay_ns, behind_record_ns, self.delay_ns),
         };
         let cost_ns = self.cost_ns + cost_ns;
         // Events alone can queue up too, but they follow each other faster than any kernel allows.
@@ -110,6 +116,7 @@ impl StreamPosition {
             behind_ns,
             behind_record_ns,
             record_ns,
+            quickest_record_ns,
             delay_ns,
             cost_ns,
             has_backlog,
@@ -146,13 +153,16 @@ mod tests {
     use crate::shared::Company;
     use crate::worker::gpu_clock::Placed;
 
-    #[test]
-    fn a_record_that_is_slow_to_reach_an_idle_stream_adds_nothing_to_the_sample_that_follows() {
+    /// The net time of each interval between records that take this long. Each record reaches the stream 500 ns before it
+    /// returns, and the program then takes 8 us to the next boundary. The last interval launches a kernel at once.
+    fn net_times(records_ns: &[u32], last_kernel_ns: u64) -> Vec<f64> {
         let (mut position, mut host_ns, mut stamp_ns) = (StreamPosition::default(), 1_000_000, 0);
-        // Each record reaches the stream 500 ns before it returns. The program then takes 8 us to the next boundary.
-        for (index, took_ns) in [1000, 1000, 2500, 1000, 1000, 2900, 1200].into_iter().enumerate() {
-            let before = (position, std::mem::replace(&mut stamp_ns, host_ns + u64::from(took_ns) - 500));
-            let elapsed_ns = (stamp_ns - before.1) as f64;
+        let mut times = Vec::new();
+        for (index, &took_ns) in records_ns.iter().enumerate() {
+            let kernel_ends_at = if index + 1 == records_ns.len() { stamp_ns + last_kernel_ns } else { 0 };
+            let (before, stamp_before_ns) = (position, stamp_ns);
+            stamp_ns = kernel_ends_at.max(host_ns + u64::from(took_ns) - 500);
+            let elapsed_ns = (stamp_ns - stamp_before_ns) as f64;
             let placed = Some(Some(Placed { ns: stamp_ns, error_ns: 0 }));
             let mark = EventMark {
                 slot: Some(0),
@@ -171,10 +181,22 @@ mod tests {
                 index > 0,
                 [1000.0, 2000.0],
             );
-            let net_ns = elapsed_ns - (position.cost_ns - before.0.cost_ns);
-            assert!(index == 0 || (net_ns - 8000.0).abs() < 5.0, "{net_ns} at event {index}");
+            times.push(elapsed_ns - (position.cost_ns - before.cost_ns));
             host_ns += u64::from(took_ns) + 8000;
         }
+        times.split_off(1)
+    }
+
+    #[test]
+    fn a_record_that_is_slow_to_reach_an_idle_stream_adds_nothing_to_the_sample_that_follows() {
+        let times = net_times(&[1000, 1000, 2500, 1000, 1000, 2900, 1200], 0);
+        assert!(times.iter().all(|ns| (ns - 8000.0).abs() < 5.0), "{times:?}");
+    }
+
+    #[test]
+    fn a_slow_record_behind_a_running_kernel_takes_nothing_off_that_kernel() {
+        let [quick, slow] = [1000, 2500].map(|took_ns| net_times(&[1000, 1000, took_ns], 16_000)[1]);
+        assert!((slow - quick).abs() < 5.0, "{slow} after a slow record, and {quick} after a quick one");
     }
 
     #[test]
