@@ -296,7 +296,11 @@ impl Timeline {
         }
         // A span takes the host's time in a host-bound step and its kernels' time in a GPU-bound one, and the two have
         // nothing to do with each other. So the kind of step counts as one more label.
-        let kind = LabelKeys::of((std::mem::take(&mut self.queued_excess_ns) > 0).into());
+        let was_queued = match std::mem::take(&mut self.queued_excess_ns) {
+            0 => self.was_queued,
+            excess_ns => excess_ns > 0,
+        };
+        let kind = LabelKeys::of(was_queued.into());
         let (attributes, mut last) = (&outputs.shared.settings.attributes, (None, kind));
         outputs.estimator.split(&mut self.stretch, |PartTag { labels, .. }| {
             if !is_same_scope(&last.0, labels) {
