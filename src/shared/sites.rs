@@ -15,6 +15,9 @@ use crate::settings::Settings;
 /// A slot holds a [`SiteId`] in this many low bits, and what it is the id of in the rest.
 const ID_BITS: u32 = 15;
 const SLOTS: usize = 1 << ID_BITS;
+/// This many of the bits above those tell the registry's places for spans apart. The rest count how often a place has been
+/// used. Hashing those too would give every short-lived span another slot, and so a cache miss.
+const PLACE_BITS: u32 = 36;
 /// Further callsites are all named [`OTHER`]. The table by address is then half full.
 const MAX_SITES: usize = SLOTS / 2;
 /// Keeping a span's fields costs more than the registry's whole work for it, and few are ever read. So outside a
@@ -111,7 +114,9 @@ impl Sites {
     #[inline]
     fn span_slot(&self, span: &span::Id) -> (&AtomicU64, u64) {
         let high = span.into_u64() >> ID_BITS;
-        let slot = span.into_u64().wrapping_add(high.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 40);
+        let slot = span
+            .into_u64()
+            .wrapping_add((high % (1 << PLACE_BITS)).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 40);
         (&self.by_span[slot as usize % SLOTS], high)
     }
 
