@@ -26,7 +26,9 @@ pub fn run(gpu: &Gpu, sim: Option<&Sim>) {
         for &cost in &costs {
             sim.zip(cost).inspect(|(sim, cost)| sim.set_cost(POOL_READ, *cost));
             let (none, ours) = (Peer::none(), Peer::ours("default mode", builder()));
-            let (no_spans, our_spans) = (spans(&workload, &none), spans(&workload, &ours));
+            // With only one subscriber in the process, a callsite that is first reached outside it stays disabled.
+            let (our_spans, no_spans) = (spans(&workload, &ours), spans(&workload, &none));
+            assert!(!our_spans.iter().any(tracing::Span::is_disabled));
             let mut round = |_| {
                 let plain = none.run(|| mean_step(&mut replay, &no_spans, Style::Stored));
                 let followed = ours.run(|| mean_step(&mut replay, &our_spans, Style::Stored));
